@@ -1,0 +1,153 @@
+"""The head's public function: argument checks, ignored targets and shapes."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.head.chunking import ChunkedHead, Settings
+from patchkit.kernels.head.layout import Transform, Wanted
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class TokenScores(NamedTuple):
+    """Per-token results, shaped like the targets and zero at ignored ones. A statistic not asked for is None."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    is_top1: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+
+
+def scatter_scores(scores: TokenScores, positions: Tensor, shape: torch.Size) -> TokenScores:
+    """Place flat scores at `positions` of a flattened `shape`, with zeros elsewhere."""
+    return TokenScores._make(
+        None if field is None else field.new_zeros(shape.numel()).index_copy(0, positions, field).view(shape)
+        for field in scores
+    )
+
+
+@torch.compiler.disable
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    entropy: bool = False,
+    mean_logits: bool = False,
+    is_top1: bool = False,
+    log_sum_sq_probs: bool = False,
+    expected_grad: Tensor | None = None,
+    lookahead: bool = True,
+    check_targets: bool = True,
+) -> TokenScores:
+    """Log-probs of `targets` under softmax(softcap(logit_scale * (hidden @ weight.T + bias)) / temperature).
+
+    The products run in the inputs' dtype, or autocast's. All other arithmetic, and the results, are float32.
+
+    Args:
+        hidden: [..., H], float32, bfloat16 or float16.
+        weight: [V, H].
+        targets: [...], int64 or int32. `hidden[i]` predicts `targets[i]`: nothing is shifted.
+        bias: [V].
+        temperature: Divides the logits, last.
+        logit_scale: Multiplies the logits, first.
+        softcap: c in c * tanh(logits / c).
+        ignore_index: Targets with this value are not projected. Their results and gradients are zero.
+        entropy: Also return each distribution's entropy, which is differentiable.
+        mean_logits: Also return the mean transformed logit.
+        is_top1: Also return whether the target is the argmax.
+        log_sum_sq_probs: Also return log(sum(p ** 2)).
+        expected_grad: [...], the gradient that `logprobs` will receive, up to one scalar: ones for a mean loss. It
+            saves a trained head one product in four. Backward checks it, so a wrong one costs only time.
+        lookahead: Whether the forward pass may work on the gradients. That work is wasted when the loss uses the
+            entropy, so pass False then. The results are the same either way.
+        check_targets: False promises that every target is in [0, V), none ignored, and saves a wait for the device.
+    """
+    _check_tensors(hidden, weight, targets, bias, expected_grad)
+    _check_number("temperature", temperature, positive=True)
+    _check_number("logit_scale", logit_scale, positive=False)
+    if softcap is not None:
+        _check_number("softcap", softcap, positive=True)
+    settings = Settings(
+        Transform.of(float(logit_scale), softcap and float(softcap), float(temperature)),
+        Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs)),
+        _product_dtype(hidden, weight, bias),
+        lookahead and torch.is_grad_enabled(),
+    )
+
+    states = hidden.reshape(targets.numel(), hidden.shape[-1])
+    ids = targets.reshape(-1).long()
+    expected = None if expected_grad is None else expected_grad.detach().reshape(-1).float()
+    kept = _kept_positions(ids, len(weight), ignore_index) if check_targets else None
+    if kept is not None:
+        states, ids = states.index_select(0, kept), ids[kept]
+        expected = None if expected is None else expected[kept]
+    fields = ChunkedHead.apply(states.contiguous(), weight.contiguous(), bias, ids.contiguous(), expected, settings)
+    if kept is not None:
+        return scatter_scores(TokenScores(*fields), kept, targets.shape)
+    return TokenScores._make(None if field is None else field.view(targets.shape) for field in fields)
+
+
+def _kept_positions(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor | None:
+    """The positions that are not ignored, or None if that is all of them. Refuses ids outside the vocabulary."""
+    kept = ids != ignore_index
+    invalid = kept & ((ids < 0) | (ids >= vocabulary))
+    kept_count, invalid_count = torch.stack([kept.sum(), invalid.sum()]).tolist()
+    if invalid_count:
+        raise ValueError(
+            f"targets must be in [0, {vocabulary}) or equal ignore_index={ignore_index}, but {invalid_count} "
+            f"of them are not; the first is {ids[invalid][0].item()}"
+        )
+    return None if kept_count == len(ids) else kept.nonzero().squeeze(1)
+
+
+def _check_tensors(
+    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, expected_grad: Tensor | None
+) -> None:
+    optional = {"bias": bias, "expected_grad": expected_grad}
+    given = {"hidden": hidden, "weight": weight, "targets": targets}
+    given |= {name: tensor for name, tensor in optional.items() if tensor is not None}
+    for name, tensor in given.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.device != hidden.device:
+            raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
+        allowed = (torch.int64, torch.int32) if name == "targets" else FLOAT_DTYPES
+        if name != "expected_grad" and tensor.dtype not in allowed:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(map(str, allowed))}")
+
+    if weight.ndim != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must be [vocabulary, hidden size] and not empty, but is {list(weight.shape)}")
+    if hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"hidden must be [..., {weight.shape[1]}] to match weight, but is {list(hidden.shape)}")
+    shapes = {"targets": hidden.shape[:-1], "expected_grad": hidden.shape[:-1], "bias": weight.shape[:1]}
+    for name, shape in shapes.items():
+        if name in given and given[name].shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(given[name].shape)}")
+
+
+def _check_number(name: str, value: object, *, positive: bool) -> None:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}")
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    if dtype := autocast_dtype(hidden.device.type):
+        return dtype
+    for name, tensor in ("weight", weight), ("bias", bias):
+        if tensor is not None and tensor.dtype != hidden.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but hidden is {hidden.dtype}; outside autocast they must match")
+    return hidden.dtype

@@ -1,0 +1,63 @@
+"""The tile operations in plain torch: the path for devices without Triton, and the readable statement of the maths."""
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.head import layout
+from patchkit.kernels.head.layout import Transform, Wanted
+
+
+def _logits(tile: Tensor, transform: Transform) -> Tensor:
+    z = tile.float() * transform.inner
+    return z.tanh_().mul_(transform.outer) if transform.capped else z
+
+
+def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
+    """Fill `summary` from a tile that spans the whole vocabulary."""
+    z = _logits(tile, transform)
+    peak, best = z.max(dim=1)
+    if wanted.mean_logits:
+        summary[:, layout.MEAN_LOGIT] = z.mean(dim=1)
+    if wanted.is_top1:
+        summary[:, layout.IS_TOP1] = best == targets
+
+    z -= peak[:, None]
+    rows = torch.arange(len(z), device=z.device)
+    own = z[rows, targets]
+    mass = z.exp()
+    mass[rows, targets] = 0
+    others = mass.sum(dim=1)
+    mass[rows, targets] = own.exp()
+    total = others + own.exp()
+    log_total = torch.where(own == 0, others.log1p(), total.log())
+
+    summary[:, layout.LOGPROB] = own - log_total
+    summary[:, layout.PEAK] = peak
+    summary[:, layout.LOG_TOTAL] = log_total
+    summary[:, layout.MISS] = others / total
+    if wanted.entropy:
+        summary[:, layout.ENTROPY] = log_total - z.clamp_(min=layout.FLOOR).mul_(mass).sum(dim=1) / total
+    if wanted.log_sum_sq_probs:
+        summary[:, layout.LOG_SUM_SQ] = mass.square_().sum(dim=1).log() - 2 * log_total
+
+
+def differentiate(
+    tile: Tensor,
+    first_id: int,
+    targets: Tensor,
+    summary: Tensor,
+    transform: Transform,
+    logprob_grad: Tensor,
+    entropy_grad: Tensor | None,
+) -> None:
+    """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
+    z = _logits(tile, transform)
+    log_p = (z - summary[:, layout.PEAK, None]).sub_(summary[:, layout.LOG_TOTAL, None]).clamp_(min=layout.FLOOR)
+    p = log_p.exp()
+    is_target = torch.arange(first_id, first_id + tile.shape[1], device=tile.device) == targets[:, None]
+    grad = torch.where(is_target, summary[:, layout.MISS, None], -p).mul_(logprob_grad[:, None])
+    if entropy_grad is not None:
+        grad -= log_p.add_(summary[:, layout.ENTROPY, None]).mul_(p).mul_(entropy_grad[:, None])
+    if transform.capped:
+        grad *= 1 - (z / transform.outer).square()
+    tile.copy_(grad)

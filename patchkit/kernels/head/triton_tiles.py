@@ -1,0 +1,217 @@
+"""The tile operations in Triton. `torch_tiles` states the same maths.
+
+Both kernels are bound by memory: `summarise` reads the tile once, and `differentiate` reads and writes it once.
+Logits become float32 in registers only. The number of rows reaches the launch grid and no argument, so a new batch
+length never compiles anything.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from patchkit.kernels.head import layout
+from patchkit.kernels.head.layout import Transform, Wanted
+
+_LOGPROB = tl.constexpr(layout.LOGPROB)
+_ENTROPY = tl.constexpr(layout.ENTROPY)
+_MEAN_LOGIT = tl.constexpr(layout.MEAN_LOGIT)
+_IS_TOP1 = tl.constexpr(layout.IS_TOP1)
+_LOG_SUM_SQ = tl.constexpr(layout.LOG_SUM_SQ)
+_PEAK = tl.constexpr(layout.PEAK)
+_LOG_TOTAL = tl.constexpr(layout.LOG_TOTAL)
+_MISS = tl.constexpr(layout.MISS)
+_COLUMNS = tl.constexpr(layout.COLUMNS)
+_ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
+_FLOOR = tl.constexpr(layout.FLOOR)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+SUMMARISE_LAUNCH = {"LANES": 512, "num_warps": 4}
+DIFFERENTIATE_LAUNCH = {"BLOCK": 4096, "num_warps": 4}
+
+
+# tanh and log1p are written out because Triton's interpreter has no libdevice.
+@triton.jit
+def _tanh(y: tl.tensor) -> tl.tensor:
+    y2 = y * y
+    series = y * (1.0 + y2 * (-1.0 / 3.0 + y2 * (2.0 / 15.0 + y2 * (-17.0 / 315.0 + y2 * (62.0 / 2835.0)))))
+    decay = tl.exp2(tl.abs(y) * (-2.0 * _LOG2_E))
+    size = (1.0 - decay) / (1.0 + decay)
+    return tl.where(y2 < 0.0625, series, tl.where(y < 0.0, -size, size))
+
+
+@triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    rounded = (1.0 + x) - 1.0
+    return tl.where(rounded == 0.0, x, tl.log(1.0 + x) * (x / tl.where(rounded == 0.0, 1.0, rounded)))
+
+
+@triton.jit
+def _logits(x: tl.tensor, inner: tl.float32, outer: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
+    z = x.to(tl.float32) * inner
+    if CAPPED:
+        z = _tanh(z) * outer
+    return z
+
+
+@triton.jit
+def _floored(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
+def summarise_kernel(
+    tile_ptr: tl.tensor,
+    tile_stride: tl.tensor,
+    targets_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
+    inner: tl.float32,
+    outer: tl.float32,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    MEAN_LOGIT: tl.constexpr,
+    IS_TOP1: tl.constexpr,
+    LOG_SUM_SQ: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program a row: an online softmax over every token but the target, which joins at the end.
+
+    Each lane of 8 columns keeps its own running maximum, so threads do not wait for one another inside the loop.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    tile_ptr += row * tile_stride
+    summary_ptr += row * _COLUMNS
+    target = tl.load(targets_ptr + row).to(tl.int32)
+    padded_width: tl.constexpr = (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+    offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+
+    # With d = z - lane_peak. The peak starts above the floor, so that floored columns have no mass.
+    lane_peak = tl.full([LANES], _FLOOR / 2, tl.float32)
+    mass = tl.zeros([LANES], tl.float32)  # sum of exp(d)
+    moment = tl.zeros([LANES], tl.float32)  # sum of d exp(d)
+    squares = tl.zeros([LANES], tl.float32)  # sum of exp(2 d)
+    logit_sum = tl.zeros([LANES], tl.float32)
+    earlier_peak = tl.full([LANES], _FLOOR, tl.float32)  # argmax gives a tie to the earlier token
+    for start in range(0, WIDTH, LANES * 8):
+        columns = start + offsets
+        z = _logits(tl.load(tile_ptr + columns, mask=columns < padded_width, other=0.0), inner, outer, CAPPED)
+        if MEAN_LOGIT:
+            logit_sum += tl.sum(tl.where(columns < WIDTH, z, 0.0), axis=1)
+        z = tl.where((columns < WIDTH) & (columns != target), _floored(z), _FLOOR)
+        if IS_TOP1:
+            earlier_peak = tl.maximum(earlier_peak, tl.max(tl.where(columns < target, z, _FLOOR), axis=1))
+        new_peak = tl.maximum(lane_peak, tl.max(z, axis=1))
+        drop = lane_peak - new_peak
+        decay = tl.exp2(drop * _LOG2_E)
+        d = z - new_peak[:, None]
+        e = tl.exp2(d * _LOG2_E)
+        if ENTROPY:
+            moment = (moment + drop * mass) * decay + tl.sum(d * e, axis=1)
+        if LOG_SUM_SQ:
+            squares = squares * decay * decay + tl.sum(e * e, axis=1)
+        mass = mass * decay + tl.sum(e, axis=1)
+        lane_peak = new_peak
+
+    in_range = (target >= 0) & (target < WIDTH)
+    own_logit = _logits(tl.load(tile_ptr + target, mask=in_range, other=float("nan")), inner, outer, CAPPED)
+    peak = tl.maximum(tl.max(lane_peak, axis=0), own_logit)
+    is_peak = own_logit == peak
+    own = tl.where(is_peak, 0.0, own_logit - peak)
+    own_mass = tl.exp2(own * _LOG2_E)
+    drop = lane_peak - peak
+    decay = tl.exp2(drop * _LOG2_E)
+    others = tl.sum(mass * decay, axis=0)
+    total = others + own_mass
+    log_total = tl.where(is_peak, _log1p(others), tl.log(total))
+
+    tl.store(summary_ptr + _LOGPROB, own - log_total)
+    tl.store(summary_ptr + _PEAK, peak)
+    tl.store(summary_ptr + _LOG_TOTAL, log_total)
+    tl.store(summary_ptr + _MISS, others / total)
+    if ENTROPY:
+        row_moment = tl.sum((moment + drop * mass) * decay, axis=0) + _floored(own) * own_mass
+        tl.store(summary_ptr + _ENTROPY, log_total - row_moment / total)
+    if MEAN_LOGIT:
+        tl.store(summary_ptr + _MEAN_LOGIT, tl.sum(logit_sum, axis=0) / WIDTH)
+    if IS_TOP1:
+        tl.store(summary_ptr + _IS_TOP1, (is_peak & (own_logit > tl.max(earlier_peak, axis=0))).to(tl.float32))
+    if LOG_SUM_SQ:
+        row_squares = tl.sum(squares * decay * decay, axis=0) + own_mass * own_mass
+        tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(row_squares) - 2.0 * log_total)
+
+
+@triton.jit(
+    do_not_specialize=["first_id"],
+    do_not_specialize_on_alignment=["targets_ptr", "logprob_grad_ptr", "entropy_grad_ptr"],
+)
+def differentiate_kernel(
+    tile_ptr: tl.tensor,
+    tile_stride: tl.tensor,
+    width: tl.tensor,
+    first_id: tl.tensor,
+    targets_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
+    logprob_grad_ptr: tl.tensor,
+    entropy_grad_ptr: tl.tensor,
+    inner: tl.float32,
+    outer: tl.float32,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a block of a row. The row's padding is overwritten too, which keeps every access wide."""
+    blocks = (width + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < (width + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+    pointers = tile_ptr + row * tile_stride + columns
+    summary_ptr += row * _COLUMNS
+
+    z = _logits(tl.load(pointers, mask=inside, other=0.0), inner, outer, CAPPED)
+    log_p = (_floored(z) - tl.load(summary_ptr + _PEAK)) - tl.load(summary_ptr + _LOG_TOTAL)
+    p = tl.exp2(log_p * _LOG2_E)
+    is_target = columns == (tl.load(targets_ptr + row) - first_id).to(tl.int32)
+    grad = tl.where(is_target, tl.load(summary_ptr + _MISS), -p) * tl.load(logprob_grad_ptr + row)
+    if ENTROPY:
+        grad -= p * (log_p + tl.load(summary_ptr + _ENTROPY)) * tl.load(entropy_grad_ptr + row)
+    if CAPPED:
+        tanh = z * (1.0 / outer)
+        grad *= 1.0 - tanh * tanh
+    tl.store(pointers, grad.to(tile_ptr.dtype.element_ty), mask=inside)
+
+
+def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
+    """Fill `summary` from a tile that spans the whole vocabulary."""
+    rows, width = tile.shape
+    with torch.cuda.device_of(tile):
+        summarise_kernel[(rows,)](
+            tile, tile.stride(0), targets, summary, *transform, *wanted, width, **SUMMARISE_LAUNCH
+        )
+
+
+def differentiate(
+    tile: Tensor,
+    first_id: int,
+    targets: Tensor,
+    summary: Tensor,
+    transform: Transform,
+    logprob_grad: Tensor,
+    entropy_grad: Tensor | None,
+) -> None:
+    """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
+    rows, width = tile.shape
+    with torch.cuda.device_of(tile):
+        differentiate_kernel[(rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]),)](
+            tile,
+            tile.stride(0),
+            width,
+            first_id,
+            targets,
+            summary,
+            logprob_grad,
+            entropy_grad,
+            *transform,
+            entropy_grad is not None,
+            **DIFFERENTIATE_LAUNCH,
+        )

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it must be set before any is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,29 @@
+import pytest
+
+from patchkit.kernels.head import chunking
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request, monkeypatch):
+    """Run a test on each tile implementation, and fail it if that implementation was never called."""
+    tiles = pytest.importorskip(f"patchkit.kernels.head.{request.param}_tiles")
+    summarise, calls = tiles.summarise, []
+    monkeypatch.setattr(tiles, "summarise", lambda *args: (calls.append(1), summarise(*args)))
+    monkeypatch.setattr(chunking, "backend_for", lambda _: request.param)
+    yield request.param
+    assert calls
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Cut a 13-token, 300-word problem into several tiles along both axes, the last ones ragged."""
+    monkeypatch.setattr(chunking, "TILE_BYTES", dict.fromkeys(chunking.TILE_BYTES, 3000))
+    monkeypatch.setattr(chunking, "VOCABULARY_SLICE", 128)
+
+
+@pytest.fixture
+def recomputations(monkeypatch):
+    """A list that grows whenever backward builds the logits again."""
+    recompute, calls = chunking._recompute, []
+    monkeypatch.setattr(chunking, "_recompute", lambda *args: (calls.append(1), recompute(*args))[1])
+    return calls
