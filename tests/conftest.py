@@ -11,3 +11,12 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keep every test, and every child process, out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATCHKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("PATCHKIT_DISABLE", raising=False)
+        yield

@@ -18,16 +18,19 @@ TARGETS = {
 KERNELS = [
     (triton_tiles.summarise_kernel, triton_tiles.SUMMARISE_LAUNCH | {"WIDTH": 50257}),
     (triton_tiles.differentiate_kernel, triton_tiles.DIFFERENTIATE_LAUNCH),
+    (triton_tiles.rescale_kernel, triton_tiles.RESCALE_LAUNCH),
 ]
-SCALARS = {"tile_stride": "i32", "width": "i32", "first_id": "i32", "inner": "fp32", "outer": "fp32"}
+TYPES = dict.fromkeys(("tile_stride", "factor_stride", "width", "first_id"), "i32")
+TYPES |= {"inner": "fp32", "scale": "fp32", "targets_ptr": "*i64"}
+ALIGNED = ("tile_ptr", "tile_stride", "total_ptr", "out_ptr")
 
 
 def variants(kernel: Any, launch: dict[str, int]) -> Iterator[ASTSource]:
     """The kernel in each dtype, with its flags all off and all on, and aligned as the launchers align it."""
     for dtype, flag in itertools.product(("bf16", "fp16", "fp32"), (False, True)):
         constants = {p.name: launch.get(p.name, flag) for p in kernel.params if p.is_constexpr}
-        types = SCALARS | dict.fromkeys(constants, "constexpr") | {"tile_ptr": f"*{dtype}", "targets_ptr": "*i64"}
-        aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in ("tile_ptr", "tile_stride")}
+        types = TYPES | dict.fromkeys(constants, "constexpr") | dict.fromkeys(("tile_ptr", "out_ptr"), f"*{dtype}")
+        aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(kernel.arg_names) if name in ALIGNED}
         yield ASTSource(kernel, {name: types.get(name, "*fp32") for name in kernel.arg_names}, constants, aligned)
 
 

@@ -19,6 +19,7 @@ def small_tiles(monkeypatch):
     """Cut a 13-token, 300-word problem into several tiles along both axes, the last ones ragged."""
     monkeypatch.setattr(chunking, "TILE_BYTES", dict.fromkeys(chunking.TILE_BYTES, 3000))
     monkeypatch.setattr(chunking, "VOCABULARY_SLICE", 128)
+    monkeypatch.setattr(chunking, "_MOST_ELEMENTS", 192 * 24)
 
 
 @pytest.fixture

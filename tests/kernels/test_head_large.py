@@ -44,7 +44,7 @@ def test_input_strides_past_two_to_the_31():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["frozen", "expected", "trained"])
-@pytest.mark.parametrize("shape", [(14200, 64, 151936), (2**19 + 3, 4096, 64), (5, 8192, 2**18 + 3)], ids=str)
+@pytest.mark.parametrize("shape", [(14200, 64, 151936), (2**19 + 3, 4096, 64), (301, 8192, 2**18 + 3)], ids=str)
 def test_logits_states_or_weights_past_two_to_the_31(shape, route):
     inputs = problem(*shape, dtype=torch.bfloat16)
     weights = torch.zeros(shape[0], device=DEVICE)
@@ -82,7 +82,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
     inputs["targets"][1::7] = -100
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
-    for kernel in triton_tiles.summarise_kernel, triton_tiles.differentiate_kernel:
+    for kernel in triton_tiles.summarise_kernel, triton_tiles.differentiate_kernel, triton_tiles.rescale_kernel:
         kernel.device_caches.clear()
 
     def train(start, length):
@@ -91,7 +91,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
             run(linear_logprobs, batch, lambda scores: scores.logprobs.sum(), names, entropy=True)
 
     train(0, 100)
-    assert len(compiled) == 2
+    assert len(compiled) == 3
     for length in [1, 16, *random.Random(0).sample(range(2, 4990), 200)]:
         train(length % 7, length)
-    assert len(compiled) == 2
+    assert len(compiled) == 3

@@ -83,7 +83,8 @@ def linear_logprobs(
         Transform.of(float(logit_scale), softcap and float(softcap), float(temperature)),
         Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs)),
         _product_dtype(hidden, weight, bias),
-        lookahead and torch.is_grad_enabled(),
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias)),
+        lookahead,
     )
 
     states = hidden.reshape(targets.numel(), hidden.shape[-1])

@@ -24,6 +24,10 @@ from patchkit.kernels.head.layout import Transform, Wanted
 
 # The most that a tile may take. The torch path makes several float32 temporaries of its tile, so it gets less.
 TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
+# A small vocabulary would otherwise put, and under autocast copy, any number of hidden states in one product.
+_MOST_ROWS = 16384
+# With more elements than this in one operand, torch 2.11's cuBLAS silently gets some products wrong on an H200.
+_MOST_ELEMENTS = 2**31 - 1
 # Backward knows each row's normaliser, so it can cut the vocabulary too and needs no full float32 weight gradient.
 VOCABULARY_SLICE = 16384
 
@@ -38,6 +42,7 @@ class Settings(NamedTuple):
     transform: Transform
     wanted: Wanted
     dtype: torch.dtype  # of the products' operands and of the tile
+    training: bool  # can a backward pass follow?
     lookahead: bool  # may forward work on the gradients?
 
 
@@ -51,22 +56,33 @@ def _blocks(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-class _Workspace:
-    """One reusable tile, of `rows` tokens by up to `width` vocabulary entries, and the operations on it."""
+def _tiles(device: torch.device) -> ModuleType:
+    return importlib.import_module(f"patchkit.kernels.head.{backend_for(device.type)}_tiles")
 
-    def __init__(self, tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        backend = backend_for(device.type)
-        self.tiles: ModuleType = importlib.import_module(f"patchkit.kernels.head.{backend}_tiles")
+
+def _spans(weight: Tensor) -> Iterator[slice]:
+    """The vocabulary in pieces that cuBLAS can take: one piece, for all but the very largest heads."""
+    return _blocks(len(weight), _MOST_ELEMENTS // weight.shape[1] // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
+
+
+class _Workspace:
+    """One reusable tile, of `rows` tokens by up to `width` vocabulary entries."""
+
+    def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False) -> None:
         stride = -(-width // layout.ROW_ALIGNMENT) * layout.ROW_ALIGNMENT
-        fitting = max(1, TILE_BYTES[backend] // (stride * dtype.itemsize))
-        self.rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
-        self._buffer = torch.empty(min(tokens, self.rows), stride, dtype=dtype, device=device)
+        fitting = max(1, TILE_BYTES[backend_for(hidden.device.type)] // (stride * dtype.itemsize))
+        rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
+        self.rows = min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
+        self._buffer = hidden.new_empty(min(len(hidden), self.rows), stride, dtype=dtype)
 
     def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         tile = self._buffer[: len(hidden), : len(weight)]
-        if bias is None:
-            return torch.mm(hidden, weight.T, out=tile)
-        return torch.addmm(bias.to(tile.dtype), hidden, weight.T, out=tile)
+        for ids in _spans(weight):
+            if bias is None:
+                torch.mm(hidden, weight[ids].T, out=tile[:, ids])
+            else:
+                torch.addmm(bias[ids].to(tile.dtype), hidden, weight[ids].T, out=tile[:, ids])
+        return tile
 
 
 def _accumulate(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
@@ -87,7 +103,10 @@ def _unit(*upstream: Tensor) -> Tensor:
 def _rescaled(total: Tensor | None, factor: Tensor, like: Tensor) -> Tensor | None:
     if total is None:
         return None
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=like.dtype))
+    out = torch.empty_like(total, dtype=like.dtype)
+    matrix = torch.atleast_2d(total)
+    _tiles(total.device).rescale(matrix, factor.expand(len(matrix)), out.view_as(matrix))
+    return out
 
 
 def _float32(like: Tensor | None, needed: bool) -> Tensor | None:
@@ -105,21 +124,26 @@ def _score(
 ) -> Tensor:
     """Return the summary. Given an `assumed` upstream gradient, also fill `sums` with the gradients that follow."""
     summary = hidden.new_empty(len(hidden), layout.COLUMNS, dtype=torch.float32)
-    workspace = _Workspace(len(hidden), len(weight), settings.dtype, hidden.device)
+    # With no activations kept for a backward pass there is room for a taller tile, which reads the weight less often.
+    tiles, workspace = (
+        _tiles(hidden.device),
+        _Workspace(hidden, len(weight), settings.dtype, roomy=not settings.training),
+    )
     weight = weight.to(settings.dtype)
     if sums.bias is not None:
         sums.bias.zero_()
     for rows in _blocks(len(hidden), workspace.rows):
         states = hidden[rows].to(settings.dtype)
         tile = workspace.project(states, weight, bias)
-        workspace.tiles.summarise(tile, targets[rows], summary[rows], settings.transform, settings.wanted)
+        tiles.summarise(tile, targets[rows], summary[rows], settings.transform, settings.wanted)
         if assumed is None:
             continue
-        workspace.tiles.differentiate(tile, 0, targets[rows], summary[rows], settings.transform, assumed[rows], None)
-        if sums.hidden is not None:
-            _accumulate(sums.hidden[rows], tile, weight, first=True)
-        if sums.weight is not None:
-            _accumulate(sums.weight, tile.T, states, first=rows.start == 0)
+        tiles.differentiate(tile, 0, targets[rows], summary[rows], settings.transform, assumed[rows], None)
+        for ids in _spans(weight):
+            if sums.hidden is not None:
+                _accumulate(sums.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
+            if sums.weight is not None:
+                _accumulate(sums.weight[ids], tile[:, ids].T, states, first=rows.start == 0)
         if sums.bias is not None:
             sums.bias.add_(tile.sum(dim=0, dtype=torch.float32))
     return summary
@@ -143,7 +167,7 @@ def _recompute(
     factor = unit * settings.transform.slope
 
     width = min(len(weight), VOCABULARY_SLICE)
-    workspace = _Workspace(len(hidden), width, settings.dtype, hidden.device)
+    tiles, workspace = _tiles(hidden.device), _Workspace(hidden, width, settings.dtype)
     hidden_sum = _float32(hidden, needs[0])
     slice_sum = _float32(weight[:width], needs[1])
     weight_grad = torch.empty_like(weight) if needs[1] else None
@@ -154,7 +178,7 @@ def _recompute(
             states = hidden[rows].to(settings.dtype)
             tile = workspace.project(states, vectors, None if bias is None else bias[ids])
             upstream = logprob_grad[rows], None if entropy_grad is None else entropy_grad[rows]
-            workspace.tiles.differentiate(tile, ids.start, targets[rows], summary[rows], settings.transform, *upstream)
+            tiles.differentiate(tile, ids.start, targets[rows], summary[rows], settings.transform, *upstream)
             if hidden_sum is not None:
                 _accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
             if slice_sum is not None:
@@ -162,7 +186,7 @@ def _recompute(
             if bias_sum is not None:
                 bias_sum[ids] += tile.sum(dim=0, dtype=torch.float32)
         if slice_sum is not None and weight_grad is not None:
-            torch.mul(slice_sum[: len(vectors)], factor, out=weight_grad[ids])
+            tiles.rescale(slice_sum[: len(vectors)], factor.expand(len(vectors)), weight_grad[ids])
     bias_grad = None if bias is None else _rescaled(bias_sum, factor, bias)
     return Gradients(_rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad)
 
@@ -190,7 +214,7 @@ class ChunkedHead(torch.autograd.Function):
         needs = ctx.needs_input_grad[:3]
         trained = needs[1] or needs[2]
         assumed = None
-        if settings.lookahead and len(hidden) > 0:
+        if settings.training and settings.lookahead and len(hidden) > 0:
             if trained and expected_grad is not None:
                 assumed = expected_grad / _unit(expected_grad)
             elif needs[0] and not trained:
@@ -227,7 +251,7 @@ class ChunkedHead(torch.autograd.Function):
 
         if assumed is not None and entropy_grad is None:
             trained = needs[1] or needs[2]
-            factor = _multiple_of(assumed, logprob_grad) if trained else (logprob_grad / assumed)[:, None]
+            factor = _multiple_of(assumed, logprob_grad) if trained else logprob_grad / assumed
             if factor is not None:
                 factor = factor * ctx.settings.transform.slope
                 return *(_rescaled(total, factor, x) for total, x in zip(sums, inputs, strict=True)), *untracked

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 # Columns of the float32 summary, which has one row a token. The first five are the head's outputs, in their order.
 LOGPROB, ENTROPY, MEAN_LOGIT, IS_TOP1, LOG_SUM_SQ = range(5)
-# The gradient needs three more. log p = (z - PEAK) - LOG_TOTAL, kept apart so that large logits lose nothing, and
-# MISS = 1 - p(target), summed over the other tokens so that it stays precise when p(target) rounds to 1.
+# The gradient needs three more. log p = (z - max z) - LOG_TOTAL, kept apart so that large logits lose nothing; PEAK is
+# that maximum, in units of the tile implementation's choosing. MISS = 1 - p(target), summed over the other tokens so
+# that it stays precise when p(target) rounds to 1.
 PEAK, LOG_TOTAL, MISS = range(5, 8)
 COLUMNS = 8
 

@@ -61,3 +61,8 @@ def differentiate(
     if transform.capped:
         grad *= 1 - (z / transform.outer).square()
     tile.copy_(grad)
+
+
+def rescale(total: Tensor, factor: Tensor, out: Tensor) -> None:
+    """Write each row of a contiguous float32 matrix, times its factor, to `out`."""
+    torch.mul(total, factor[:, None], out=out)

@@ -1,8 +1,10 @@
 """The tile operations in Triton. `torch_tiles` states the same maths.
 
-Both kernels are bound by memory: `summarise` reads the tile once, and `differentiate` reads and writes it once.
-Logits become float32 in registers only. The number of rows reaches the launch grid and no argument, so a new batch
-length never compiles anything.
+`summarise` reads the tile once, and `differentiate` reads and writes it once. Logits become float32 in registers only.
+The number of rows reaches the launch grid and no argument, so a new batch length never compiles anything.
+
+Beside cuBLAS the GPU lowers its clock, and `summarise` then keeps up with memory only at about ten instructions an
+element. So the kernels work on a *level* y, where z = scale * y and scale > 0: for most models y is x itself.
 """
 
 import torch
@@ -26,8 +28,31 @@ _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
-SUMMARISE_LAUNCH = {"LANES": 512, "num_warps": 4}
-DIFFERENTIATE_LAUNCH = {"BLOCK": 4096, "num_warps": 4}
+SUMMARISE_LAUNCH = {"LANES": 512, "num_warps": 8}
+DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
+RESCALE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
+
+
+def _level_arguments(transform: Transform) -> tuple[float, float, bool, bool]:
+    """The kernels' `inner`, `scale`, `MULTIPLIED` and `CAPPED`."""
+    if transform.capped or transform.inner <= 0:
+        return transform.inner, transform.outer, True, transform.capped
+    return 1.0, transform.inner, False, False
+
+
+@triton.jit
+def _level(x: tl.tensor, inner: tl.float32, MULTIPLIED: tl.constexpr, CAPPED: tl.constexpr) -> tl.tensor:
+    y = x.to(tl.float32)
+    if MULTIPLIED:
+        y *= inner
+    if CAPPED:
+        y = _tanh(y)
+    return y
+
+
+@triton.jit
+def _floored(y: tl.tensor) -> tl.tensor:
+    return tl.maximum(y, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
 
 # tanh and log1p are written out because Triton's interpreter has no libdevice.
@@ -46,19 +71,6 @@ def _log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(rounded == 0.0, x, tl.log(1.0 + x) * (x / tl.where(rounded == 0.0, 1.0, rounded)))
 
 
-@triton.jit
-def _logits(x: tl.tensor, inner: tl.float32, outer: tl.float32, CAPPED: tl.constexpr) -> tl.tensor:
-    z = x.to(tl.float32) * inner
-    if CAPPED:
-        z = _tanh(z) * outer
-    return z
-
-
-@triton.jit
-def _floored(z: tl.tensor) -> tl.tensor:
-    return tl.maximum(z, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
-
-
 @triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
 def summarise_kernel(
     tile_ptr: tl.tensor,
@@ -66,7 +78,8 @@ def summarise_kernel(
     targets_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     inner: tl.float32,
-    outer: tl.float32,
+    scale: tl.float32,
+    MULTIPLIED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
     MEAN_LOGIT: tl.constexpr,
@@ -85,27 +98,37 @@ def summarise_kernel(
     target = tl.load(targets_ptr + row).to(tl.int32)
     padded_width: tl.constexpr = (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    rate = scale * _LOG2_E
 
-    # With d = z - lane_peak. The peak starts above the floor, so that floored columns have no mass.
+    # With d = y - lane_peak and e = exp(scale * d). The peak starts above the floor, so floored columns have no mass.
     lane_peak = tl.full([LANES], _FLOOR / 2, tl.float32)
-    mass = tl.zeros([LANES], tl.float32)  # sum of exp(d)
-    moment = tl.zeros([LANES], tl.float32)  # sum of d exp(d)
-    squares = tl.zeros([LANES], tl.float32)  # sum of exp(2 d)
-    logit_sum = tl.zeros([LANES], tl.float32)
-    earlier_peak = tl.full([LANES], _FLOOR, tl.float32)  # argmax gives a tie to the earlier token
+    mass = tl.zeros([LANES], tl.float32)  # sum of e
+    moment = tl.zeros([LANES], tl.float32)  # sum of d * e
+    squares = tl.zeros([LANES], tl.float32)  # sum of e * e
+    level_sum = tl.zeros([LANES], tl.float32)
+    earlier_peak = lane_peak  # before the target: argmax gives a tie to the earlier token
+    x = tl.load(tile_ptr + offsets, mask=offsets < padded_width)
     for start in range(0, WIDTH, LANES * 8):
+        y = _level(x, inner, MULTIPLIED, CAPPED)
         columns = start + offsets
-        z = _logits(tl.load(tile_ptr + columns, mask=columns < padded_width, other=0.0), inner, outer, CAPPED)
-        if MEAN_LOGIT:
-            logit_sum += tl.sum(tl.where(columns < WIDTH, z, 0.0), axis=1)
-        z = tl.where((columns < WIDTH) & (columns != target), _floored(z), _FLOOR)
-        if IS_TOP1:
-            earlier_peak = tl.maximum(earlier_peak, tl.max(tl.where(columns < target, z, _FLOOR), axis=1))
-        new_peak = tl.maximum(lane_peak, tl.max(z, axis=1))
+        x = tl.load(tile_ptr + columns + LANES * 8, mask=columns < padded_width - LANES * 8)  # one block ahead
+        holds_target = (start <= target) & (target < start + LANES * 8)
+        if holds_target | (start + LANES * 8 > WIDTH):  # at most two blocks a row pay for masks
+            if MEAN_LOGIT:
+                level_sum += tl.sum(tl.where(columns < WIDTH, y, 0.0), axis=1)
+            if IS_TOP1:
+                before = tl.maximum(lane_peak, tl.max(tl.where(columns < target, y, _FLOOR), axis=1))
+                earlier_peak = tl.where(holds_target, before, earlier_peak)
+            y = tl.where((columns < WIDTH) & (columns != target), y, _FLOOR)
+        elif MEAN_LOGIT:
+            level_sum += tl.sum(y, axis=1)
+        if ENTROPY:
+            y = _floored(y)
+        new_peak = tl.maximum(lane_peak, tl.max(y, axis=1))
         drop = lane_peak - new_peak
-        decay = tl.exp2(drop * _LOG2_E)
-        d = z - new_peak[:, None]
-        e = tl.exp2(d * _LOG2_E)
+        decay = tl.exp2(drop * rate)
+        d = y - new_peak[:, None]
+        e = tl.exp2(d * rate)
         if ENTROPY:
             moment = (moment + drop * mass) * decay + tl.sum(d * e, axis=1)
         if LOG_SUM_SQ:
@@ -114,28 +137,28 @@ def summarise_kernel(
         lane_peak = new_peak
 
     in_range = (target >= 0) & (target < WIDTH)
-    own_logit = _logits(tl.load(tile_ptr + target, mask=in_range, other=float("nan")), inner, outer, CAPPED)
-    peak = tl.maximum(tl.max(lane_peak, axis=0), own_logit)
-    is_peak = own_logit == peak
-    own = tl.where(is_peak, 0.0, own_logit - peak)
-    own_mass = tl.exp2(own * _LOG2_E)
+    own_level = _level(tl.load(tile_ptr + target, mask=in_range, other=float("nan")), inner, MULTIPLIED, CAPPED)
+    peak = tl.maximum(tl.max(lane_peak, axis=0), own_level)
+    is_peak = own_level == peak
+    own = tl.where(is_peak, 0.0, own_level - peak)
+    own_mass = tl.exp2(own * rate)
     drop = lane_peak - peak
-    decay = tl.exp2(drop * _LOG2_E)
+    decay = tl.exp2(drop * rate)
     others = tl.sum(mass * decay, axis=0)
     total = others + own_mass
     log_total = tl.where(is_peak, _log1p(others), tl.log(total))
 
-    tl.store(summary_ptr + _LOGPROB, own - log_total)
+    tl.store(summary_ptr + _LOGPROB, own * scale - log_total)
     tl.store(summary_ptr + _PEAK, peak)
     tl.store(summary_ptr + _LOG_TOTAL, log_total)
     tl.store(summary_ptr + _MISS, others / total)
     if ENTROPY:
         row_moment = tl.sum((moment + drop * mass) * decay, axis=0) + _floored(own) * own_mass
-        tl.store(summary_ptr + _ENTROPY, log_total - row_moment / total)
+        tl.store(summary_ptr + _ENTROPY, log_total - row_moment * scale / total)
     if MEAN_LOGIT:
-        tl.store(summary_ptr + _MEAN_LOGIT, tl.sum(logit_sum, axis=0) / WIDTH)
+        tl.store(summary_ptr + _MEAN_LOGIT, tl.sum(level_sum, axis=0) * scale / WIDTH)
     if IS_TOP1:
-        tl.store(summary_ptr + _IS_TOP1, (is_peak & (own_logit > tl.max(earlier_peak, axis=0))).to(tl.float32))
+        tl.store(summary_ptr + _IS_TOP1, (is_peak & (own_level > tl.max(earlier_peak, axis=0))).to(tl.float32))
     if LOG_SUM_SQ:
         row_squares = tl.sum(squares * decay * decay, axis=0) + own_mass * own_mass
         tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(row_squares) - 2.0 * log_total)
@@ -155,7 +178,8 @@ def differentiate_kernel(
     logprob_grad_ptr: tl.tensor,
     entropy_grad_ptr: tl.tensor,
     inner: tl.float32,
-    outer: tl.float32,
+    scale: tl.float32,
+    MULTIPLIED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -168,17 +192,34 @@ def differentiate_kernel(
     pointers = tile_ptr + row * tile_stride + columns
     summary_ptr += row * _COLUMNS
 
-    z = _logits(tl.load(pointers, mask=inside, other=0.0), inner, outer, CAPPED)
-    log_p = (_floored(z) - tl.load(summary_ptr + _PEAK)) - tl.load(summary_ptr + _LOG_TOTAL)
+    y = _level(tl.load(pointers, mask=inside, other=0.0), inner, MULTIPLIED, CAPPED)
+    log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
     p = tl.exp2(log_p * _LOG2_E)
     is_target = columns == (tl.load(targets_ptr + row) - first_id).to(tl.int32)
     grad = tl.where(is_target, tl.load(summary_ptr + _MISS), -p) * tl.load(logprob_grad_ptr + row)
     if ENTROPY:
-        grad -= p * (log_p + tl.load(summary_ptr + _ENTROPY)) * tl.load(entropy_grad_ptr + row)
+        grad -= p * (_floored(log_p) + tl.load(summary_ptr + _ENTROPY)) * tl.load(entropy_grad_ptr + row)
     if CAPPED:
-        tanh = z * (1.0 / outer)
-        grad *= 1.0 - tanh * tanh
+        grad *= 1.0 - y * y
     tl.store(pointers, grad.to(tile_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["factor_stride"], do_not_specialize_on_alignment=["factor_ptr"])
+def rescale_kernel(
+    total_ptr: tl.tensor,
+    width: tl.tensor,
+    factor_ptr: tl.tensor,
+    factor_stride: tl.tensor,
+    out_ptr: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a block of a row. Torch's own multiply-and-cast is three times slower."""
+    blocks = (width + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(total_ptr + row * width + columns, mask=columns < width)
+    scaled = total * tl.load(factor_ptr + row * factor_stride)
+    tl.store(out_ptr + row * width + columns, scaled.to(out_ptr.dtype.element_ty), mask=columns < width)
 
 
 def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
@@ -186,7 +227,7 @@ def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transfo
     rows, width = tile.shape
     with torch.cuda.device_of(tile):
         summarise_kernel[(rows,)](
-            tile, tile.stride(0), targets, summary, *transform, *wanted, width, **SUMMARISE_LAUNCH
+            tile, tile.stride(0), targets, summary, *_level_arguments(transform), *wanted, width, **SUMMARISE_LAUNCH
         )
 
 
@@ -211,7 +252,16 @@ def differentiate(
             summary,
             logprob_grad,
             entropy_grad,
-            *transform,
+            *_level_arguments(transform),
             entropy_grad is not None,
             **DIFFERENTIATE_LAUNCH,
+        )
+
+
+def rescale(total: Tensor, factor: Tensor, out: Tensor) -> None:
+    """Write each row of a contiguous float32 matrix, times its factor, to `out`."""
+    rows, width = total.shape
+    with torch.cuda.device_of(total):
+        rescale_kernel[(rows * triton.cdiv(width, RESCALE_LAUNCH["BLOCK"]),)](
+            total, width, factor, factor.stride(0), out, **RESCALE_LAUNCH
         )

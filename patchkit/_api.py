@@ -1,0 +1,45 @@
+"""`patch_all` and `report`."""
+
+import os
+import warnings
+from collections.abc import Iterable
+
+from patchkit.patcher.cache import Cache
+from patchkit.patcher.errors import PatchkitWarning
+from patchkit.patcher.report import Report
+from patchkit.patcher.session import Session
+from patchkit.replacements import JOURNAL, RL_REPLACEMENTS, named_features
+
+_SESSION = Session(RL_REPLACEMENTS, JOURNAL)
+
+
+def patch_all(
+    *,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    strict: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> None:
+    """Rewrite the supported modules: those already imported, and those imported from now on.
+
+    Calling it again with the same arguments changes nothing; with others, the last call wins. Call it at the top level
+    of a script, so that spawned workers run it too. It does nothing when PATCHKIT_DISABLE=1.
+
+    Args:
+        only: The features to switch on. By default, all.
+        skip: The features to leave off.
+        strict: Raise PatchkitError, now or during training, wherever patchkit would warn and run the stock code.
+        cache_dir: Where rewritten source is kept. By default PATCHKIT_CACHE_DIR, or else the user's cache folder.
+    """
+    chosen = None if only is None else named_features("only", only)
+    skipped = named_features("skip", skip or ())
+    if os.environ.get("PATCHKIT_DISABLE", "").lower() in ("1", "true", "yes"):
+        return
+    if idle := (chosen or set()) - {rule.feature for rule in RL_REPLACEMENTS.rules}:
+        warnings.warn(f"patchkit has no rules for {', '.join(sorted(idle))}", PatchkitWarning, stacklevel=2)
+    _SESSION.activate(lambda name: (chosen is None or name in chosen) and name not in skipped, Cache(cache_dir), strict)
+
+
+def report() -> Report:
+    """Which rules applied, which fast paths ran, and why the others did not. Print it, or read its fields."""
+    return _SESSION.report()

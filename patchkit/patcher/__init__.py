@@ -1,0 +1,12 @@
+"""Rewrites modules as they are imported. Knows neither TRL nor torch.
+
+    registry   rules and replacements, by name
+    steps      a rule's patch, parsed           patterns   one pattern against one syntax node
+    matching   a patch against a function       editing    the edits, made with libcst
+    rewrite    source in, source and outcomes out: what `diff`, `check` and the import hook share
+    cache      rewrites on disk                 sources    installed source, found without importing it
+    hook       patches a module on import       graft      patches one that is already loaded
+    session    the state of this process        report     what applied and what ran
+
+With a warm cache, nothing imports `editing`, and so nothing imports libcst.
+"""

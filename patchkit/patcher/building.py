@@ -1,0 +1,137 @@
+"""Build a module's new source from matched edits, and refuse any that would not run."""
+
+import ast
+import builtins
+import itertools
+import symtable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.matching import Edit, Function, find_function
+from patchkit.patcher.sources import SourceFile, decode, newline_of
+
+
+class ParsedModule:
+    def __init__(self, file: SourceFile) -> None:
+        try:
+            self.lines, self.encoding = decode(file.content)
+            self.tree = ast.parse("".join(self.lines))
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise Mismatch(f"the file cannot be parsed: {error}") from None
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one rule does to a module."""
+
+    function: str
+    edits: list[Edit]
+    preamble: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    content: bytes
+    functions: list[str]  # the outermost functions that changed
+    preamble: str  # the added top-level code, behind enough blank lines to have its real line numbers
+
+
+def build(module: ParsedModule, changes: list[Change]) -> Built:
+    from patchkit.patcher.editing import edit_function  # libcst takes a quarter of a second to import
+
+    edits = sorted(edit for change in changes for edit in change.edits)
+    for first, second in itertools.pairwise(edits):
+        if second.start < first.end:
+            raise Mismatch(f"two edits overlap at line {second.start[0]}")
+
+    functions = dict(_outermost(module.tree, change.function) for change in changes)
+    lines = list(module.lines)
+    for function in sorted(functions.values(), key=lambda function: -function.lineno):
+        inside = [edit for edit in edits if function.lineno <= edit.start[0] <= (function.end_lineno or 0)]
+        lines[function.lineno - 1 : function.end_lineno] = [edit_function(function, module.lines, inside)]
+
+    parts = dict.fromkeys(part for change in changes for part in change.preamble)
+    preamble = "".join(f"{part}\n" for part in parts)
+    top = _end_of_imports(module.tree)
+    lines.insert(top, preamble.replace("\n", newline_of(module.lines)))
+    text = "".join(lines)
+    _check("".join(module.lines), text, preamble, functions)
+    try:
+        return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
+    except UnicodeEncodeError as error:
+        raise Mismatch(f"the new code does not fit the file's encoding: {error}") from None
+
+
+def _outermost(tree: ast.Module, name: str) -> tuple[str, Function]:
+    prefixes = itertools.accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}")
+    return next((prefix, function) for prefix in prefixes if (function := find_function(tree, prefix)))
+
+
+def _end_of_imports(tree: ast.Module) -> int:
+    """The last line of the docstring and imports with which a module opens."""
+    has_docstring = ast.get_docstring(tree) is not None
+    imports = itertools.takewhile(lambda node: isinstance(node, ast.Import | ast.ImportFrom), tree.body[has_docstring:])
+    opening = [*tree.body[:has_docstring], *imports]
+    if opening:
+        return opening[-1].end_lineno or 0
+    first = tree.body[0]
+    return min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
+
+
+def _check(old_text: str, new_text: str, preamble: str, functions: Iterable[str]) -> None:
+    try:
+        compile(new_text, "<rewritten>", "exec", dont_inherit=True)
+        old, new, added = (symtable.symtable(text, "<rewritten>", "exec") for text in (old_text, new_text, preamble))
+    except SyntaxError as error:
+        raise Mismatch(f"the rewritten code does not compile: {error.msg}") from None
+
+    if clashes := _defined(old) & _defined(added) - _shared_imports(old_text, preamble):
+        raise Mismatch(f"the module already defines `{min(clashes)}`")
+    known = _defined(new) | set(dir(builtins))
+    for name in functions:
+        before, after = _scope(old, name), _scope(new, name)
+        lost = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
+        for symbol in sorted(set(_globals(after)) - set(_globals(before))):
+            if symbol not in known or symbol in lost:
+                raise Mismatch(f"the rewritten `{name}` would read `{symbol}` without assigning it")
+        if _frees(before) != _frees(after):
+            raise Mismatch(f"the rule would change the closure of `{name}`, as adding or removing `super()` does")
+
+
+def _defined(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+
+
+def _shared_imports(*texts: str) -> set[str]:
+    """The names that all `texts` bind by the same top-level import, which is harmless to repeat."""
+
+    def imports(text: str) -> set[tuple[str, str, str | None, int]]:
+        return {
+            ((alias.asname or alias.name).partition(".")[0], alias.name, *_origin(node))
+            for node in ast.parse(text).body
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        }
+
+    return {name for name, *_ in set.intersection(*map(imports, texts))}
+
+
+def _origin(node: ast.Import | ast.ImportFrom) -> tuple[str | None, int]:
+    return (node.module, node.level) if isinstance(node, ast.ImportFrom) else (None, 0)
+
+
+def _scope(table: symtable.SymbolTable, qualified_name: str) -> symtable.SymbolTable:
+    for name in qualified_name.split("."):
+        table = next(child for child in table.get_children() if child.get_name() == name)
+    return table
+
+
+def _globals(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global())
+    for child in table.get_children():
+        yield from _globals(child)
+
+
+def _frees(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_free()}

@@ -1,0 +1,143 @@
+"""Rewrites on disk, addressed by everything that decides them.
+
+    <folder>/<key>/manifest.json                     verdicts, and a checksum of each file
+    <folder>/<key>/trl/trainer/grpo_trainer.py       mirrors the package path, from which transformers derives names
+
+Each file appears by an atomic rename, and the manifest comes last. Concurrent writers write the same bytes, so there
+are no locks. The code that runs is the bytes that were checked; the file serves tracebacks and `inspect`.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import platformdirs
+
+from patchkit.patcher.building import Built
+from patchkit.patcher.errors import PatchkitWarning
+from patchkit.patcher.registry import Resolved
+from patchkit.patcher.rewrite import Rewrite, Verdict, rewrite
+from patchkit.patcher.sources import SourceFile
+
+Files = Mapping[str, SourceFile | None]
+_MANIFEST = "manifest.json"
+_KEY = re.compile(r"[0-9a-f]{64}")
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+@functools.cache
+def _patcher_digest() -> str:
+    return _digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _key(rules: list[Resolved], files: Files, blocked: Mapping[str, str]) -> str:
+    paths = {module: file and file.path for module, file in files.items()}
+    settings = (_patcher_digest(), sys.implementation.cache_tag, rules, paths, sorted(blocked.items()))
+    return _digest(repr(settings).encode(), *(file.content for file in files.values() if file is not None))
+
+
+class Cache:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        chosen = folder or os.environ.get("PATCHKIT_CACHE_DIR") or platformdirs.user_cache_dir("patchkit")
+        self.folder = Path(os.path.abspath(os.path.expanduser(chosen)))
+        self._stand_in: tempfile.TemporaryDirectory[str] | None = None
+
+    def rewrite(
+        self, rules: list[Resolved], files: Files, blocked: Mapping[str, str]
+    ) -> tuple[dict[str, Rewrite], Path]:
+        """What `rewrite.rewrite` returns, and the folder that holds the new files."""
+        key = _key(rules, files, blocked)
+        if (cached := _read(self.folder / key, files)) is not None:
+            return cached, self.folder / key
+        result = rewrite(rules, files, blocked)
+        try:
+            _write(self.folder / key, files, result)
+        except OSError as error:
+            message = f"patchkit cannot keep its cache in {self.folder} ({error}), so it rewrites on every start"
+            warnings.warn(f"{message}. Set PATCHKIT_CACHE_DIR to a private folder.", PatchkitWarning, stacklevel=1)
+            # If this fails too, the loader serves the source from memory.
+            with contextlib.suppress(OSError):
+                self._stand_in = self._stand_in or tempfile.TemporaryDirectory(prefix="patchkit-")
+                self.folder = Path(self._stand_in.name)
+                _write(self.folder / key, files, result)
+        return result, self.folder / key
+
+    def entries(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("*") if _KEY.fullmatch(path.name) and path.is_dir())
+
+    def clear(self) -> None:
+        """Remove the entries, and nothing else that the folder may hold."""
+        for entry in self.entries():
+            shutil.rmtree(entry)
+
+
+def _checksum(entry: Path, records: object) -> str:
+    return _digest(entry.name.encode(), json.dumps(records).encode())
+
+
+def _is_private(folder: Path) -> bool:
+    if not hasattr(os, "getuid"):
+        return True
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _read(entry: Path, files: Files) -> dict[str, Rewrite] | None:
+    """None for an entry that is missing, damaged, edited or open to other users."""
+    try:
+        if not _is_private(entry):
+            return None
+        manifest = json.loads((entry / _MANIFEST).read_bytes())
+        records = manifest["modules"]
+        if manifest["checksum"] != _checksum(entry, records):
+            return None
+        result = {}
+        for module, file in files.items():
+            record, built = records[module], None
+            if file is not None and "checksum" in record:
+                built = Built((entry / file.path).read_bytes(), record["functions"], record["preamble"])
+                if _digest(built.content) != record["checksum"]:
+                    return None
+            result[module] = Rewrite([Verdict(*verdict) for verdict in record["verdicts"]], built)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return result
+
+
+def _write(entry: Path, files: Files, result: Mapping[str, Rewrite]) -> None:
+    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    entry.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(entry):
+        raise PermissionError(f"other users can write to {entry}")
+    records: dict[str, dict[str, object]] = {}
+    for module, file in files.items():
+        built = result[module].built
+        records[module] = {"verdicts": result[module].verdicts}
+        if file is not None and built is not None:
+            _write_atomically(entry / file.path, built.content)
+            records[module].update(checksum=_digest(built.content), functions=built.functions, preamble=built.preamble)
+    manifest = {"checksum": _checksum(entry, records), "modules": records}
+    _write_atomically(entry / _MANIFEST, json.dumps(manifest).encode())
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,24 @@
+"""Run the cases that a rule carries."""
+
+import ast
+import textwrap
+from dataclasses import replace
+
+from patchkit.patcher.registry import Resolved
+from patchkit.patcher.rewrite import rewrite
+from patchkit.patcher.sources import SourceFile
+
+
+def check_cases(resolved: Resolved) -> None:
+    rule = resolved.rule
+    for kind, cases in ("matches", rule.matches), ("near_misses", rule.near_misses):
+        for index, case in enumerate(cases):
+            text = textwrap.dedent(case)
+            functions = [node.name for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+            if not functions:
+                raise ValueError(f"rule {rule.name!r}: {kind}[{index}] must define a function")
+            alone = replace(resolved, rule=replace(rule, function=functions[-1], helper_of=()))
+            result = rewrite([alone], {rule.module: SourceFile("case.py", text.encode())})
+            ((_, status, reason),) = result[rule.module].verdicts
+            if (status == "applied") != (kind == "matches"):
+                raise AssertionError(f"rule {rule.name!r}: {kind}[{index}] was {status}. {reason}\n{text}")

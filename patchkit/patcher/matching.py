@@ -1,0 +1,182 @@
+"""Match a whole patch against one function, and say what to edit or why not."""
+
+import ast
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from patchkit.patcher import patterns
+from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.steps import Step
+
+Position = tuple[int, int]  # line from 1, and column in characters
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Site = tuple[ast.expr | ast.stmt, patterns.Match]
+
+
+@dataclass(frozen=True, order=True)
+class Edit:
+    start: Position
+    end: Position
+    is_statement: bool
+    new: str
+
+
+def find_function(tree: ast.Module, qualified_name: str) -> Function | None:
+    """The function or method of that name, if the module defines exactly one."""
+    scope: ast.Module | ast.ClassDef | Function = tree
+    for name in qualified_name.split("."):
+        found = [node for node in scope.body if isinstance(node, ast.ClassDef | Function) and node.name == name]
+        if len(found) != 1:
+            return None
+        scope = found[0]
+    return scope if isinstance(scope, Function) else None
+
+
+@dataclass(frozen=True)
+class _Progress:
+    bindings: patterns.Bindings = field(default_factory=dict)
+    covered: frozenset[ast.AST] = frozenset()
+    edits: frozenset[Edit] = frozenset()
+    after: Position = (0, 0)
+    block: int | None = None
+
+
+class FunctionMatcher:
+    def __init__(self, function: Function, lines: list[str]) -> None:
+        self._function, self._lines = function, lines
+        self._parent = patterns.parents(function)
+        nodes = (node for statement in function.body for node in ast.walk(statement))
+        self._nodes = sorted(
+            (node for node in nodes if isinstance(node, ast.expr | ast.stmt)), key=lambda n: (n.lineno, n.col_offset)
+        )
+        self._blocks = {
+            statement: id(block)
+            for node in ast.walk(function)
+            for _, block in ast.iter_fields(node)
+            if isinstance(block, list)
+            for statement in block
+            if isinstance(statement, ast.stmt)
+        }
+
+    def contains(self, pattern: ast.AST) -> bool:
+        return bool(self._sites(pattern, _Progress()))
+
+    def edits(self, steps: list[Step], aliases: Mapping[str, str]) -> list[Edit]:
+        """The one way in which `steps` apply. Raises Mismatch if there is none, or several."""
+        dead_ends: list[tuple[int, Step, list[Site]]] = []
+        solutions = set(self._solve(steps, _Progress(), aliases, dead_ends))
+        if not solutions:
+            _, step, sites = min(dead_ends, key=lambda dead_end: dead_end[0])
+            raise Mismatch(self._explain(step, sites))
+        if len(solutions) > 1:
+            disputed = frozenset.union(*solutions) - frozenset.intersection(*solutions)
+            lines = ", ".join(map(str, sorted({edit.start[0] for edit in disputed})))
+            raise Mismatch(f"expected one match, but found {len(solutions)}, which differ at lines {lines}")
+        return sorted(solutions.pop())
+
+    def _solve(
+        self,
+        steps: list[Step],
+        progress: _Progress,
+        aliases: Mapping[str, str],
+        dead_ends: list[tuple[int, Step, list[Site]]],
+    ) -> Iterator[frozenset[Edit]]:
+        if not steps:
+            yield progress.edits
+            return
+        step = steps[0]
+        if step.opens_paragraph:
+            progress = replace(progress, block=None)
+        sites = self._sites(step.pattern, progress)
+        choices = self._choices(step, sites, progress)
+        if not choices:
+            dead_ends.append((len(steps), step, sites))
+        for choice in choices:
+            yield from self._solve(steps[1:], self._advance(progress, step, choice, aliases), aliases, dead_ends)
+
+    def _sites(self, pattern: ast.AST, progress: _Progress) -> list[Site]:
+        free = (node for node in self._nodes if node not in progress.covered)
+        return [(node, found) for node in free if (found := patterns.match(pattern, node, progress.bindings))]
+
+    def _choices(self, step: Step, sites: list[Site], progress: _Progress) -> list[list[Site]]:
+        """Each set of sites that would satisfy the step."""
+        if step.marker == "?":
+            return [sites]
+        if step.marker == "!":
+            return [] if sites else [[]]
+        placed = [
+            (node, found)
+            for node, found in sites
+            if self._start(node) >= progress.after and progress.block in (None, self._block(node))
+        ]
+        if step.count > 1:
+            return [sites] if len(sites) == len(placed) == step.count else []
+        return [
+            [(node, found)]
+            for node, found in placed
+            if step.marker == "=" or sum(bool(patterns.match(step.pattern, n, found.bindings)) for n, _ in sites) == 1
+        ]
+
+    def _advance(self, progress: _Progress, step: Step, sites: list[Site], aliases: Mapping[str, str]) -> _Progress:
+        progress = replace(progress, covered=progress.covered.union(*(found.covered for _, found in sites)))
+        if step.marker == "-":
+            progress = replace(progress, edits=progress.edits | {self._edit(step, site, aliases) for site in sites})
+        if step.marker in "-=":
+            node, found = sites[0]
+            progress = replace(progress, after=self._start(node))
+            if step.count == 1:
+                progress = replace(progress, bindings=found.bindings, block=self._block(node))
+        return progress
+
+    def _edit(self, step: Step, site: Site, aliases: Mapping[str, str]) -> Edit:
+        node, found = site
+        if any(isinstance(ancestor, ast.JoinedStr) for ancestor in self._ancestors(node)):
+            raise Mismatch(f"`{step.text}` matches inside an f-string, at line {node.lineno}")
+        new = patterns.fill(step.new, found.bindings, self._spell, aliases)
+        if isinstance(node, ast.expr):
+            written = ast.parse(f"({new}\n)", mode="eval").body
+            if patterns.needs_brackets(written, self._parent[node], node):
+                new = f"({new})"
+        return Edit(self._start(node), self._end(node), isinstance(node, ast.stmt), new)
+
+    def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self._parent:
+            node = self._parent[node]
+            yield node
+
+    def _block(self, node: ast.AST) -> int:
+        return next(self._blocks[n] for n in (node, *self._ancestors(node)) if isinstance(n, ast.stmt))
+
+    def _position(self, line: int, byte: int) -> Position:
+        return line, len(self._lines[line - 1].encode()[:byte].decode(errors="ignore"))
+
+    def _start(self, node: ast.expr | ast.stmt | ast.keyword) -> Position:
+        return self._position(node.lineno, node.col_offset)
+
+    def _end(self, node: ast.expr | ast.stmt | ast.keyword) -> Position:
+        return self._position(node.end_lineno or 0, node.end_col_offset or 0)
+
+    def _spell(self, node: ast.AST) -> str:
+        """The node as upstream wrote it, if that takes one line."""
+        if isinstance(node, ast.expr | ast.keyword) and node.lineno == node.end_lineno:
+            return self._lines[node.lineno - 1][self._start(node)[1] : self._end(node)[1]]
+        return ast.unparse(node)
+
+    def _explain(self, step: Step, sites: list[Site]) -> str:
+        if step.marker == "!":
+            node = sites[0][0]
+            return f"expected no other `{step.text}`, but line {node.lineno} has `{self._line(node)}`"
+        expected = f"expected `{step.text}` " + ("once" if step.count == 1 else f"{step.count} times")
+        if len(sites) == step.count:
+            return f"{expected}, but found it out of order or in another block, at line {sites[0][0].lineno}"
+        if sites:
+            return f"{expected}, but found {len(sites)}, at line {', '.join(str(node.lineno) for node, _ in sites)}"
+        alike = {ast.unparse(n): n for n in self._nodes if isinstance(n, type(step.pattern))}
+        closest = difflib.get_close_matches(step.text.replace("$", ""), alike, n=1, cutoff=0.5)
+        if not closest:
+            return f"{expected} in the function at line {self._function.lineno}, but found nothing like it"
+        return f"{expected}, but the closest is line {alike[closest[0]].lineno}: `{closest[0]}`"
+
+    def _line(self, node: ast.expr | ast.stmt) -> str:
+        return self._lines[node.lineno - 1].strip()

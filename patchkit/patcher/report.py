@@ -1,0 +1,107 @@
+"""What applied to the source, and what ran."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from patchkit.patcher.errors import PatchkitError, PatchkitWarning
+from patchkit.patcher.registry import Rule
+from patchkit.patcher.rewrite import Status, Verdict
+from patchkit.patcher.sources import package_of
+
+PathStatus = Literal["ran", "not-needed", "declined"]
+
+
+@dataclass(frozen=True)
+class RuleOutcome:
+    rule: str
+    feature: str
+    package: str
+    version: str
+    module: str
+    status: Status
+    reason: str
+
+    @classmethod
+    def of(cls, rule: Rule, verdict: Verdict, version: str) -> "RuleOutcome":
+        return cls(rule.name, rule.feature, package_of(rule.module), version, rule.module, *verdict[1:])
+
+    def complaint(self) -> str:
+        return f"rule {self.rule} does not apply to {self.package} {self.version}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class PathOutcome:
+    feature: str
+    trainer: str
+    stage: str
+    status: PathStatus
+    backend: str
+    reason: str
+    calls: int
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    from tabulate import tabulate
+
+    widths = [None] * (len(headers) - 1) + [70]
+    return tabulate(rows, headers, maxcolwidths=widths, disable_numparse=True, break_long_words=False)
+
+
+def rule_table(outcomes: Iterable[RuleOutcome]) -> str:
+    rows = [(o.rule, o.feature, f"{o.package} {o.version}", o.status, o.reason) for o in outcomes]
+    return _table(("rule", "feature", "package", "status", "reason"), rows)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot. `rules` covers the modules imported so far, and `paths` the calls that reached a fast path."""
+
+    rules: tuple[RuleOutcome, ...]
+    paths: tuple[PathOutcome, ...]
+    tokens: dict[str, int]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for `json.dumps`."""
+        return {"rules": list(map(asdict, self.rules)), "paths": list(map(asdict, self.paths)), "tokens": self.tokens}
+
+    def __repr__(self) -> str:
+        if not self.rules and not self.paths:
+            return "patchkit has changed nothing: it is off, or no module that it rewrites has been imported."
+        needed = [outcome for outcome in self.rules if outcome.status != "not-needed"]
+        rows = [(p.feature, p.trainer, p.stage, p.status, p.calls, p.backend or p.reason) for p in self.paths]
+        headers = ("feature", "trainer", "stage", "status", "calls", "backend or reason")
+        parts = [rule_table(needed) if needed else "No rule was needed."]
+        parts.append(_table(headers, rows) if rows else "No fast path has been reached.")
+        if self.tokens:
+            parts.append("tokens: " + ", ".join(f"{count:,} {name}" for name, count in self.tokens.items()))
+        return "\n\n".join(parts)
+
+
+class Journal:
+    """Where rewritten code records its choices, and where every decline becomes a warning or an error."""
+
+    def __init__(self) -> None:
+        self.strict = False
+        self.tokens: Counter[str] = Counter()
+        self._calls: Counter[tuple[str, str, str, PathStatus, str, str]] = Counter()
+        self._warned: set[str] = set()
+
+    def record(
+        self, feature: str, trainer: str, stage: str, status: PathStatus, *, backend: str = "", reason: str = ""
+    ) -> None:
+        self._calls[feature, trainer, stage, status, backend, reason] += 1
+        if status == "declined":
+            self.complain(f"feature {feature} does not apply to {trainer}: {reason}")
+
+    def complain(self, message: str) -> None:
+        if self.strict:
+            raise PatchkitError(f"patchkit (strict=True): {message}")
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=2)
+
+    def paths(self) -> tuple[PathOutcome, ...]:
+        return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())

@@ -1,0 +1,135 @@
+"""Source and rules in, new source and verdicts out. Pure: `diff`, `check` and the import hook all call this.
+
+A *unit* is one feature of one module: its rules there, and its helpers' rules elsewhere. It applies whole or not at
+all.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from patchkit.patcher.building import Built, Change, ParsedModule, build
+from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.matching import FunctionMatcher, find_function
+from patchkit.patcher.registry import Resolved, Rule
+from patchkit.patcher.sources import SourceFile
+from patchkit.patcher.steps import parse_patch, parse_pattern
+
+Status = Literal["applied", "not-needed", "declined"]
+
+
+class Verdict(NamedTuple):
+    rule: str
+    status: Status
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The result for one module. `built` is None if it stays as it is."""
+
+    verdicts: list[Verdict]
+    built: Built | None = None
+
+
+def linked_rules(rules: Collection[Rule], module: str) -> list[Rule]:
+    """The rules that must be decided together with those of `module`, because helpers link their modules."""
+    modules, linked = {module}, list[Rule]()
+    while len(found := [rule for rule in rules if modules & {rule.module, *rule.owners}]) > len(linked):
+        linked = found
+        modules.update(name for rule in linked for name in (rule.module, *rule.owners))
+    return linked
+
+
+def rewrite(
+    rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, str] | None = None
+) -> dict[str, Rewrite]:
+    """Decide `rules` on `files`, which is keyed by module. `blocked` gives the reason why a module cannot change."""
+    decision = _Decision(files, blocked or {})
+    for resolved in rules:
+        decision.match(resolved)
+    for unit in _units(resolved.rule for resolved in rules):
+        decision.settle(unit)
+    return {
+        module: Rewrite(
+            [decision.verdicts[r.rule.name] for r in rules if r.rule.module == module], decision.built.get(module)
+        )
+        for module in files
+    }
+
+
+class _Decision:
+    def __init__(self, files: Mapping[str, SourceFile | None], blocked: Mapping[str, str]) -> None:
+        self.verdicts: dict[str, Verdict] = {}
+        self.built: dict[str, Built] = {}
+        self._files, self._blocked = files, blocked
+        self._parsed: dict[str, ParsedModule] = {}
+        self._changes: dict[str, Change] = {}  # by rule, for those that matched
+        self._accepted: dict[str, Rule] = {}
+
+    def match(self, resolved: Resolved) -> None:
+        """Match one rule, by itself."""
+        rule, file = resolved.rule, self._files[resolved.rule.module]
+        try:
+            if file is not None and rule.module not in self._parsed:
+                self._parsed[rule.module] = ParsedModule(file)
+            result = _match(resolved, self._parsed.get(rule.module))
+            if isinstance(result, str):
+                self.verdicts[rule.name] = Verdict(rule.name, "not-needed", result)
+            elif result.edits and rule.module in self._blocked:
+                raise Mismatch(self._blocked[rule.module])
+            else:
+                self._changes[rule.name] = result
+        except Mismatch as mismatch:
+            self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, mismatch))
+
+    def settle(self, unit: list[Rule]) -> None:
+        """Accept all of a unit's matched rules, or decline them. A helper stays if any of its units is accepted."""
+        matched = {rule.name: rule for rule in unit if rule.name in self._changes}
+        failed = [r.name for r in unit if r.name not in matched and self.verdicts[r.name].status == "declined"]
+        try:
+            if failed:
+                raise Mismatch(f"it only applies together with {', '.join(failed)}")
+            edited = dict.fromkeys(rule.module for rule in matched.values() if self._changes[rule.name].edits)
+            self.built |= {module: self._build(module, self._accepted | matched) for module in edited}
+        except Mismatch as mismatch:
+            self.verdicts |= {n: Verdict(n, "declined", str(mismatch)) for n in matched if n not in self._accepted}
+        else:
+            self._accepted |= matched
+            self.verdicts |= {name: Verdict(name, "applied") for name in matched}
+
+    def _build(self, module: str, rules: Mapping[str, Rule]) -> Built:
+        changes = [self._changes[name] for name, rule in rules.items() if rule.module == module]
+        try:
+            return build(self._parsed[module], [change for change in changes if change.edits])
+        except Mismatch as mismatch:
+            raise Mismatch(self._located(module, mismatch)) from None
+
+    def _located(self, module: str, mismatch: Mismatch) -> str:
+        file = self._files[module]
+        return f"{module if file is None else file.path}: {mismatch}"
+
+
+def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
+    units: dict[tuple[str, str], list[Rule]] = {}
+    for rule in rules:
+        for owner in rule.owners:
+            units.setdefault((rule.feature, owner), []).append(rule)
+    return units.values()
+
+
+def _match(resolved: Resolved, module: ParsedModule | None) -> Change | str:
+    """The rule's change, or the reason why it is not needed. Raises Mismatch if it is needed and does not fit."""
+    rule = resolved.rule
+    function = None if module is None else find_function(module.tree, rule.function)
+    if module is None or function is None:
+        absent = "there is no such module" if module is None else f"there is no single function `{rule.function}`"
+        if rule.when is None:
+            raise Mismatch(absent)
+        return absent
+    matcher = FunctionMatcher(function, module.lines)
+    if rule.when is not None and not matcher.contains(parse_pattern(rule.when)):
+        return f"the function has no `{rule.when}`"
+    if rule.unless is not None and matcher.contains(parse_pattern(rule.unless)):
+        return f"the function has `{rule.unless}`"
+    return Change(rule.function, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)

@@ -1,0 +1,63 @@
+"""Find and read a package's source without importing it."""
+
+import importlib.util
+import io
+import tokenize
+from dataclasses import dataclass
+from pathlib import Path
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def decode(source: bytes) -> tuple[list[str], str]:
+    """The lines, as Python counts them and with their endings kept, and the encoding that restores the bytes."""
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
+    return list(io.StringIO(source.decode(encoding), newline="")), encoding
+
+
+def newline_of(lines: list[str]) -> str:
+    return "\r\n" if lines[0].endswith("\r\n") else "\n"
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str  # relative to the tree's root, with forward slashes
+    content: bytes
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    """A folder that holds packages, such as site-packages or an unpacked wheel."""
+
+    root: Path
+
+    @classmethod
+    def around(cls, module: str, origin: str) -> "SourceTree":
+        """The tree in which `module` is the file `origin`."""
+        path = Path(origin).absolute()
+        return cls(path.parents[module.count(".") + (path.stem == "__init__")])
+
+    @classmethod
+    def installed(cls, package: str) -> "SourceTree | None":
+        """The tree from which `import package` would load."""
+        spec = importlib.util.find_spec(package)
+        if spec is not None and spec.submodule_search_locations:
+            return cls(Path(next(iter(spec.submodule_search_locations))).absolute().parent)
+        return cls.around(package, spec.origin) if spec is not None and spec.has_location and spec.origin else None
+
+    def read(self, module: str) -> SourceFile | None:
+        stem = module.replace(".", "/")
+        for path in f"{stem}/__init__.py", f"{stem}.py":
+            if (self.root / path).is_file():
+                return SourceFile(path, (self.root / path).read_bytes())
+        return None
+
+    def version(self, package: str) -> str:
+        import importlib.metadata  # slow to import, and only reports need it
+
+        found = list(importlib.metadata.distributions(name=package, path=[str(self.root)]))
+        if not found and self == self.installed(package):  # an editable install keeps its metadata elsewhere
+            found = list(importlib.metadata.distributions(name=package))
+        return found[0].version if found else "unknown"

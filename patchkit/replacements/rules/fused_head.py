@@ -1,0 +1,78 @@
+"""Trainers that ask their model for log-probs through TRL's own fused head, as in TRL 1.20."""
+
+from patchkit.patcher.registry import Rule
+from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, RLOO, SFT
+
+
+def _calls(name: str, module: str, function: str, count: int) -> Rule:
+    call = "    out = model(**batch, labels=labels, fused_lm_head=True)\n"
+    case = "def f(self, model, batch, labels):\n" + call * count
+    return Rule(
+        name=name,
+        feature="head",
+        module=module,
+        function=function,
+        when=FUSED_CALL,
+        uses=("score_labels",),
+        patch=f"""
+            @ {count}
+            - $model($$inputs, fused_lm_head=True)
+            + score_labels(self, $model, $$inputs)
+
+            ! $_.loss
+        """,
+        matches=(case, case.replace("model(**batch, labels=labels, ", "self.ref_model(\n**batch,\n")),
+        near_misses=(
+            case + call,
+            case + "    return out.loss",
+            case.replace("True", "False"),
+            case.replace("self, ", ""),
+        ),
+    )
+
+
+_HEAD = """
+def f(model, temperature, cast_lm_head_to_fp32, outputs):
+    def _fused_forward(self, states, ids, support_ids, score_ids):
+        results = _ChunkedLogProbFunction.apply(
+            states, w, b, ids, temperature, 64, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
+        )
+        return FusedCausalLMOutput(
+            loss=a, log_probs=b, entropy=c, log_sum_sq_probs=d, mean_logits=e, is_top1=f, score_log_probs=g,
+            label_mask=h, aux_loss=i,
+        ) if fused_lm_head else None
+"""
+
+RULES = (
+    _calls("grpo-fused", GRPO, "GRPOTrainer._get_per_token_logps_and_entropies", 1),
+    _calls("rloo-fused", RLOO, "RLOOTrainer._get_per_token_logps_and_entropies", 1),
+    _calls("dpo-fused", DPO, "DPOTrainer._compute_loss", 3),
+    _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
+    _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),
+    # Changes nothing. `score_labels` stands in for this head, and reads these settings from its closure, so a head
+    # that gains an input or an output must stop the rules above.
+    Rule(
+        name="fused-head-interface",
+        feature="head",
+        module="trl.trainer.utils",
+        function="add_fused_lm_head",
+        when="fused_lm_head",
+        helper_of=(GRPO, RLOO, DPO, SFT),
+        patch="""
+            = _ChunkedLogProbFunction.apply(
+            =     $_, $_, $_, $_, temperature, $_, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
+            = )
+
+            = FusedCausalLMOutput(
+            =     loss=$_, log_probs=$_, entropy=$_, log_sum_sq_probs=$_, mean_logits=$_, is_top1=$_,
+            =     score_log_probs=$_, label_mask=$_, aux_loss=$_,
+            = )
+        """,
+        matches=(_HEAD,),
+        near_misses=(
+            _HEAD.replace("score_ids\n", "score_ids, smoothing\n"),
+            _HEAD.replace("ids, temperature", "ids, 1.0"),
+            _HEAD.replace("aux_loss=i", "aux_loss=i, z_loss=j"),
+        ),
+    ),
+)

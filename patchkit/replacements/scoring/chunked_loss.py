@@ -1,0 +1,65 @@
+"""The seam, for an SFT trainer whose model returns the loss."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.scoring.plan import IGNORED
+from patchkit.replacements.scoring.seam import Request, declined, score
+from patchkit.replacements.scoring.stock_head import balancing_loss, split_labels, stock_forward
+
+_SETTINGS = {"logit_scale", "final_logit_softcapping", "text_config"}
+
+
+def scoring_model(trainer: Any, model: nn.Module) -> Callable[..., Any]:
+    """What `Trainer.compute_loss` should call: a stand-in for TRL's chunked forward, or else the model itself."""
+    stock = _unsupported_loss(trainer) or stock_forward(model, "_chunked_ce_forward", _SETTINGS)
+    if isinstance(stock, Decline):
+        declined(trainer, model, stock)
+        return model
+    return functools.partial(_forward, trainer, model, stock[1])
+
+
+def _unsupported_loss(trainer: Any) -> Decline | None:
+    if trainer.args.loss_type != "chunked_nll":
+        return Decline(f"in this TRL, loss_type={trainer.args.loss_type!r} reads the logits; 'chunked_nll' does not")
+    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
+        return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
+    if getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False):
+        return Decline("sequence parallelism reduces the model's own loss")
+    return None
+
+
+def _forward(trainer: Any, model: nn.Module, settings: dict[str, Any], /, **inputs: Any) -> Any:
+    from trl.trainer.sft_trainer import _ChunkedCELMHeadOutput
+
+    model_inputs, targets = split_labels(inputs)
+    config = settings["text_config"]
+    if getattr(config, "output_router_logits", False):
+        model_inputs.setdefault("output_router_logits", True)
+    transform = (settings["logit_scale"], settings["final_logit_softcapping"])
+    request = Request(model_inputs, targets, ("entropy", "is_top1"), mean_loss=True, stock_transform=transform)
+    if (scored := score(trainer, model, request)) is None:
+        return model(**inputs)
+
+    tokens, count = scored.tokens, (targets != IGNORED).sum()
+    assert tokens.entropy is not None and tokens.is_top1 is not None
+    items = inputs.get("num_items_in_batch")
+    loss = -tokens.logprobs.sum() / torch.as_tensor(count if items is None else items).to(count.device).clamp(min=1)
+    aux_loss = None
+    if model_inputs.get("output_router_logits"):
+        aux_loss = balancing_loss(scored, config, inputs.get("attention_mask"))
+        loss = loss + config.router_aux_loss_coef * aux_loss
+    return _ChunkedCELMHeadOutput(
+        loss=loss,
+        hidden_states=scored.outputs.hidden_states,
+        attentions=scored.outputs.attentions,
+        num_correct_tokens=tokens.is_top1.sum().float(),
+        entropy_sum=tokens.entropy.detach().sum(),
+        num_valid_tokens=count,
+        aux_loss=aux_loss,
+    )

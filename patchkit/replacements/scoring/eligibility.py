@@ -1,0 +1,72 @@
+"""Whether the fused head can stand in for a live model's own. Each predicate gives the reason if it cannot."""
+
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from patchkit.kernels.head.api import FLOAT_DTYPES
+
+
+@dataclass(frozen=True)
+class Decline:
+    """Why stock runs. It is `by_request` if the caller wants something, such as logits, that only stock gives."""
+
+    reason: str
+    by_request: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    root: nn.Module  # the outermost module inside DDP: the PEFT model if there is one
+    language_model: PreTrainedModel
+    head: nn.Linear
+
+
+def find_parts(model: nn.Module) -> Parts | Decline:
+    """Look inside the wrappers that are known to be safe, and check what is there."""
+    root = model.module if type(model) is DistributedDataParallel else model
+    is_peft = any(cls.__module__ == "peft.peft_model" for cls in type(root).__mro__)
+    inner: PreTrainedModel = root
+    if is_peft and inner.active_peft_config.is_prompt_learning:
+        return Decline("prompt-learning adapters add virtual tokens")
+    if is_peft:
+        inner = inner.get_base_model()
+    if not isinstance(inner, PreTrainedModel):
+        return Decline(f"the model is wrapped in {type(inner).__name__}, which patchkit does not support")
+    head = inner.get_output_embeddings()
+    reason = unsupported_placement(root, inner) or unsupported_head(head)
+    return Parts(root, inner, head) if reason is None else Decline(reason)
+
+
+def unsupported_placement(root: nn.Module, model: PreTrainedModel) -> str | None:
+    if any(cls.__name__ == "FSDPModule" for module in (root, model) for cls in type(module).__mro__):
+        return "the model is sharded with FSDP"
+    if len(set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))) > 1:
+        return "the model is split across devices"
+    if any(module._compiled_call_impl is not None for module in (root, model)):
+        return "the model is compiled"
+    if model.config.is_encoder_decoder:
+        return "the model is an encoder-decoder"
+    return None
+
+
+def unsupported_head(head: nn.Module | None) -> str | None:
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
+    if type(head.weight) is not nn.Parameter or hasattr(head.weight, "ds_id"):
+        return "the head's weight is sharded, quantised or computed"
+    if head.weight.dtype not in FLOAT_DTYPES:
+        return f"the head's weight is {head.weight.dtype}"
+    if head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks:
+        return "the head has hooks"
+    if "forward" in vars(head) and not upcasts_its_input(head):
+        return "the head's forward has been replaced"
+    return None
+
+
+def upcasts_its_input(head: nn.Module) -> bool:
+    """Whether the head has the forward that GRPO's `cast_lm_head_to_fp32` installs."""
+    forward = head.forward
+    return getattr(forward, "__name__", "") == "cast_forward_to_fp32" and forward.__module__.startswith("trl.")

@@ -1,0 +1,59 @@
+"""The seam, for trainers that call `model(..., fused_lm_head=True)`."""
+
+from typing import Any
+
+from torch import nn
+
+from patchkit.kernels import TokenScores
+from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.scoring.plan import IGNORED
+from patchkit.replacements.scoring.seam import Request, declined, score
+from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
+
+_SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
+
+
+def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
+    """What `model(**inputs, fused_lm_head=True)` returns, less the `loss`, which these trainers build themselves."""
+    outputs = _score(trainer, model, inputs)
+    if isinstance(outputs, Decline):
+        declined(trainer, model, outputs)
+    elif outputs is not None:
+        return outputs
+    return model(**inputs, fused_lm_head=True)
+
+
+def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Any:
+    from trl.trainer.utils import FusedCausalLMOutput
+
+    stock = stock_forward(model, "_fused_forward", _SETTINGS)
+    if isinstance(stock, Decline):
+        return stock
+    forward, settings = stock
+    statistics = tuple(name for name in settings["outputs"] if name != "log_probs")
+    unknown = [name for name in forward.__kwdefaults__ or () if inputs.get(name) is not None]
+    if unknown := sorted({*unknown, *statistics} - {*LOSS_ARGUMENTS, *TokenScores._fields}):
+        return Decline(f"only TRL's head supports {', '.join(unknown)}")
+
+    model_inputs, targets = split_labels(inputs)
+    if getattr(settings["text_config"], "output_router_logits", False):
+        model_inputs.setdefault("output_router_logits", True)
+    request = Request(
+        model_inputs,
+        targets,
+        statistics,
+        temperature=settings["temperature"],
+        float32_head=settings["cast_lm_head_to_fp32"],
+        mean_loss=getattr(trainer.args, "loss_type", None) in ("nll", "chunked_nll"),
+        entropy_in_loss=getattr(trainer, "_entropy_bonus_enabled", False),
+        stock_transform=(settings["logit_scale"], settings["final_logit_softcapping"]),
+    )
+    if (scored := score(trainer, model, request)) is None:
+        return None
+
+    width = targets.shape[1] - (inputs.get("shift_labels") is None)
+    fields = {name: value[:, :width] for name, value in scored.tokens._asdict().items() if value is not None}
+    fields |= {"log_probs": fields.pop("logprobs"), "label_mask": targets[:, :width] != IGNORED}
+    if model_inputs.get("output_router_logits"):
+        fields["aux_loss"] = balancing_loss(scored, settings["text_config"], inputs.get("attention_mask"))
+    return FusedCausalLMOutput(**fields)

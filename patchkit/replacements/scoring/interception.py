@@ -1,0 +1,28 @@
+"""Run a model's own forward, through all its wrappers, with another function in the place of its head."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from patchkit.replacements.scoring.eligibility import Parts
+
+
+@contextlib.contextmanager
+def intercepted(parts: Parts, head: Callable[[Tensor], Tensor], on_output: Callable[[Any], None]) -> Iterator[None]:
+    """`on_output` may edit the model's output before DDP, which looks there for the parameters in use, sees it.
+
+    The model is left exactly as it was, so `generate`, copies and checkpoints never meet patchkit.
+    """
+    attributes = vars(parts.head)
+    previous = attributes.get("forward")
+    attributes["forward"] = head
+    try:
+        with parts.root.register_forward_hook(lambda _module, _args, output: on_output(output), prepend=True):
+            yield
+    finally:
+        if previous is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = previous

@@ -1,0 +1,48 @@
+"""What the heads that TRL installs on a model would do. TRL keeps their settings only in a closure."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from patchkit.replacements.scoring.eligibility import Decline, find_parts
+from patchkit.replacements.scoring.plan import next_tokens
+from patchkit.replacements.scoring.seam import Scored
+
+LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
+
+
+def stock_forward(
+    model: nn.Module, name: str, variables: set[str]
+) -> tuple[Callable[..., Any], dict[str, Any]] | Decline:
+    """TRL's forward of that name, behind accelerate's wrappers, and those of its closure variables."""
+    parts = find_parts(model)
+    if isinstance(parts, Decline):
+        return parts
+
+    def is_it(function: Any) -> bool:
+        return inspect.isfunction(function) and function.__code__.co_name == name
+
+    forward = parts.language_model.forward
+    forward = inspect.unwrap(getattr(forward, "__func__", forward), stop=is_it)
+    if not is_it(forward) or not variables <= set(forward.__code__.co_freevars):
+        return Decline("the model's forward is not the one that TRL installs")
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
+    return forward, {variable: cells[variable].cell_contents for variable in variables}
+
+
+def balancing_loss(scored: Scored, text_config: Any, attention_mask: Tensor | None) -> Tensor:
+    """TRL's heads use Mixtral's load-balancing loss for every model, whatever its own forward computes."""
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    routing = scored.outputs.router_logits
+    if not routing:
+        return scored.tokens.logprobs.new_zeros(())
+    return load_balancing_loss_func(routing, routing[0].shape[-1], text_config.num_experts_per_tok, attention_mask)
+
+
+def split_labels(inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
+    """The inputs for a forward that computes no loss, and each position's target."""
+    targets = next_tokens(inputs["labels"]) if inputs.get("shift_labels") is None else inputs["shift_labels"]
+    return {key: value for key, value in inputs.items() if key not in LOSS_ARGUMENTS}, targets

@@ -1,0 +1,104 @@
+"""Patched trainers against stock ones, each in a process of its own, on every supported TRL release."""
+
+import contextlib
+import socket
+
+import pytest
+import torch
+
+from tests.support import RELEASES
+
+from .contract import Workers, assert_head_ran, assert_same_training, whole
+from .scenarios import NEW, PRECISIONS, SCENARIOS
+
+BACKEND = "triton" if torch.cuda.is_available() else "torch"
+
+
+def cases(wanted):
+    return [
+        (release, name) for release in RELEASES for name, s in SCENARIOS.items() if release in s.releases and wanted(s)
+    ]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, request):
+    """Workers by release and mode, for the scenarios that the selected tests name and those they are compared with."""
+    selected = [item.callspec.params for item in request.session.items if "runs" in item.fixturenames]
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for release in {params["release"] for params in selected}:
+            names = dict.fromkeys(params["name"] for params in selected if params["release"] == release)
+            baselines = [SCENARIOS[name].differs_from or float32_twin(name) for name in names]
+            for mode, wanted in ("patched", names), ("stock", names | dict.fromkeys(baselines)):
+                workers[release, mode] = stack.enter_context(
+                    Workers(tmp_path_factory.mktemp(mode), release, mode, wanted)
+                )
+        yield workers
+
+
+def float32_twin(name):
+    precision = SCENARIOS[name].precision
+    return name if precision is None else name.partition(precision)[0] + "fp32"
+
+
+@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None))
+def test_float32(runs, release, name):
+    scenario = SCENARIOS[name]
+    patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
+    assert_same_training(patched, stock)
+    assert all(whole(step).any() for step in stock["gradients"]) != name.endswith("all-masked")
+
+    if release in scenario.stock_runs:
+        status, reason = scenario.stock_runs[release]
+        assert any(path[1] == status and reason in path[2] for path in patched["paths"]), patched["paths"]
+        assert (("training", "ran", BACKEND) in patched["paths"]) == (status == "not-needed")
+    else:
+        assert_head_ran(patched, scenario, BACKEND)
+
+    if scenario.differs_from:
+        baseline = runs[release, "stock"].result(scenario.differs_from)
+        moved, base = (torch.cat(list(map(whole, run["gradients"]))) for run in (stock, baseline))
+        assert (moved - base).norm() > 1e-2 * base.norm(), "the options do nothing, so this scenario proves nothing"
+
+
+@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision in PRECISIONS))
+def test_half_precision(runs, release, name):
+    patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
+    exact = runs[release, "stock"].result(float32_twin(name))
+    assert_head_ran(patched, SCENARIOS[name], BACKEND)
+    assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
+    for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
+        ours, theirs, truth = map(whole, steps)
+        assert 0 < (theirs - truth).norm() < 0.5 * truth.norm(), "the runs are not comparable"
+        assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()
+
+
+@pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
+@pytest.mark.parametrize(("release", "name"), [(NEW, "grpo-lora"), (NEW, "sft")])
+def test_through_the_triton_interpreter(runs, release, name, tmp_path):
+    with Workers(tmp_path, release, "patched", [name], [{"TRITON_INTERPRET": 1}]) as interpreted:
+        patched = interpreted.result(name)
+    assert_same_training(patched, runs[release, "stock"].result(name))
+    assert_head_ran(patched, SCENARIOS[name], "triton")
+
+
+def two_ranks():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return [shared | {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_two_ranks_under_ddp(release, tmp_path_factory):
+    names = ["grpo", "grpo-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
+    results = {}
+    for mode in "stock", "patched":
+        with Workers(tmp_path_factory.mktemp(mode), release, mode, names, two_ranks()) as workers:
+            results[mode] = {name: [workers.result(name, rank) for rank in range(2)] for name in names}
+    for name in names:
+        first, second = results["patched"][name]
+        assert_same_training(first, results["stock"][name][0])
+        assert_head_ran(second, SCENARIOS[name], "torch")
+        assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"]))), name

@@ -1,0 +1,77 @@
+"""Tiny random models, a one-token-a-word tokenizer, and data to match."""
+
+import random
+
+import datasets
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY, PAD, EOS = 67, 0, 1
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "pad_token_id": PAD,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+    "initializer_range": 0.2,  # logits of a few units, so that scales and caps matter
+}
+MODELS = {
+    "llama": ("llama", {"tie_word_embeddings": False}),
+    "tied": ("qwen3", {"tie_word_embeddings": True}),
+    "capped": ("gemma2", {"final_logit_softcapping": 1.5}),
+    "multiplied": ("cohere", {"logit_scale": 0.3}),
+    "divided": ("granite", {"logits_scaling": 4.0}),
+    "biased": ("phi", {}),
+    "dropout": ("gpt2", {}),
+    "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    # Has a scale in its config that its forward never applies.
+    "unused-scale": ("llama", {"logit_scale": 0.5}),
+}
+
+
+def model(name):
+    model_type, fields = MODELS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def tokenizer():
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, VOCABULARY))]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        unk_token="<unk>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def dataset(trainer, rows):
+    rng = random.Random(rows)
+    columns = {"DPO": ("prompt", "chosen", "rejected"), "SFT": ("prompt", "completion")}.get(trainer, ("prompt",))
+
+    def text():
+        return "".join(f" w{rng.randrange(3, VOCABULARY)}" for _ in range(rng.randint(2, 9)))
+
+    return datasets.Dataset.from_dict({column: [text() for _ in range(rows)] for column in columns})
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def replayed_generate(input_ids, **_):
+    """Completions that depend on the prompts alone, for comparing runs whose weights are rounded differently."""
+    rng = random.Random(int(input_ids.sum()))
+    rows = [[rng.randrange(3, VOCABULARY) for _ in range(rng.randint(1, 7))] + [EOS] for _ in input_ids]
+    return torch.cat([input_ids, input_ids.new_tensor([row + [PAD] * (8 - len(row)) for row in rows])], dim=1)
