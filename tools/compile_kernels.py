@@ -20,7 +20,7 @@ KERNELS = [
     (triton_tiles.differentiate_kernel, triton_tiles.DIFFERENTIATE_LAUNCH),
     (triton_tiles.rescale_kernel, triton_tiles.RESCALE_LAUNCH),
 ]
-TYPES = dict.fromkeys(("tile_stride", "factor_stride", "width", "first_id"), "i32")
+TYPES = dict.fromkeys(("tile_stride", "factor_stride", "rows", "width", "first_id"), "i32")
 TYPES |= {"inner": "fp32", "scale": "fp32", "targets_ptr": "*i64"}
 ALIGNED = ("tile_ptr", "tile_stride", "total_ptr", "out_ptr")
 

@@ -46,7 +46,8 @@ def parse_pattern(text: str, *, as_statement: bool = False) -> ast.AST:
 
 def parse_patch(patch: str) -> list[Step]:
     """Raises ValueError, naming the line, if the patch is malformed."""
-    steps, bound = [], set()
+    steps: list[Step] = []
+    bound: set[str] = set()
     for draft in _drafts(patch):
         old, new = "\n".join(draft.old), "\n".join(draft.new)
         new_is_expression = [type(statement) for statement in _parse(new)] == [ast.Expr]

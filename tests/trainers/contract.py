@@ -60,7 +60,9 @@ def assert_same_training(patched, stock):
     for ours, theirs in zip(patched["logs"], stock["logs"], strict=True):
         assert ours.keys() == theirs.keys()
         for key, value in theirs.items():
-            if not any(word in key for word in TIMINGS):
+            if value is None:
+                assert ours[key] is None, key
+            elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
     assert torch.equal(patched["random_state"], stock["random_state"])
     assert patched["checkpoint"] == stock["checkpoint"]

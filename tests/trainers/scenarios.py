@@ -85,14 +85,14 @@ vary(
     stock_runs=declined("not a plain nn.Linear"),
 )
 
-EVERY_USE_OF_LOGITS = {"loss_type": ["sigmoid", "sft"], "use_weighting": True, "ld_alpha": 0.5}
 vary("dpo", "sft-loss", {"loss_type": ["sigmoid", "sft"]})
 vary("dpo", "weighting", {"use_weighting": True})
 vary("dpo", "ld", {"ld_alpha": 0.5})
 vary("dpo", "ipo", {"loss_type": ["ipo"]})
 vary("dpo", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 vary("dpo-lora", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
-vary("dpo", "hooked", EVERY_USE_OF_LOGITS, twist="hook_on_head", stock_runs=declined("the head has hooks"))
+for base in "dpo-sft-loss", "dpo-weighting":
+    vary(base, "hooked", moves=False, twist="hook_on_head", stock_runs=declined("the head has hooks"))
 vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=declined("logits", [OLD], "not-needed"))
 
 vary("sft", "whole-text", {"completion_only_loss": False})

@@ -22,6 +22,7 @@ import peft
 import torch
 import transformers
 import trl
+from accelerate.state import AcceleratorState
 
 from tests.trainers import tiny
 from tests.trainers.scenarios import SCENARIOS
@@ -107,12 +108,16 @@ def prompt_tuning(setup):
     setup["peft_config"] = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 
 
-def build(scenario, folder):
+def save_model(scenario, folder):
     model = tiny.model(scenario.model)
     if scenario.precision:
         for parameter in model.parameters():
             parameter.data = on_grid(parameter.data)
     model.save_pretrained(folder / "model")
+
+
+def build(scenario, folder):
+    torch.manual_seed(0)
     dtype = torch.bfloat16 if scenario.precision == "bf16" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype)
 
@@ -178,19 +183,19 @@ def train(scenario, folder):
     }
 
 
-def main():
-    from accelerate.state import AcceleratorState
-
+def main(scratch):
     output, names = Path(sys.argv[2]), sys.argv[3:]
+    for name in names:  # first, because only rank 0 saves once a process group exists
+        save_model(SCENARIOS[name], scratch / name)
     for name in names:
         AcceleratorState._reset_state()  # it would hold every scenario to the first one's precision
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                result = train(SCENARIOS[name], Path(folder))
-            except Exception:  # noqa: BLE001 - fails that scenario's test, and lets the others run
-                result = {"error": traceback.format_exc()}
+        try:
+            result = train(SCENARIOS[name], scratch / name)
+        except Exception:  # noqa: BLE001 - fails that scenario's test, and lets the others run
+            result = {"error": traceback.format_exc()}
         torch.save(result, output / f"{name}.{os.environ.get('RANK', 0)}.pt")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,7 +1,7 @@
 """The tile operations in Triton. `torch_tiles` states the same maths.
 
 `summarise` reads the tile once, and `differentiate` reads and writes it once. Logits become float32 in registers only.
-The number of rows reaches the launch grid and no argument, so a new batch length never compiles anything.
+No kernel specialises on the number of rows, so a new batch length never compiles anything.
 
 Beside cuBLAS the GPU lowers its clock, and `summarise` then keeps up with memory only at about ten instructions an
 element. So the kernels work on a *level* y, where z = scale * y and scale > 0: for most models y is x itself.
@@ -30,7 +30,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 SUMMARISE_LAUNCH = {"LANES": 512, "num_warps": 8}
 DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
-RESCALE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
+RESCALE_LAUNCH = {"ROWS": 64, "BLOCK": 128, "num_warps": 8}
 
 
 def _level_arguments(transform: Transform) -> tuple[float, float, bool, bool]:
@@ -204,22 +204,25 @@ def differentiate_kernel(
     tl.store(pointers, grad.to(tile_ptr.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["factor_stride"], do_not_specialize_on_alignment=["factor_ptr"])
+@triton.jit(do_not_specialize=["rows", "factor_stride"], do_not_specialize_on_alignment=["factor_ptr"])
 def rescale_kernel(
     total_ptr: tl.tensor,
+    rows: tl.tensor,
     width: tl.tensor,
     factor_ptr: tl.tensor,
     factor_stride: tl.tensor,
     out_ptr: tl.tensor,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a block of a row. Torch's own multiply-and-cast is three times slower."""
+    """One program a block of several rows. Torch's own multiply-and-cast is far from the memory bandwidth."""
     blocks = (width + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(total_ptr + row * width + columns, mask=columns < width)
-    scaled = total * tl.load(factor_ptr + row * factor_stride)
-    tl.store(out_ptr + row * width + columns, scaled.to(out_ptr.dtype.element_ty), mask=columns < width)
+    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < width)
+    total = tl.load(total_ptr + row * width + columns, mask=inside)
+    scaled = total * tl.load(factor_ptr + row * factor_stride, mask=row < rows)
+    tl.store(out_ptr + row * width + columns, scaled.to(out_ptr.dtype.element_ty), mask=inside)
 
 
 def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
@@ -261,7 +264,6 @@ def differentiate(
 def rescale(total: Tensor, factor: Tensor, out: Tensor) -> None:
     """Write each row of a contiguous float32 matrix, times its factor, to `out`."""
     rows, width = total.shape
+    programs = triton.cdiv(rows, RESCALE_LAUNCH["ROWS"]) * triton.cdiv(width, RESCALE_LAUNCH["BLOCK"])
     with torch.cuda.device_of(total):
-        rescale_kernel[(rows * triton.cdiv(width, RESCALE_LAUNCH["BLOCK"]),)](
-            total, width, factor, factor.stride(0), out, **RESCALE_LAUNCH
-        )
+        rescale_kernel[(programs,)](total, rows, width, factor, factor.stride(0), out, **RESCALE_LAUNCH)

@@ -1,0 +1,53 @@
+import pytest
+
+from tests.support import ROOT, run
+from tests.trainers import tiny
+
+GRPO = ROOT / "examples" / "grpo_sums.py"
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer.save_pretrained(folder)
+    tiny.model("llama").save_pretrained(folder)
+    return folder
+
+
+def assert_trained(output):
+    assert "step   2/2" in output
+    assert "grad norm 0.00" not in output
+    assert [line.split()[3:5] for line in output.splitlines() if "GRPOTrainer" in line] == [["ran", "2"]]
+
+
+def test_grpo_on_a_local_model(model_folder, tmp_path):
+    assert_trained(run([GRPO, "--model", model_folder, "--steps", 2, "--save", "saved"], cwd=tmp_path).stdout)
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+    assert (tmp_path / "saved" / "model.safetensors").is_file()
+
+
+def test_grpo_names_a_model_that_it_cannot_load(tmp_path):
+    assert f"cannot load {tmp_path}" in run([GRPO, "--model", tmp_path], status=2).stderr
+
+
+def test_grpo_from_an_installed_wheel(model_folder, tmp_path):
+    run(["-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT])
+    run(["-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")])
+    script = f"import patchkit, runpy; print(patchkit.__file__); runpy.run_path({str(GRPO)!r}, run_name='__main__')"
+    output = run(["-c", script, "--model", model_folder, "--steps", 2], tmp_path / "site", cwd=tmp_path).stdout
+    assert output.startswith(str(tmp_path / "site"))
+    assert_trained(output)
+
+
+def test_a_custom_rule():
+    folder = ROOT / "examples" / "custom_rule"
+    output = run([folder / "main.py"]).stdout
+    assert 'RL_REPLACEMENTS["fused_logprobs"](head, hidden, targets)' in output
+    stock, patched = (float(part.split()[-1]) for part in output.partition("loss: ")[2].splitlines()[0].split(","))
+    assert patched == pytest.approx(stock, abs=2e-4)
+    assert (
+        "-    logits = head(hidden)"
+        in run(["-m", "patchkit", "diff", "my_loop", "--rules", folder / "my_rules.py"]).stdout
+    )
