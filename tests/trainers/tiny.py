@@ -67,7 +67,8 @@ def dataset(trainer, rows):
 
 
 def reward(completion_ids, **_):
-    return [sum(ids) % 7 / 7 for ids in completion_ids]
+    """Never tied: a tied group's advantages are rounding errors, whose signs decide the logged clip ratios."""
+    return [sum(ids) % 7 / 7 + row / 100 for row, ids in enumerate(completion_ids)]
 
 
 def replayed_generate(input_ids, **_):
