@@ -7,6 +7,7 @@ Each file appears by an atomic rename, and the manifest comes last. Concurrent w
 are no locks. The code that runs is the bytes that were checked; the file serves tracebacks and `inspect`.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -31,6 +32,7 @@ from patchkit.patcher.sources import SourceFile
 Files = Mapping[str, SourceFile | None]
 _MANIFEST = "manifest.json"
 _KEY = re.compile(r"[0-9a-f]{64}")
+_STAND_INS: dict[Path, Path] = {}  # an unusable folder -> the one that this process uses in its place
 
 
 def _digest(*parts: bytes) -> str:
@@ -52,27 +54,26 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         chosen = folder or os.environ.get("PATCHKIT_CACHE_DIR") or platformdirs.user_cache_dir("patchkit")
         self.folder = Path(os.path.abspath(os.path.expanduser(chosen)))
-        self._stand_in: tempfile.TemporaryDirectory[str] | None = None
 
     def rewrite(
         self, rules: list[Resolved], files: Files, blocked: Mapping[str, str]
     ) -> tuple[dict[str, Rewrite], Path]:
         """What `rewrite.rewrite` returns, and the folder that holds the new files."""
         key = _key(rules, files, blocked)
-        if (cached := _read(self.folder / key, files)) is not None:
-            return cached, self.folder / key
+        entry = _STAND_INS.get(self.folder, self.folder) / key
+        if (cached := _read(entry, files)) is not None:
+            return cached, entry
         result = rewrite(rules, files, blocked)
         try:
-            _write(self.folder / key, files, result)
+            _write(entry, files, result)
         except OSError as error:
             message = f"patchkit cannot keep its cache in {self.folder} ({error}), so it rewrites on every start"
             warnings.warn(f"{message}. Set PATCHKIT_CACHE_DIR to a private folder.", PatchkitWarning, stacklevel=1)
-            # If this fails too, the loader serves the source from memory.
-            with contextlib.suppress(OSError):
-                self._stand_in = self._stand_in or tempfile.TemporaryDirectory(prefix="patchkit-")
-                self.folder = Path(self._stand_in.name)
-                _write(self.folder / key, files, result)
-        return result, self.folder / key
+            with contextlib.suppress(OSError):  # if this fails too, the loader serves the source from memory
+                _STAND_INS[self.folder] = _temporary_folder()
+                entry = _STAND_INS[self.folder] / key
+                _write(entry, files, result)
+        return result, entry
 
     def entries(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("*") if _KEY.fullmatch(path.name) and path.is_dir())
@@ -81,6 +82,18 @@ class Cache:
         """Remove the entries, and nothing else that the folder may hold."""
         for entry in self.entries():
             shutil.rmtree(entry)
+
+
+@functools.cache
+def _temporary_folder() -> Path:
+    folder, owner = tempfile.mkdtemp(prefix="patchkit-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
 
 
 def _checksum(entry: Path, records: object) -> str:

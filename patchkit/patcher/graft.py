@@ -22,6 +22,11 @@ def _code_named(module_code: CodeType, qualified_name: str) -> CodeType:
     return next(code for code in walk(module_code) if code.co_qualname == qualified_name)
 
 
+def _without_positions(code: CodeType) -> CodeType:
+    constants = tuple(_without_positions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants)
+
+
 def _wrapped_functions(value: object) -> Iterator[FunctionType]:
     """`value` and every function behind its decorators."""
     queue, seen = [value], set()
@@ -46,8 +51,8 @@ def live_functions(module: ModuleType, running: CodeType, names: Iterable[str]) 
         value: object = module
         for part in name.split("."):
             value = getattr(value, "__dict__", {}).get(part)
-        expected = _code_named(running, name)
-        found = next((function for function in _wrapped_functions(value) if function.__code__ == expected), None)
+        expected = _without_positions(_code_named(running, name))
+        found = next((f for f in _wrapped_functions(value) if _without_positions(f.__code__) == expected), None)
         if found is None:
             raise Mismatch(f"`{name}` is already loaded and differs from the file; something else has changed it")
         functions[name] = found

@@ -1,0 +1,118 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from patchkit.cli import main
+from tests.support import RELEASES, environment, python, run, trl_release
+
+NEW, OLD = RELEASES
+APPLIED = {
+    NEW: {"grpo-fused", "rloo-fused", "dpo-fused", "dpo-reference-fused", "sft-fused", "fused-head-interface"},
+    OLD: {"grpo-logits", "rloo-logits", "dpo-logits", "dpo-reference-logits", "sft-chunked"}
+    | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward"},
+}
+
+
+def patchkit(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def copy_of(release, folder):
+    shutil.copytree(trl_release(release) / "trl" / "trainer", folder / "trl" / "trainer")
+    return folder
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_check(release):
+    outcomes = json.loads(patchkit("check", "trl", "--json", "--path", trl_release(release)).stdout)
+    assert {tuple(outcome) for outcome in outcomes} == {
+        ("rule", "feature", "package", "version", "module", "status", "reason")
+    }
+    assert {outcome["version"] for outcome in outcomes} == {release}
+    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release]
+    assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["rule"] not in APPLIED[release])
+
+
+def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
+    path = copy_of(OLD, tmp_path) / "trl" / "trainer" / "rloo_trainer.py"
+    path.write_text(path.read_text().replace("logits.div_(self.temperature)", "logits.mul_(self.temperature)"))
+    assert "declined" in patchkit("check", "--path", tmp_path, status=1).stdout
+    result = patchkit("diff", "--stat", "--path", tmp_path)
+    assert "rloo" not in result.stdout
+    assert "rloo_trainer.py: expected `$logits.div_(self.temperature)` once, but the closest is line" in result.stderr
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_path):
+    diff = run(["-m", "patchkit", "diff", "trl"], trl_release(release)).stdout
+    subprocess.run(
+        ["patch", "-p1", "--fuzz=0"], input=diff, text=True, cwd=copy_of(release, tmp_path / "copy"), check=True
+    )
+    python(
+        "import patchkit; patchkit.patch_all(strict=True)", trl_release(release), PATCHKIT_CACHE_DIR=tmp_path / "cache"
+    )
+    (entry,) = (tmp_path / "cache").iterdir()
+    cached = list(entry.rglob("*.py"))
+    assert len(cached) == 4
+    assert all(path.read_bytes() == (tmp_path / "copy" / path.relative_to(entry)).read_bytes() for path in cached)
+
+
+def test_diff_and_check_import_neither_torch_nor_trl():
+    python("""
+        import sys
+        from patchkit.cli import main
+        for command in "diff", "check":
+            main([command, "trl"], standalone_mode=False)
+        assert not {"torch", "triton", "trl", "transformers"} & set(sys.modules)
+    """)
+
+
+def test_diff_of_one_module_one_feature_or_as_counts():
+    path = ["--path", trl_release(NEW)]
+    assert (
+        patchkit("diff", "trl.trainer.grpo_trainer", "--stat", *path).stdout == "trl/trainer/grpo_trainer.py | +2 -1\n"
+    )
+    assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 4
+    assert patchkit("diff", "--feature", "dataset", *path).stdout == ""
+
+
+def test_diff_is_coloured_on_a_terminal():
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "patchkit", "diff", "trl.trainer.grpo_trainer"]
+    subprocess.run(command, stdout=terminal, env=environment(trl_release(NEW)), check=True)
+    assert b"\x1b[32m+from patchkit import RL_REPLACEMENTS" in os.read(reader, 4096)
+    os.close(reader)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["diff", "numpy"], "No rule changes numpy. There are rules for: trl."),
+        (["diff", "--feature", "haed"], "--feature names an unknown feature: 'haed'"),
+        (["check", "--path", "."], "holds no trl folder"),
+        (["check", "--path", "nowhere"], "does not exist"),
+    ],
+)
+def test_bad_arguments(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert message in patchkit(*arguments, status=2).stderr
+
+
+def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATCHKIT_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes").mkdir()
+    python("import patchkit; patchkit.patch_all(strict=True)")
+    shown = patchkit("cache").stdout
+    assert shown.startswith(f"{tmp_path}: 1 entry")
+    assert "trl/trainer/grpo_trainer.py" in shown
+    assert "removed 1 entry" in patchkit("cache", "--clear").stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]

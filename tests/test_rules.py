@@ -1,0 +1,55 @@
+"""The built-in rules: on their own cases, and on altered copies of real TRL releases."""
+
+import ast
+import re
+
+import pytest
+
+from patchkit import RL_REPLACEMENTS
+from patchkit.patcher.registry import resolve
+from patchkit.patcher.rewrite import rewrite
+from patchkit.patcher.sources import SourceFile, SourceTree
+from tests.support import RELEASES, trl_release
+
+NEW, OLD = RELEASES
+TRAINERS = {"grpo_trainer", "rloo_trainer", "dpo_trainer", "sft_trainer"}
+
+
+@pytest.mark.parametrize("rule", RL_REPLACEMENTS.rules, ids=lambda rule: rule.name)
+def test_cases(rule):
+    assert rule.matches
+    assert rule.near_misses
+    RL_REPLACEMENTS.check_cases(rule.name)
+
+
+def rewritten(release, alter):
+    """The trainers that are rewritten once `alter(file name, text)` has had each file."""
+    tree, files = SourceTree(trl_release(release)), {}
+    for rule in RL_REPLACEMENTS.rules:
+        file = tree.read(rule.module)
+        files[rule.module] = SourceFile(file.path, alter(rule.module.split(".")[-1], file.content.decode()).encode())
+    results = rewrite([resolve(RL_REPLACEMENTS, rule) for rule in RL_REPLACEMENTS.rules], files)
+    return {module.split(".")[-1] for module, result in results.items() if result.built}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_comments_formatting_and_renamed_locals_do_not_matter(release):
+    def disguise(_, text):
+        renamed = re.sub(r"(?<![.\w])(shift_logits|model_inputs|model_kwargs|shift_labels)\b", r"\1_2", text)
+        return ast.unparse(ast.parse(renamed))
+
+    assert rewritten(release, disguise) == TRAINERS
+
+
+@pytest.mark.parametrize(
+    ("release", "file", "old", "new", "lost"),
+    [
+        (OLD, "grpo_trainer", "logits.div_(self.temperature)", "logits.div_(2)", {"grpo_trainer"}),
+        (OLD, "dpo_trainer", "loss = 0.0", "loss = shift_logits.square().mean()", {"dpo_trainer"}),
+        (OLD, "sft_trainer", "loss + chunk_loss", "loss + chunk_loss; loss *= 2", {"sft_trainer"}),
+        (NEW, "dpo_trainer", "fused_lm_head=True).log_probs", "fused_lm_head=True).loss", {"dpo_trainer"}),
+        (NEW, "utils", "label_mask=mask,", "label_mask=mask, z_loss=loss,", TRAINERS),
+    ],
+)
+def test_a_change_of_meaning_declines_the_trainers_that_it_affects(release, file, old, new, lost):
+    assert rewritten(release, lambda name, text: text.replace(old, new) if name == file else text) == TRAINERS - lost

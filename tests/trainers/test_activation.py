@@ -1,0 +1,47 @@
+"""`patch_all` with the real TRL, in new processes."""
+
+import pytest
+
+from tests.support import RELEASES, python, trl_release
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_it_takes_effect_on_a_trainer_that_already_exists(release, tmp_path):
+    code = f"""
+        import trl
+        from tests.trainers import tiny
+        args = trl.SFTConfig({str(tmp_path)!r}, max_steps=1, bf16=False, use_cpu=True, report_to="none")
+        data = tiny.dataset("SFT", 8)
+        trainer = trl.SFTTrainer(tiny.model("llama"), args, train_dataset=data, processing_class=tiny.tokenizer())
+
+        import patchkit
+        patchkit.patch_all(strict=True)
+        trainer.train()
+        assert [(path.status, path.calls) for path in patchkit.report().paths] == [("ran", 1)]
+        patchkit.patch_all(skip="head")
+        trainer.train()
+        assert [(path.status, path.calls) for path in patchkit.report().paths] == [("ran", 1)]
+    """
+    python(code, trl_release(release))
+
+
+def test_with_a_warm_cache_it_imports_no_libcst_and_touches_no_gpu():
+    python("import patchkit, sys; patchkit.patch_all(strict=True); assert 'torch' not in sys.modules")
+    python("""
+        import patchkit, sys
+        patchkit.patch_all()
+        from trl import DPOTrainer, GRPOTrainer, RLOOTrainer, SFTTrainer
+        import torch
+        assert "libcst" not in sys.modules and not torch.cuda.is_initialized()
+        assert len({outcome.module for outcome in patchkit.report().rules if outcome.status == "applied"}) == 5
+    """)
+
+
+def test_the_head_works_without_triton():
+    python("""
+        import sys
+        sys.modules["triton"] = None
+        import patchkit, torch
+        scores = patchkit.kernels.linear_logprobs(torch.zeros(1, 2), torch.zeros(4, 2), torch.tensor([3]))
+        assert torch.allclose(scores.logprobs.exp(), torch.tensor(0.25))
+    """)
