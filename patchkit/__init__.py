@@ -8,6 +8,7 @@ from patchkit.patcher.errors import PatchkitError, PatchkitWarning
 from patchkit.patcher.registry import Rule
 from patchkit.replacements import RL_REPLACEMENTS
 
+__version__ = "0.1.0"
 __all__ = ["RL_REPLACEMENTS", "PatchkitError", "PatchkitWarning", "Rule", "patch_all", "report"]
 
 

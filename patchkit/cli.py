@@ -10,12 +10,13 @@ from pathlib import Path
 
 import click
 
+from patchkit import __version__
 from patchkit.patcher.cache import Cache
 from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import RuleOutcome, rule_table
 from patchkit.patcher.rewrite import linked_rules, rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree, package_of
-from patchkit.replacements import RL_REPLACEMENTS, named_features
+from patchkit.replacements import PACKAGES, RL_REPLACEMENTS, named_features
 
 _COLOURS = {b"---": "yellow", b"+++": "yellow", b"@@": "cyan", b"-": "red", b"+": "green"}
 
@@ -49,7 +50,7 @@ def _inspect(
         raise click.UsageError(str(error)) from None
     known = sorted({rule.module for rule in RL_REPLACEMENTS.rules})
     modules = [module for module in known if target is None or f"{module}.".startswith(f"{target}.")]
-    if not modules:
+    if not modules and target not in PACKAGES:
         raise click.UsageError(f"No rule changes {target}. There are rules for: {', '.join(known)}.")
 
     rules = {rule.name: rule for rule in RL_REPLACEMENTS.rules if not chosen or rule.feature in chosen}
@@ -95,7 +96,7 @@ _rules = click.option(
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="trl-patchkit")
+@click.version_option(__version__)
 def main() -> None:
     """See what patchkit.patch_all() changes in the installed packages. Installed files are never written."""
 
@@ -162,7 +163,7 @@ def check(
     if as_json:
         click.echo(json.dumps(list(map(asdict, outcomes)), indent=2))
     else:
-        click.echo(rule_table(outcomes) if outcomes else "No rule belongs to that feature.")
+        click.echo(rule_table(outcomes) if outcomes else "There are no such rules.")
     if any(outcome.status == "declined" for outcome in outcomes):
         sys.exit(1)
 

@@ -82,6 +82,7 @@ def test_diff_of_one_module_one_feature_or_as_counts():
     )
     assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 4
     assert patchkit("diff", "--feature", "dataset", *path).stdout == ""
+    assert patchkit("diff", "transformers").stdout == ""
 
 
 def test_diff_is_coloured_on_a_terminal():

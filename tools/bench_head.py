@@ -6,14 +6,16 @@ Modes: `score` has no backward pass. `frozen` and `trained` send back a random g
 states alone or to the weight too. `known` is `trained` with the gradient known beforehand up to a scalar.
 
 Every head but Liger's also returns the entropy. Liger's computes a mean loss in every mode, with float32 accumulation,
-and so has no `trained` figure. Contenders take turns within each round, so that they meet the same clocks and heat.
+and so has no `trained` figure. Each round runs every contender, in a shuffled order, until its speed is steady.
 """
 
 import argparse
 import importlib.metadata
 import importlib.util
 import json
+import random
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,7 @@ from patchkit.kernels import linear_logprobs
 
 MODES = ("score", "frozen", "trained", "known")
 GIB = 2**30
+SETTLE_SECONDS = 0.25
 
 
 @dataclass
@@ -100,9 +103,14 @@ def step(head: Head, p: Problem) -> None:
         torch.autograd.grad(loss, p.leaves)
 
 
-def milliseconds(head: Head, p: Problem, repeats: int = 3) -> float:
+def milliseconds(head: Head, p: Problem) -> float:
+    """The steady time of a step. These products run at the GPU's power limit, and its clock takes a while to follow."""
+    repeats, settled = 0, time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        step(head, p)
+        torch.cuda.synchronize()
+        repeats += 1
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step(head, p)  # the clocks settle to this contender
     start.record()
     for _ in range(repeats):
         step(head, p)
@@ -113,6 +121,7 @@ def milliseconds(head: Head, p: Problem, repeats: int = 3) -> float:
 
 def peak_gib(head: Head, p: Problem) -> float:
     """The peak above the inputs, gradients included."""
+    step(head, p)  # compiles
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step(head, p)
@@ -138,12 +147,14 @@ def measure(mode: str, tokens: int, size: int, vocabulary: int, rounds: int) -> 
     if mode != "trained" and importlib.util.find_spec("liger_kernel"):
         heads["Liger"] = liger_head
     p = Problem.random(mode, tokens, size, vocabulary)
-    samples = [{name: milliseconds(head, p) for name, head in heads.items()} for _ in range(rounds)]
+    peaks = {name: round(peak_gib(head, p), 2) for name, head in heads.items()}
+    orders = [random.Random(seed).sample(list(heads), len(heads)) for seed in range(rounds)]
+    samples = [{name: milliseconds(heads[name], p) for name in order} for order in orders]
     return {
         "hidden": size,
         "mode": mode,
         "ms": {name: round(statistics.median(sample[name] for sample in samples), 2) for name in heads},
-        "peak_gib": {name: round(peak_gib(head, p), 2) for name, head in heads.items()},
+        "peak_gib": peaks,
         "working_gib": round(working_gib(p), 3),
         "working_gib_at_10x_tokens": round(working_gib(Problem.random(mode, 10 * tokens, size, vocabulary)), 3),
     }
@@ -161,7 +172,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--hidden", type=int, nargs="+", default=[896, 2048, 4096])
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--rounds", type=int, default=5, help="the median round is reported")
+    parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     if not torch.cuda.is_available():

@@ -89,11 +89,15 @@ def _check(old_text: str, new_text: str, preamble: str, functions: Iterable[str]
     if clashes := _defined(old) & _defined(added) - _shared_imports(old_text, preamble):
         raise Mismatch(f"the module already defines `{min(clashes)}`")
     known = _defined(new) | set(dir(builtins))
+    if missing := _globals(added) - known:
+        raise Mismatch(f"a source string reads `{min(missing)}`, which nothing defines")
     for name in functions:
         before, after = _scope(old, name), _scope(new, name)
-        lost = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
-        for symbol in sorted(set(_globals(after)) - set(_globals(before))):
-            if symbol not in known or symbol in lost:
+        own = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
+        if hidden := _defined(added) & own:
+            raise Mismatch(f"`{name}` has a `{min(hidden)}` of its own, which would hide the replacement")
+        for symbol in sorted(_globals(after) - _globals(before)):
+            if symbol not in known or symbol in own:
                 raise Mismatch(f"the rewritten `{name}` would read `{symbol}` without assigning it")
         if _frees(before) != _frees(after):
             raise Mismatch(f"the rule would change the closure of `{name}`, as adding or removing `super()` does")
@@ -127,10 +131,14 @@ def _scope(table: symtable.SymbolTable, qualified_name: str) -> symtable.SymbolT
     return table
 
 
-def _globals(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global())
+def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from table.get_symbols()
     for child in table.get_children():
-        yield from _globals(child)
+        yield from _symbols(child)
+
+
+def _globals(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in _symbols(table) if symbol.is_global()}
 
 
 def _frees(table: symtable.SymbolTable) -> set[str]:

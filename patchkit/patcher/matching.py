@@ -133,6 +133,8 @@ class FunctionMatcher:
         node, found = site
         if any(isinstance(ancestor, ast.JoinedStr) for ancestor in self._ancestors(node)):
             raise Mismatch(f"`{step.text}` matches inside an f-string, at line {node.lineno}")
+        if isinstance(node, ast.Tuple) and isinstance(self._parent[node], ast.Subscript):
+            raise Mismatch(f"`{step.text}` matches the indices of a subscript, at line {node.lineno}")
         new = patterns.fill(step.new, found.bindings, self._spell, aliases)
         if isinstance(node, ast.expr):
             written = ast.parse(f"({new}\n)", mode="eval").body

@@ -13,7 +13,7 @@ _ONE, _REST = "_patchkit_one_", "_patchkit_rest_"
 _STRING_OR_COMMENT = r"""(?P<literal>'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)"""
 _METAVARIABLE = re.compile(_STRING_OR_COMMENT + r"|(?P<sigil>\$\$?)(?P<name>\w+)")
 # Also a metavariable's trailing comma, which goes if it stands for no arguments, and any plain name.
-_TEMPLATE_TOKEN = re.compile(_METAVARIABLE.pattern + r"(?P<comma>\s*,\s*)?|(?P<word>(?<![\w.])\w+\b(?!=[^=]))")
+_TEMPLATE_TOKEN = re.compile(_METAVARIABLE.pattern + r"(?P<comma>\s*,\s*)?|(?P<word>(?<![\w.])\w+\b(?!\s*=[^=]))")
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
 _ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp)
 _ALWAYS_BRACKETED = (ast.Tuple, ast.GeneratorExp, ast.NamedExpr, ast.Yield, ast.YieldFrom)
@@ -34,7 +34,16 @@ def parse(text: str) -> list[ast.stmt]:
 
 
 def metavariables(text: str) -> set[str]:
-    return {found["name"] for found in _METAVARIABLE.finditer(text) if found["name"]}
+    """Each with its `$` or `$$`. Raises ValueError if one is not where an expression can be."""
+    written = [found[0] for found in _METAVARIABLE.finditer(text) if found["name"]]
+    if len(written) != len(_holes(ast.Module(parse(text), []))):
+        raise ValueError(f"in `{text}`, a metavariable stands for something other than an expression")
+    return set(written)
+
+
+def _holes(tree: ast.AST) -> list[ast.Name]:
+    holes = (node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id.startswith((_ONE, _REST)))
+    return sorted(holes, key=lambda node: (node.lineno, node.col_offset))
 
 
 def _variable(node: object, prefix: str) -> str | None:
@@ -122,8 +131,7 @@ def fill(template: str, bindings: Bindings, spell: Callable[[ast.AST], str], ali
     """`template` with each metavariable replaced by its value, and each name in `aliases` by its alias."""
     tree = ast.Module(parse(template), [])
     parent_of = parents(tree)
-    names = sorted((n for n in ast.walk(tree) if isinstance(n, ast.Name)), key=lambda n: (n.lineno, n.col_offset))
-    holes = iter(name for name in names if name.id.startswith((_ONE, _REST)))
+    holes = iter(_holes(tree))
 
     def value(found: re.Match[str]) -> str:
         if found["literal"] or found["word"]:

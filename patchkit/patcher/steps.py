@@ -54,9 +54,11 @@ def parse_patch(patch: str) -> list[Step]:
         pattern = parse_pattern(old, as_statement=draft.marker == "-" and not new_is_expression)
         if draft.marker == "-" and isinstance(pattern, ast.stmt) and hasattr(pattern, "body"):
             raise ValueError(f"`{draft.old[0]}` opens a block; only simple statements and expressions can be replaced")
-        own = patterns.metavariables(old) - {"_"}
+        own = patterns.metavariables(old) - {"$_", "$$_"}
         if unbound := patterns.metavariables(new) - own - bound:
-            raise ValueError(f"`{new}` uses ${min(unbound)}, which no line above it binds")
+            raise ValueError(f"`{new}` uses {min(unbound)}, which no line above it binds")
+        if twice := {name for name in own | bound if f"${name}" in own | bound}:
+            raise ValueError(f"{min(twice)} and ${min(twice)} need different names")
         if draft.marker in "-=" and draft.count == 1:
             bound |= own
         steps.append(Step(draft.marker, old, pattern, new, draft.count, draft.opens_paragraph))

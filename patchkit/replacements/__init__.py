@@ -9,6 +9,7 @@ from patchkit.patcher.registry import Registry
 from patchkit.patcher.report import Journal
 from patchkit.replacements.rules import chunked_loss, dpo_logits, fused_head, policy_logits
 
+PACKAGES = ("trl", "transformers")
 FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
 
 JOURNAL = Journal()

@@ -131,10 +131,22 @@ def test_a_run_of_minus_infinity(name):
     check(inputs, **{"entropy": True, "is_top1": True, "log_sum_sq_probs": True} | route(name, inputs))
 
 
-def test_a_nan_logit_is_not_hidden():
+@pytest.mark.parametrize("entropy", [False, True])
+def test_a_nan_logit_is_not_hidden(entropy):
     inputs = problem(tokens=3, bias=True)
-    inputs["bias"][100] = torch.nan
-    assert linear_logprobs(**inputs).logprobs.isnan().all()
+    inputs["bias"][[100, 7]] = torch.tensor([torch.nan, 50], device=DEVICE)
+    inputs["targets"][:2] = torch.tensor([100, 7])
+    assert linear_logprobs(**inputs, entropy=entropy).logprobs.isnan().all()
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_equal_states_have_equal_entropy_whatever_their_targets(softcap):
+    inputs = problem(tokens=8, vocabulary=9000)
+    # Multiples of 1/4 make the products exact, and so the same in every row.
+    inputs |= {name: (inputs[name] * 4).round() / 4 for name in ("hidden", "weight")}
+    inputs["hidden"][:] = inputs["hidden"][0].clone()
+    inputs["targets"][1] = (inputs["weight"] @ inputs["hidden"][0]).argmax()
+    assert len(linear_logprobs(**inputs, entropy=True, softcap=softcap).entropy.unique()) == 1
 
 
 def test_a_tie_goes_to_the_earlier_token():

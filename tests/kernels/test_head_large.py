@@ -29,8 +29,8 @@ def test_tile_offsets_past_two_to_the_31():
     results = []
     for tiles, tile in (triton_tiles, far_apart(logits)), (torch_tiles, logits):
         summary = torch.zeros(3, layout.COLUMNS, device=DEVICE)
-        tiles.summarise(tile, targets, summary, transform, layout.Wanted(**ALL_STATISTICS))
-        tiles.differentiate(tile, 0, targets, summary, transform, upstream, upstream)
+        tiles.summarise(tile, None, targets, summary, transform, layout.Wanted(**ALL_STATISTICS))
+        tiles.differentiate(tile, None, 0, targets, summary, transform, upstream, upstream)
         results.append({"summary": summary, "gradient": tile})
     assert_close(*results, tolerance=1e-3)
 

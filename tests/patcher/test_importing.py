@@ -68,7 +68,11 @@ class Toy:
         self.source.write_text(TOY)
 
     def __call__(self, code, **variables):
-        variables = {"PATCHKIT_CACHE_DIR": self.cache, "PYTHONDONTWRITEBYTECODE": ""} | variables
+        variables = {
+            "PATCHKIT_CACHE_DIR": self.cache,
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": "",
+        } | variables
         return python(PRELUDE + textwrap.dedent(code), self.site, **variables)
 
     def entries(self):

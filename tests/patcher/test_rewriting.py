@@ -83,6 +83,7 @@ def test_rewrites(patch, before, after):
         ("@ 2\n- g($x)\n+ h($x)", "g(g(a) + 1)", "overlap"),
         ("- g($x)\n+ h($x)", "return f'{g(a)}'", "inside an f-string"),
         ("- g()\n+ if a:\n+     h()", "b; g()", "holds other code too"),
+        ("- (1, 2)\n+ 3", "return a[1, 2]", "indices of a subscript"),
         ("- g()", "g(", "cannot be parsed"),
     ],
 )
@@ -102,6 +103,9 @@ def test_declines(patch, body, reason):
         ("- g($x)\n+ h($y)", r"uses \$y, which no line above it binds"),
         ("@ many\n- g()", "positive count"),
         ("- if a:\n-     g()", "opens a block"),
+        ("- g($x)\n+ $x.$x", "something other than an expression"),
+        ("- g($$x)\n+ h($x)", r"uses \$x"),
+        ("- g($x, $$x)", "need different names"),
         ("! g()", "at least one line"),
     ],
 )
@@ -113,10 +117,12 @@ def test_a_malformed_patch_is_refused_when_the_rule_is_made(patch, message):
 def test_only_the_named_function_changes_and_the_files_own_style_stays():
     source = "\ufeff'''é'''\r\nimport os\r\n\x0c\r\nclass C:\r\n\t@d\r\n\tdef f(self, g):\r\n"
     source += "\t\tg( 1 )\r\n\tdef other(g): g( 1 )"
-    change = rule("- g(1)\n+ if os:\n+     fast(fast=self.fast)", function="C.f", uses=("fast",))
+    change = rule("- g(1)\n+ if os:\n+     fast(fast = self.fast)", function="C.f", uses=("fast",))
     _, built = decide([change], replacements={"fast": print}, a=source.encode())
     expected = source.replace("import os\r\n", "import os\r\nfrom somewhere import REGISTRY\r\n")
-    assert built["a"].decode() == expected.replace("\t\tg( 1 )", '\t\tif os:\r\n\t\t\tREGISTRY["fast"](fast=self.fast)')
+    assert built["a"].decode() == expected.replace(
+        "\t\tg( 1 )", '\t\tif os:\r\n\t\t\tREGISTRY["fast"](fast = self.fast)'
+    )
 
 
 def test_a_source_string_is_defined_in_the_module():
@@ -126,8 +132,12 @@ def test_a_source_string_is_defined_in_the_module():
     namespace = {}
     exec(decide([change], replacements=twice, a=source)[1]["a"], namespace)
     assert namespace["f"](4, 0, None, None) == 8
-    verdicts, _ = decide([change], replacements=twice, a=source + "twice = 2\n")
-    assert "already defines `twice`" in verdicts["r"].reason
+    for replacements, altered, reason in (
+        (twice, source + "twice = 2\n", "already defines `twice`"),
+        (twice, source.replace("g, h", "twice"), "would hide the replacement"),
+        ({"twice": "def twice(x): return np.add(x, x)"}, source, "reads `np`, which nothing defines"),
+    ):
+        assert reason in decide([change], replacements=replacements, a=altered)[0]["r"].reason
 
 
 def test_a_rule_may_not_add_super():

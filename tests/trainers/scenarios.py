@@ -56,11 +56,16 @@ for model in "tied", "multiplied", "biased", "dropout":
 vary("dpo", "divided", moves=False, model="divided")
 vary("sft", "divided", moves=False, model="divided", stock_runs=declined("probably wrong", [OLD]))
 vary("dpo", "unused-scale", moves=False, model="unused-scale", stock_runs=declined("probably wrong", [NEW]))
+vary("sft", "bare-decoder", moves=False, model="bare-decoder")
 vary("sft-lora", "tied", moves=False, model="tied")
 
 for loss_type in "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo":
     vary("grpo", f"loss-{loss_type}", {"loss_type": loss_type})
 vary("grpo", "on-policy", {"beta": 0.0, "num_iterations": 1})
+# Training is the first call here, so it shares an autocast region with the probe.
+vary("grpo-on-policy", "lora", moves=False, lora={})
+for precision in "fp32", *PRECISIONS:
+    vary("grpo-on-policy-lora", precision, moves=False, precision=precision)
 vary("grpo", "sequence-level", {"importance_sampling_level": "sequence"})
 vary("grpo", "entropy-quantile", {"top_entropy_quantile": 0.5})
 vary("grpo", "entropy-bonus", {"entropy_coef": 0.2})

@@ -51,7 +51,9 @@ def test_float32(runs, release, name):
     if release in scenario.stock_runs:
         status, reason = scenario.stock_runs[release]
         assert any(path[1] == status and reason in path[2] for path in patched["paths"]), patched["paths"]
-        assert (("training", "ran", BACKEND) in patched["paths"]) == (status == "not-needed")
+        ran = {stage for stage, status, _ in patched["paths"] if status == "ran"}
+        assert ("training" in ran) == (status == "not-needed")
+        assert not ran or status == "not-needed" or scenario.twist == "unknown_transform"  # its reference is plain
     else:
         assert_head_ran(patched, scenario, BACKEND)
 

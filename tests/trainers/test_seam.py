@@ -86,6 +86,7 @@ def test_an_unknown_transform_declines(tail, reason):
         (torch.nn.DataParallel, "wrapped in DataParallel"),
         (lambda model: torch.compile(model, backend="eager"), "wrapped in OptimizedModule"),
         (lambda model: (setattr(model.lm_head, "forward", torch.relu), model)[1], "forward has been replaced"),
+        (lambda model: (model.register_forward_hook(print), model)[1], "the model has forward hooks"),
         (lambda model: (torch.nn.utils.parametrizations.weight_norm(model.lm_head), model)[1], "or computed"),
     ],
 )
@@ -98,6 +99,13 @@ def test_a_decline_warns_once_or_under_strict_raises(alter, reason, journal):
     journal.strict = True
     with pytest.raises(patchkit.PatchkitError, match=reason):
         seam.score(TRAINER, model, request())
+
+
+def test_a_changed_setting_is_noticed():
+    model = tiny.model("capped").to(DEVICE)
+    for cap in 1.5, 0.5, None:
+        model.config.final_logit_softcapping = cap
+        assert_scores_like_its_forward(model)
 
 
 def test_the_model_is_left_as_it_was_even_after_an_error(monkeypatch):

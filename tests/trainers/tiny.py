@@ -30,6 +30,7 @@ MODELS = {
     "divided": ("granite", {"logits_scaling": 4.0}),
     "biased": ("phi", {}),
     "dropout": ("gpt2", {}),
+    "bare-decoder": ("opt", {"ffn_dim": 48}),  # its forward skips its base model
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
     # Has a scale in its config that its forward never applies.
     "unused-scale": ("llama", {"logit_scale": 0.5}),

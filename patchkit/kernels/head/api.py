@@ -94,6 +94,7 @@ def linear_logprobs(
     if kept is not None:
         states, ids = states.index_select(0, kept), ids[kept]
         expected = None if expected is None else expected[kept]
+    bias = None if bias is None else bias.contiguous()
     fields = ChunkedHead.apply(states.contiguous(), weight.contiguous(), bias, ids.contiguous(), expected, settings)
     if kept is not None:
         return scatter_scores(TokenScores(*fields), kept, targets.shape)

@@ -75,13 +75,10 @@ class _Workspace:
         self.rows = min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
         self._buffer = hidden.new_empty(min(len(hidden), self.rows), stride, dtype=dtype)
 
-    def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def project(self, hidden: Tensor, weight: Tensor) -> Tensor:
         tile = self._buffer[: len(hidden), : len(weight)]
         for ids in _spans(weight):
-            if bias is None:
-                torch.mm(hidden, weight[ids].T, out=tile[:, ids])
-            else:
-                torch.addmm(bias[ids].to(tile.dtype), hidden, weight[ids].T, out=tile[:, ids])
+            torch.mm(hidden, weight[ids].T, out=tile[:, ids])
         return tile
 
 
@@ -124,21 +121,19 @@ def _score(
 ) -> Tensor:
     """Return the summary. Given an `assumed` upstream gradient, also fill `sums` with the gradients that follow."""
     summary = hidden.new_empty(len(hidden), layout.COLUMNS, dtype=torch.float32)
-    # With no activations kept for a backward pass there is room for a taller tile, which reads the weight less often.
-    tiles, workspace = (
-        _tiles(hidden.device),
-        _Workspace(hidden, len(weight), settings.dtype, roomy=not settings.training),
-    )
+    # With no activations kept and no copy of the weight there is room for a taller tile, which reads it less often.
+    roomy = not settings.training and weight.dtype == settings.dtype
+    tiles, workspace = _tiles(hidden.device), _Workspace(hidden, len(weight), settings.dtype, roomy=roomy)
     weight = weight.to(settings.dtype)
     if sums.bias is not None:
         sums.bias.zero_()
     for rows in _blocks(len(hidden), workspace.rows):
         states = hidden[rows].to(settings.dtype)
-        tile = workspace.project(states, weight, bias)
-        tiles.summarise(tile, targets[rows], summary[rows], settings.transform, settings.wanted)
+        tile = workspace.project(states, weight)
+        tiles.summarise(tile, bias, targets[rows], summary[rows], settings.transform, settings.wanted)
         if assumed is None:
             continue
-        tiles.differentiate(tile, 0, targets[rows], summary[rows], settings.transform, assumed[rows], None)
+        tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], settings.transform, assumed[rows], None)
         for ids in _spans(weight):
             if sums.hidden is not None:
                 _accumulate(sums.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
@@ -173,12 +168,12 @@ def _recompute(
     weight_grad = torch.empty_like(weight) if needs[1] else None
     bias_sum = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
     for ids in _blocks(len(weight), width):
-        vectors = weight[ids].to(settings.dtype)
+        vectors, offsets = weight[ids].to(settings.dtype), None if bias is None else bias[ids]
         for rows in _blocks(len(hidden), workspace.rows):
             states = hidden[rows].to(settings.dtype)
-            tile = workspace.project(states, vectors, None if bias is None else bias[ids])
+            tile = workspace.project(states, vectors)
             upstream = logprob_grad[rows], None if entropy_grad is None else entropy_grad[rows]
-            tiles.differentiate(tile, ids.start, targets[rows], summary[rows], settings.transform, *upstream)
+            tiles.differentiate(tile, offsets, ids.start, targets[rows], summary[rows], settings.transform, *upstream)
             if hidden_sum is not None:
                 _accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
             if slice_sum is not None:

@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+# A tile holds W h for some tokens. The bias is added to it in float32, as it is read: cuBLAS's kernels differ in how
+# they round one, and backward must see the logits that forward saw.
+
 # Columns of the float32 summary, which has one row a token. The first five are the head's outputs, in their order.
 LOGPROB, ENTROPY, MEAN_LOGIT, IS_TOP1, LOG_SUM_SQ = range(5)
+# ENTROPY does not depend on the target, to the last bit: GRPO compares entropies, and a shared prefix must tie.
 # The gradient needs three more. log p = (z - max z) - LOG_TOTAL, kept apart so that large logits lose nothing; PEAK is
 # that maximum, in units of the tile implementation's choosing. MISS = 1 - p(target), summed over the other tokens so
 # that it stays precise when p(target) rounds to 1.

@@ -7,14 +7,16 @@ from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
 
 
-def _logits(tile: Tensor, transform: Transform) -> Tensor:
-    z = tile.float() * transform.inner
+def _logits(tile: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
+    z = (tile.float() if bias is None else tile.float() + bias) * transform.inner
     return z.tanh_().mul_(transform.outer) if transform.capped else z
 
 
-def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
+def summarise(
+    tile: Tensor, bias: Tensor | None, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted
+) -> None:
     """Fill `summary` from a tile that spans the whole vocabulary."""
-    z = _logits(tile, transform)
+    z = _logits(tile, bias, transform)
     peak, best = z.max(dim=1)
     if wanted.mean_logits:
         summary[:, layout.MEAN_LOGIT] = z.mean(dim=1)
@@ -25,10 +27,11 @@ def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transfo
     rows = torch.arange(len(z), device=z.device)
     own = z[rows, targets]
     mass = z.exp()
+    total = mass.sum(dim=1)
+    own_mass = mass[rows, targets]
     mass[rows, targets] = 0
     others = mass.sum(dim=1)
-    mass[rows, targets] = own.exp()
-    total = others + own.exp()
+    mass[rows, targets] = own_mass
     log_total = torch.where(own == 0, others.log1p(), total.log())
 
     summary[:, layout.LOGPROB] = own - log_total
@@ -36,13 +39,14 @@ def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transfo
     summary[:, layout.LOG_TOTAL] = log_total
     summary[:, layout.MISS] = others / total
     if wanted.entropy:
-        summary[:, layout.ENTROPY] = log_total - z.clamp_(min=layout.FLOOR).mul_(mass).sum(dim=1) / total
+        summary[:, layout.ENTROPY] = total.log() - z.clamp_(min=layout.FLOOR).mul_(mass).sum(dim=1) / total
     if wanted.log_sum_sq_probs:
         summary[:, layout.LOG_SUM_SQ] = mass.square_().sum(dim=1).log() - 2 * log_total
 
 
 def differentiate(
     tile: Tensor,
+    bias: Tensor | None,
     first_id: int,
     targets: Tensor,
     summary: Tensor,
@@ -51,7 +55,7 @@ def differentiate(
     entropy_grad: Tensor | None,
 ) -> None:
     """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
-    z = _logits(tile, transform)
+    z = _logits(tile, bias, transform)
     log_p = (z - summary[:, layout.PEAK, None]).sub_(summary[:, layout.LOG_TOTAL, None]).clamp_(min=layout.FLOOR)
     p = log_p.exp()
     is_target = torch.arange(first_id, first_id + tile.shape[1], device=tile.device) == targets[:, None]

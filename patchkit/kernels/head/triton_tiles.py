@@ -33,16 +33,27 @@ DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
 RESCALE_LAUNCH = {"ROWS": 64, "BLOCK": 128, "num_warps": 8}
 
 
-def _level_arguments(transform: Transform) -> tuple[float, float, bool, bool]:
-    """The kernels' `inner`, `scale`, `MULTIPLIED` and `CAPPED`."""
+def _level_arguments(transform: Transform, bias: Tensor | None) -> tuple[float, float, bool, bool, bool]:
+    """The kernels' `inner`, `scale`, `BIASED`, `MULTIPLIED` and `CAPPED`."""
     if transform.capped or transform.inner <= 0:
-        return transform.inner, transform.outer, True, transform.capped
-    return 1.0, transform.inner, False, False
+        return transform.inner, transform.outer, bias is not None, True, transform.capped
+    return 1.0, transform.inner, bias is not None, False, False
 
 
 @triton.jit
-def _level(x: tl.tensor, inner: tl.float32, MULTIPLIED: tl.constexpr, CAPPED: tl.constexpr) -> tl.tensor:
-    y = x.to(tl.float32)
+def _level(
+    product: tl.tensor,
+    bias_ptr: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    inner: tl.float32,
+    BIASED: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    CAPPED: tl.constexpr,
+) -> tl.tensor:
+    y = product.to(tl.float32)
+    if BIASED:
+        y += tl.load(bias_ptr + columns, mask=columns < width, other=0.0).to(tl.float32)
     if MULTIPLIED:
         y *= inner
     if CAPPED:
@@ -75,10 +86,12 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 def summarise_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
+    bias_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     inner: tl.float32,
     scale: tl.float32,
+    BIASED: tl.constexpr,
     MULTIPLIED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
@@ -88,7 +101,7 @@ def summarise_kernel(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """One program a row: an online softmax over every token but the target, which joins at the end.
+    """One program a row: an online softmax, with a second sum that leaves the target out.
 
     Each lane of 8 columns keeps its own running maximum, so threads do not wait for one another inside the loop.
     """
@@ -103,23 +116,27 @@ def summarise_kernel(
     # With d = y - lane_peak and e = exp(scale * d). The peak starts above the floor, so floored columns have no mass.
     lane_peak = tl.full([LANES], _FLOOR / 2, tl.float32)
     mass = tl.zeros([LANES], tl.float32)  # sum of e
+    other_mass = tl.zeros([LANES], tl.float32)  # sum of e, but for the target
     moment = tl.zeros([LANES], tl.float32)  # sum of d * e
     squares = tl.zeros([LANES], tl.float32)  # sum of e * e
     level_sum = tl.zeros([LANES], tl.float32)
+    own_level = tl.full([LANES], float("-inf"), tl.float32)  # set in the target's lane
     earlier_peak = lane_peak  # before the target: argmax gives a tie to the earlier token
-    x = tl.load(tile_ptr + offsets, mask=offsets < padded_width)
+    product = tl.load(tile_ptr + offsets, mask=offsets < padded_width)
     for start in range(0, WIDTH, LANES * 8):
-        y = _level(x, inner, MULTIPLIED, CAPPED)
         columns = start + offsets
-        x = tl.load(tile_ptr + columns + LANES * 8, mask=columns < padded_width - LANES * 8)  # one block ahead
+        y = _level(product, bias_ptr, columns, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+        product = tl.load(tile_ptr + columns + LANES * 8, mask=columns < padded_width - LANES * 8)  # one block ahead
+        # The branches keep the masks out of all but two blocks of a row.
         holds_target = (start <= target) & (target < start + LANES * 8)
-        if holds_target | (start + LANES * 8 > WIDTH):  # at most two blocks a row pay for masks
+        if holds_target:
+            own_level = tl.max(tl.where(columns == target, y, float("-inf")), axis=1)
+            if IS_TOP1:
+                earlier_peak = tl.maximum(lane_peak, tl.max(tl.where(columns < target, y, _FLOOR), axis=1))
+        if start + LANES * 8 > WIDTH:
             if MEAN_LOGIT:
                 level_sum += tl.sum(tl.where(columns < WIDTH, y, 0.0), axis=1)
-            if IS_TOP1:
-                before = tl.maximum(lane_peak, tl.max(tl.where(columns < target, y, _FLOOR), axis=1))
-                earlier_peak = tl.where(holds_target, before, earlier_peak)
-            y = tl.where((columns < WIDTH) & (columns != target), y, _FLOOR)
+            y = tl.where(columns < WIDTH, y, _FLOOR)
         elif MEAN_LOGIT:
             level_sum += tl.sum(y, axis=1)
         if ENTROPY:
@@ -133,35 +150,33 @@ def summarise_kernel(
             moment = (moment + drop * mass) * decay + tl.sum(d * e, axis=1)
         if LOG_SUM_SQ:
             squares = squares * decay * decay + tl.sum(e * e, axis=1)
-        mass = mass * decay + tl.sum(e, axis=1)
+        block_mass = tl.sum(e, axis=1)
+        mass = mass * decay + block_mass
+        if holds_target:
+            block_mass = tl.sum(tl.where(columns == target, 0.0, e), axis=1)
+        other_mass = other_mass * decay + block_mass
         lane_peak = new_peak
 
-    in_range = (target >= 0) & (target < WIDTH)
-    own_level = _level(tl.load(tile_ptr + target, mask=in_range, other=float("nan")), inner, MULTIPLIED, CAPPED)
-    peak = tl.maximum(tl.max(lane_peak, axis=0), own_level)
-    is_peak = own_level == peak
-    own = tl.where(is_peak, 0.0, own_level - peak)
-    own_mass = tl.exp2(own * rate)
+    peak = tl.max(lane_peak, axis=0)
+    own = tl.max(own_level, axis=0)
     drop = lane_peak - peak
     decay = tl.exp2(drop * rate)
-    others = tl.sum(mass * decay, axis=0)
-    total = others + own_mass
-    log_total = tl.where(is_peak, _log1p(others), tl.log(total))
+    total = tl.sum(mass * decay, axis=0)
+    others = tl.sum(other_mass * decay, axis=0)
+    log_total = tl.where(own == peak, _log1p(others), tl.log(total))
 
-    tl.store(summary_ptr + _LOGPROB, own * scale - log_total)
+    tl.store(summary_ptr + _LOGPROB, (own - peak) * scale - log_total)
     tl.store(summary_ptr + _PEAK, peak)
     tl.store(summary_ptr + _LOG_TOTAL, log_total)
     tl.store(summary_ptr + _MISS, others / total)
     if ENTROPY:
-        row_moment = tl.sum((moment + drop * mass) * decay, axis=0) + _floored(own) * own_mass
-        tl.store(summary_ptr + _ENTROPY, log_total - row_moment * scale / total)
+        tl.store(summary_ptr + _ENTROPY, tl.log(total) - tl.sum((moment + drop * mass) * decay, axis=0) * scale / total)
     if MEAN_LOGIT:
         tl.store(summary_ptr + _MEAN_LOGIT, tl.sum(level_sum, axis=0) * scale / WIDTH)
     if IS_TOP1:
-        tl.store(summary_ptr + _IS_TOP1, (is_peak & (own_level > tl.max(earlier_peak, axis=0))).to(tl.float32))
+        tl.store(summary_ptr + _IS_TOP1, ((own == peak) & (own > tl.max(earlier_peak, axis=0))).to(tl.float32))
     if LOG_SUM_SQ:
-        row_squares = tl.sum(squares * decay * decay, axis=0) + own_mass * own_mass
-        tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(row_squares) - 2.0 * log_total)
+        tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(tl.sum(squares * decay * decay, axis=0)) - 2.0 * log_total)
 
 
 @triton.jit(
@@ -171,6 +186,7 @@ def summarise_kernel(
 def differentiate_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
+    bias_ptr: tl.tensor,
     width: tl.tensor,
     first_id: tl.tensor,
     targets_ptr: tl.tensor,
@@ -179,6 +195,7 @@ def differentiate_kernel(
     entropy_grad_ptr: tl.tensor,
     inner: tl.float32,
     scale: tl.float32,
+    BIASED: tl.constexpr,
     MULTIPLIED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
@@ -192,7 +209,7 @@ def differentiate_kernel(
     pointers = tile_ptr + row * tile_stride + columns
     summary_ptr += row * _COLUMNS
 
-    y = _level(tl.load(pointers, mask=inside, other=0.0), inner, MULTIPLIED, CAPPED)
+    y = _level(tl.load(pointers, mask=inside), bias_ptr, columns, width, inner, BIASED, MULTIPLIED, CAPPED)
     log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
     p = tl.exp2(log_p * _LOG2_E)
     is_target = columns == (tl.load(targets_ptr + row) - first_id).to(tl.int32)
@@ -225,17 +242,28 @@ def rescale_kernel(
     tl.store(out_ptr + row * width + columns, scaled.to(out_ptr.dtype.element_ty), mask=inside)
 
 
-def summarise(tile: Tensor, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted) -> None:
+def summarise(
+    tile: Tensor, bias: Tensor | None, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted
+) -> None:
     """Fill `summary` from a tile that spans the whole vocabulary."""
     rows, width = tile.shape
     with torch.cuda.device_of(tile):
         summarise_kernel[(rows,)](
-            tile, tile.stride(0), targets, summary, *_level_arguments(transform), *wanted, width, **SUMMARISE_LAUNCH
+            tile,
+            tile.stride(0),
+            bias,
+            targets,
+            summary,
+            *_level_arguments(transform, bias),
+            *wanted,
+            width,
+            **SUMMARISE_LAUNCH,
         )
 
 
 def differentiate(
     tile: Tensor,
+    bias: Tensor | None,
     first_id: int,
     targets: Tensor,
     summary: Tensor,
@@ -249,13 +277,14 @@ def differentiate(
         differentiate_kernel[(rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]),)](
             tile,
             tile.stride(0),
+            bias,
             width,
             first_id,
             targets,
             summary,
             logprob_grad,
             entropy_grad,
-            *_level_arguments(transform),
+            *_level_arguments(transform, bias),
             entropy_grad is not None,
             **DIFFERENTIATE_LAUNCH,
         )

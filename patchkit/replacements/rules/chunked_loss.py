@@ -9,7 +9,8 @@ def f(self, model, inputs, return_outputs):
 """
 
 _CHUNK = """
-def _chunk(x, y):
+def _chunk(h, w, y):
+    x = h.float() @ w.float().t()
     lp = F.log_softmax(x, dim=-1)
     nll = F.nll_loss(lp, y, ignore_index=-100, reduction="sum")
     return nll, hits, entropy
@@ -59,13 +60,22 @@ RULES = (
         function="_chunk",
         when="$_",
         patch="""
-            = $logprobs = F.log_softmax($_, dim=-1)
+            = $logits = $_.float() @ $_.float().t()
+
+            = $logprobs = F.log_softmax($logits, dim=-1)
             = $loss = F.nll_loss($logprobs, $_, ignore_index=-100, reduction="sum")
             = return $loss, $_, $_
+
+            ? $logits = $logits + $_.float()
+            ? $logits = $logits * logit_scale
+            ? $logits = final_logit_softcapping * torch.tanh($logits / final_logit_softcapping)
+            ? $logits.argmax(dim=-1)
+            ! $logits
             ! $loss
         """,
         matches=(_CHUNK,),
         near_misses=(
+            _CHUNK.replace("(x, dim", "(x / 2, dim"),
             _CHUNK.replace('"sum"', '"sum", weight=w'),
             _CHUNK.replace("    return", "    nll += z\n    return"),
         ),

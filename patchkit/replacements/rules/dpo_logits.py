@@ -16,10 +16,10 @@ _LOSS = """
     = $_[$mask == 0] = 0.0
 
     - $ref = self.model(**$ref_kwargs)
-    + $ref = score_pairs(self, self.model, $ref_kwargs, inputs)
+    + $ref = score_pairs(self, self.model, $ref_kwargs, inputs, keep_logits=return_outputs)
 
     - $ref = self.ref_model(**$ref_kwargs)
-    + $ref = score_pairs(self, self.ref_model, $ref_kwargs, inputs)
+    + $ref = score_pairs(self, self.ref_model, $ref_kwargs, inputs, keep_logits=return_outputs)
 
     - $ref_logits = $ref.logits[..., :-1, :]
     - selective_log_softmax($ref_logits, $labels)
@@ -63,6 +63,7 @@ _LOSS = """
     ! $labels
     ! $chosen
     ! $rejected
+    ! $mask = $_
 """
 
 _LOSS_CASE = """
@@ -129,6 +130,7 @@ RULES = (
             _LOSS_CASE.replace("    return", "    self.log(a)\n    return"),
             _LOSS_CASE.replace("cy[cm.bool()])", "cy[cm.bool()], label_smoothing=0.1)"),
             _LOSS_CASE.replace("    lp[m == 0] = 0.0\n", ""),
+            _LOSS_CASE.replace("    lp = ", "    m = m.roll(1)\n    lp = "),
             _LOSS_CASE.replace("completion_mask", "attention_mask"),
         ),
     ),
@@ -156,6 +158,7 @@ RULES = (
             ! $outputs.logits
             ! $logits
             ! $labels
+            ! $mask = $_
         """,
         matches=(_REFERENCE_CASE,),
         near_misses=(

@@ -33,10 +33,13 @@ def _calls(name: str, module: str, function: str, count: int) -> Rule:
 
 _HEAD = """
 def f(model, temperature, cast_lm_head_to_fp32, outputs):
-    def _fused_forward(self, states, ids, support_ids, score_ids):
+    def _fused_forward(self, body, ids, support_ids, score_ids):
+        x = body.last_hidden_state
         results = _ChunkedLogProbFunction.apply(
-            states, w, b, ids, temperature, 64, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
+            x, w, bias, ids, temperature, 64, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
         )
+        b, c, d, e, f, g = results
+        i = load_balancing_loss_func(routing)
         return FusedCausalLMOutput(
             loss=a, log_probs=b, entropy=c, log_sum_sq_probs=d, mean_logits=e, is_top1=f, score_log_probs=g,
             label_mask=h, aux_loss=i,
@@ -50,7 +53,7 @@ RULES = (
     _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
     _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),
     # Changes nothing. `score_labels` stands in for this head, and reads these settings from its closure, so a head
-    # that gains an input or an output must stop the rules above.
+    # that gains an input, an output or a step must stop the rules above.
     Rule(
         name="fused-head-interface",
         feature="head",
@@ -59,18 +62,35 @@ RULES = (
         when="fused_lm_head",
         helper_of=(GRPO, RLOO, DPO, SFT),
         patch="""
+            = $states = $_.last_hidden_state
+
             = _ChunkedLogProbFunction.apply(
             =     $_, $_, $_, $_, temperature, $_, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
             = )
 
+            = $logprobs, $entropy, $squares, $mean, $top1, $_ = $_
+
+            = $aux = load_balancing_loss_func($$_)
+
             = FusedCausalLMOutput(
-            =     loss=$_, log_probs=$_, entropy=$_, log_sum_sq_probs=$_, mean_logits=$_, is_top1=$_,
-            =     score_log_probs=$_, label_mask=$_, aux_loss=$_,
+            =     loss=$_, log_probs=$logprobs, entropy=$entropy, log_sum_sq_probs=$squares, mean_logits=$mean,
+            =     is_top1=$top1, score_log_probs=$_, label_mask=$_, aux_loss=$aux,
             = )
+
+            ? $states = $_.last_hidden_state[:, :-1]
+            ? $states = $states.to($_)
+            ? $states = $states.float()
+            ! $states = $_
+            ? $logprobs.sum()
+            ! $logprobs
+            ! $entropy
         """,
         matches=(_HEAD,),
         near_misses=(
             _HEAD.replace("score_ids\n", "score_ids, smoothing\n"),
+            _HEAD.replace("        results =", "        x = x / 2\n        results ="),
+            _HEAD.replace("        i =", "        b = b.clamp(min=-3)\n        i ="),
+            _HEAD.replace("aux_loss=i", "aux_loss=2 * i"),
             _HEAD.replace("ids, temperature", "ids, 1.0"),
             _HEAD.replace("aux_loss=i", "aux_loss=i, z_loss=j"),
         ),

@@ -36,17 +36,20 @@ def find_parts(model: nn.Module) -> Parts | Decline:
     if not isinstance(inner, PreTrainedModel):
         return Decline(f"the model is wrapped in {type(inner).__name__}, which patchkit does not support")
     head = inner.get_output_embeddings()
-    reason = unsupported_placement(root, inner) or unsupported_head(head)
+    reason = unsupported_model(root, inner) or unsupported_head(head)
     return Parts(root, inner, head) if reason is None else Decline(reason)
 
 
-def unsupported_placement(root: nn.Module, model: PreTrainedModel) -> str | None:
+def unsupported_model(root: nn.Module, model: PreTrainedModel) -> str | None:
     if any(cls.__name__ == "FSDPModule" for module in (root, model) for cls in type(module).__mro__):
         return "the model is sharded with FSDP"
     if len(set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))) > 1:
         return "the model is split across devices"
     if any(module._compiled_call_impl is not None for module in (root, model)):
         return "the model is compiled"
+    wrappers = [] if root is model else [root, root.get_submodule("base_model")]
+    if any(module._forward_hooks for module in (*wrappers, model)):
+        return "the model has forward hooks, which may read its logits"
     if model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
     return None

@@ -5,6 +5,7 @@ So the head is made to return a ramp of known values, and a scale and a cap are 
 """
 
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,9 @@ class Tail:
         return all(math.isclose(ours, theirs, rel_tol=_TOLERANCE) for ours, theirs in pairs)
 
 
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, tuple[object, Tail | Decline]] = weakref.WeakKeyDictionary()
+
+
 def stand_in_logits(head: nn.Linear) -> Tensor:
     """What the rest of the forward gets in place of logits: [1, 3, vocabulary], a small value, a huge one, a ramp."""
     ramp = torch.empty(1, 3, head.out_features, dtype=torch.float32, device=head.weight.device)
@@ -48,7 +52,7 @@ class _Watcher:
         self.logits: Any = None
 
     def on_backbone(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        self.backbone_output = getattr(output, "last_hidden_state", None)
+        self.backbone_output = getattr(output, "last_hidden_state", self.backbone_output)
 
     def on_head(self, hidden: Tensor) -> Tensor:
         self.head_inputs.append(hidden)
@@ -60,18 +64,31 @@ class _Watcher:
         self.logits = getattr(output, "logits", None)
 
 
-def probe(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
+def tail_of(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
+    """Probes a model when it is first seen, and again if one of its numeric settings has changed since."""
+    holders = parts.language_model, parts.language_model.config.get_text_config()
+    settings = [item for holder in holders for item in vars(holder).items() if type(item[1]) in (int, float)]
+    known = _KNOWN.get(parts.language_model)
+    if known is None or known[0] != settings:
+        known = _KNOWN[parts.language_model] = settings, _probe(model, parts, inputs, shape)
+    return known[1]
+
+
+def _probe(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
     """Run one forward on `inputs`, in evaluation mode so that it draws no random numbers and updates no statistics."""
     watcher, name = _Watcher(parts.head), type(parts.language_model).__name__
     modes = [(module, module.training) for module in model.modules()]
     backbone = parts.language_model.base_model
-    if backbone is parts.language_model:  # multimodal models before transformers 5
-        backbone = getattr(backbone, "model", backbone)
+    decoder = parts.language_model.get_decoder()  # OPT calls this, and not the backbone around it
     try:
         for module, _ in modes:
             module.training = False
-        watching = intercepted(parts, watcher.on_head, watcher.on_output)
-        with torch.no_grad(), watching, backbone.register_forward_hook(watcher.on_backbone):
+        with (
+            torch.no_grad(),
+            intercepted(parts, watcher.on_head, watcher.on_output),
+            backbone.register_forward_hook(watcher.on_backbone),
+            decoder.register_forward_hook(watcher.on_backbone),
+        ):
             model(**inputs)
     except (RuntimeError, IndexError, ValueError) as error:
         if not watcher.head_inputs or isinstance(error, torch.OutOfMemoryError):
@@ -80,6 +97,8 @@ def probe(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.S
     finally:
         for module, training in modes:
             module.training = training
+        # In torch 2.10 and older, an enclosing autocast would go on to train with these gradient-free weight copies.
+        torch.clear_autocast_cache()
 
     if [hidden.shape[:-1] for hidden in watcher.head_inputs] != [shape]:
         return Decline(f"{name}'s forward does not call its head once, on every position")

@@ -1,7 +1,6 @@
 """The one scoring seam: plan the batch, run the model's own forward with the fused head in it, scatter the results."""
 
 import contextlib
-import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,9 +15,7 @@ from patchkit.replacements import JOURNAL, RL_REPLACEMENTS
 from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts, upcasts_its_input
 from patchkit.replacements.scoring.interception import intercepted
 from patchkit.replacements.scoring.plan import Plan, plan_batch
-from patchkit.replacements.scoring.probe import Tail, probe, stand_in_logits
-
-_TAILS: weakref.WeakKeyDictionary[nn.Module, Tail | Decline] = weakref.WeakKeyDictionary()
+from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     """Score the targets under `model`, as the trainer holds it. None means that stock must; the report says why."""
     inputs = {key: value for key, value in request.inputs.items() if key not in ("labels", "logits_to_keep")}
     inputs["use_cache"] = False
-    recognised = _recognise(model, inputs, request)
+    recognised = _recognise(trainer, model, inputs, request)
     if isinstance(recognised, Decline):
         declined(trainer, model, recognised)
         return None
@@ -73,13 +70,17 @@ def _record(trainer: Any, model: nn.Module, status: PathStatus, **details: str) 
     JOURNAL.record("head", type(trainer).__name__, stage, status, **details)
 
 
-def _recognise(model: nn.Module, inputs: dict[str, Any], request: Request) -> tuple[Parts, Tail] | Decline:
+def _recognise(
+    trainer: Any, model: nn.Module, inputs: dict[str, Any], request: Request
+) -> tuple[Parts, Tail] | Decline:
     parts = find_parts(model)
     if isinstance(parts, Decline):
         return parts
-    if parts.language_model not in _TAILS:
-        _TAILS[parts.language_model] = probe(model, parts, inputs, request.targets.shape)
-    tail = _TAILS[parts.language_model]
+    # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
+    for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None):
+        if other is not None and other is not model and isinstance(other_parts := find_parts(other), Decline):
+            return other_parts
+    tail = tail_of(model, parts, inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
     return _conflict_with_stock(tail, request.stock_transform) or (parts, tail)
