@@ -28,7 +28,7 @@ _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
-SUMMARISE_LAUNCH = {"LANES": 512, "num_warps": 8}
+SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
 DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
 RESCALE_LAUNCH = {"ROWS": 64, "BLOCK": 128, "num_warps": 8}
 
