@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+import transformers
 
 import patchkit
 from patchkit.patcher.report import Journal
@@ -40,8 +41,8 @@ def with_tail(tail):
     return model
 
 
-def assert_scores_like_its_forward(model):
-    asked = request(temperature=0.7)
+def assert_scores_like_its_forward(model, asked=None):
+    asked = asked or request(temperature=0.7)
     actual = seam.score(TRAINER, model.eval(), asked).tokens.logprobs
     logits = model(**asked.inputs).logits.transpose(1, 2) / 0.7
     torch.testing.assert_close(actual, -torch.nn.functional.cross_entropy(logits, asked.targets, reduction="none"))
@@ -99,6 +100,16 @@ def test_a_decline_warns_once_or_under_strict_raises(alter, reason, journal):
     journal.strict = True
     with pytest.raises(patchkit.PatchkitError, match=reason):
         seam.score(TRAINER, model, request())
+
+
+def test_a_batch_with_images():
+    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 2, "image_size": 4, "patch_size": 4}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny.model("llama").config, image_token_index=2)
+    asked = request(temperature=0.7)
+    asked.inputs["input_ids"][:, 0] = 2
+    asked.inputs["pixel_values"] = torch.randn(2, 3, 4, 4, device=DEVICE)
+    assert_scores_like_its_forward(transformers.LlavaForConditionalGeneration(config).to(DEVICE), asked)
 
 
 def test_a_changed_setting_is_noticed():
