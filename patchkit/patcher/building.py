@@ -56,7 +56,7 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
     top = _end_of_imports(module.tree)
     lines.insert(top, preamble.replace("\n", newline_of(module.lines)))
     text = "".join(lines)
-    _check("".join(module.lines), text, preamble, functions)
+    _check(module, text, preamble, functions)
     try:
         return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
     except UnicodeEncodeError as error:
@@ -79,14 +79,15 @@ def _end_of_imports(tree: ast.Module) -> int:
     return min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
 
 
-def _check(old_text: str, new_text: str, preamble: str, functions: Iterable[str]) -> None:
+def _check(module: ParsedModule, new_text: str, preamble: str, functions: Iterable[str]) -> None:
+    old_text = "".join(module.lines)
     try:
         compile(new_text, "<rewritten>", "exec", dont_inherit=True)
         old, new, added = (symtable.symtable(text, "<rewritten>", "exec") for text in (old_text, new_text, preamble))
     except SyntaxError as error:
         raise Mismatch(f"the rewritten code does not compile: {error.msg}") from None
 
-    if clashes := _defined(old) & _defined(added) - _shared_imports(old_text, preamble):
+    if clashes := _defined(old) & _defined(added) - _shared_imports(module.tree, ast.parse(preamble)):
         raise Mismatch(f"the module already defines `{min(clashes)}`")
     known = _defined(new) | set(dir(builtins))
     if missing := _globals(added) - known:
@@ -107,18 +108,18 @@ def _defined(table: symtable.SymbolTable) -> set[str]:
     return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
 
 
-def _shared_imports(*texts: str) -> set[str]:
-    """The names that all `texts` bind by the same top-level import, which is harmless to repeat."""
+def _shared_imports(*trees: ast.Module) -> set[str]:
+    """The names that all `trees` bind by the same top-level import, which is harmless to repeat."""
 
-    def imports(text: str) -> set[tuple[str, str, str | None, int]]:
+    def imports(tree: ast.Module) -> set[tuple[str, str, str | None, int]]:
         return {
             ((alias.asname or alias.name).partition(".")[0], alias.name, *_origin(node))
-            for node in ast.parse(text).body
+            for node in tree.body
             if isinstance(node, ast.Import | ast.ImportFrom)
             for alias in node.names
         }
 
-    return {name for name, *_ in set.intersection(*map(imports, texts))}
+    return {name for name, *_ in set.intersection(*map(imports, trees))}
 
 
 def _origin(node: ast.Import | ast.ImportFrom) -> tuple[str | None, int]:

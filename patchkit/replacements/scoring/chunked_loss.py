@@ -37,10 +37,8 @@ def _unsupported_loss(trainer: Any) -> Decline | None:
 def _forward(trainer: Any, model: nn.Module, settings: dict[str, Any], /, **inputs: Any) -> Any:
     from trl.trainer.sft_trainer import _ChunkedCELMHeadOutput
 
-    model_inputs, targets = split_labels(inputs)
     config = settings["text_config"]
-    if getattr(config, "output_router_logits", False):
-        model_inputs.setdefault("output_router_logits", True)
+    model_inputs, targets = split_labels(inputs, config)
     transform = (settings["logit_scale"], settings["final_logit_softcapping"])
     request = Request(model_inputs, targets, ("entropy", "is_top1"), mean_loss=True, stock_transform=transform)
     if (scored := score(trainer, model, request)) is None:

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.kernels import TokenScores
+from patchkit.replacements.rules import GRPO, RLOO
 from patchkit.replacements.scoring.eligibility import Decline
 from patchkit.replacements.scoring.plan import IGNORED, next_tokens
 from patchkit.replacements.scoring.seam import Request, Scored, declined, score
 
 # GRPO's loss types that mask every term. `luspo` does not, so there padding has a gradient and must be scored.
 _MASKING_LOSSES = {"grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo"}
-_MASKING_TRAINERS = {"trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer"}
+_MASKING_TRAINERS = {GRPO, RLOO}
 
 
 @dataclass

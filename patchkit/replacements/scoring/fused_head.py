@@ -15,29 +15,32 @@ _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "f
 
 def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
     """What `model(**inputs, fused_lm_head=True)` returns, less the `loss`, which these trainers build themselves."""
-    outputs = _score(trainer, model, inputs)
-    if isinstance(outputs, Decline):
-        declined(trainer, model, outputs)
-    elif outputs is not None:
+    settings = _head_settings(model, inputs)
+    if isinstance(settings, Decline):
+        declined(trainer, model, settings)
+    elif (outputs := _score(trainer, model, inputs, settings)) is not None:
         return outputs
     return model(**inputs, fused_lm_head=True)
 
 
-def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Any:
-    from trl.trainer.utils import FusedCausalLMOutput
-
+def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] | Decline:
+    """The settings of TRL's head on this model, if the seam has every input and output that this call needs."""
     stock = stock_forward(model, "_fused_forward", _SETTINGS)
     if isinstance(stock, Decline):
         return stock
     forward, settings = stock
-    statistics = tuple(name for name in settings["outputs"] if name != "log_probs")
-    unknown = [name for name in forward.__kwdefaults__ or () if inputs.get(name) is not None]
-    if unknown := sorted({*unknown, *statistics} - {*LOSS_ARGUMENTS, *TokenScores._fields}):
+    given = [name for name in forward.__kwdefaults__ or () if inputs.get(name) is not None]
+    if unknown := sorted({*given, *settings["outputs"]} - {*LOSS_ARGUMENTS, "log_probs", *TokenScores._fields}):
         return Decline(f"only TRL's head supports {', '.join(unknown)}")
+    return settings
 
-    model_inputs, targets = split_labels(inputs)
-    if getattr(settings["text_config"], "output_router_logits", False):
-        model_inputs.setdefault("output_router_logits", True)
+
+def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """None if the seam declines."""
+    from trl.trainer.utils import FusedCausalLMOutput
+
+    model_inputs, targets = split_labels(inputs, settings["text_config"])
+    statistics = tuple(name for name in settings["outputs"] if name != "log_probs")
     request = Request(
         model_inputs,
         targets,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from patchkit.replacements.scoring.eligibility import Decline, Parts
 from patchkit.replacements.scoring.interception import intercepted
 
-# Powers of two, which every dtype holds exactly: small enough for any cap to be linear, large enough to saturate it.
+# Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 _SMALL, _HUGE = 2.0**-14, 2.0**40
 _TOLERANCE = 1e-5
 

@@ -42,7 +42,10 @@ def balancing_loss(scored: Scored, text_config: Any, attention_mask: Tensor | No
     return load_balancing_loss_func(routing, routing[0].shape[-1], text_config.num_experts_per_tok, attention_mask)
 
 
-def split_labels(inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
+def split_labels(inputs: dict[str, Any], text_config: Any) -> tuple[dict[str, Any], Tensor]:
     """The inputs for a forward that computes no loss, and each position's target."""
     targets = next_tokens(inputs["labels"]) if inputs.get("shift_labels") is None else inputs["shift_labels"]
-    return {key: value for key, value in inputs.items() if key not in LOSS_ARGUMENTS}, targets
+    model_inputs = {key: value for key, value in inputs.items() if key not in LOSS_ARGUMENTS}
+    if getattr(text_config, "output_router_logits", False):
+        model_inputs.setdefault("output_router_logits", True)
+    return model_inputs, targets
