@@ -8,7 +8,7 @@ from patchkit.patcher.cache import Cache
 from patchkit.patcher.errors import PatchkitWarning
 from patchkit.patcher.report import Report
 from patchkit.patcher.session import Session
-from patchkit.replacements import JOURNAL, RL_REPLACEMENTS, named_features
+from patchkit.replacements import ACTIVE, FEATURES, JOURNAL, NEEDS, RL_REPLACEMENTS, named_features
 
 _SESSION = Session(RL_REPLACEMENTS, JOURNAL)
 
@@ -26,8 +26,8 @@ def patch_all(
     of a script, so that spawned workers run it too. It does nothing when PATCHKIT_DISABLE=1.
 
     Args:
-        only: The features to switch on. By default, all.
-        skip: The features to leave off.
+        only: The features to switch on, with those that they need. By default, all.
+        skip: The features to leave off, with those that need them.
         strict: Raise PatchkitError, now or during training, wherever patchkit would warn and run the stock code.
         cache_dir: Where rewritten source is kept. By default PATCHKIT_CACHE_DIR, or else the user's cache folder.
     """
@@ -35,9 +35,19 @@ def patch_all(
     skipped = named_features("skip", skip or ())
     if os.environ.get("PATCHKIT_DISABLE", "").lower() in ("1", "true", "yes"):
         return
-    if idle := (chosen or set()) - {rule.feature for rule in RL_REPLACEMENTS.rules}:
+    if idle := (chosen or set()) - {*NEEDS, *(rule.feature for rule in RL_REPLACEMENTS.rules)}:
         warnings.warn(f"patchkit has no rules for {', '.join(sorted(idle))}", PatchkitWarning, stacklevel=2)
-    _SESSION.activate(lambda name: (chosen is None or name in chosen) and name not in skipped, Cache(cache_dir), strict)
+    for name in sorted((chosen or set()) - skipped):
+        if missing := skipped.intersection(NEEDS.get(name, ())):
+            warnings.warn(f"{name} stays off: it needs {', '.join(sorted(missing))}", PatchkitWarning, stacklevel=2)
+
+    def is_on(name: str) -> bool:
+        wanted = chosen is None or any(name in (other, *NEEDS.get(other, ())) for other in chosen - skipped)
+        return wanted and skipped.isdisjoint((name, *NEEDS.get(name, ())))
+
+    _SESSION.activate(is_on, Cache(cache_dir), strict)
+    ACTIVE.clear()
+    ACTIVE.update(filter(is_on, FEATURES))
 
 
 def report() -> Report:

@@ -1,4 +1,4 @@
-"""The registry, filled: `rules` changes TRL's source, and `scoring` is what the changed source calls.
+"""The registry, filled: `rules` changes TRL's source, which then calls `scoring` and `planning`.
 
 Importing this, or `rules`, imports neither torch nor TRL.
 """
@@ -7,11 +7,14 @@ from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
 from patchkit.patcher.report import Journal
-from patchkit.replacements.rules import chunked_loss, dpo_logits, fused_head, policy_logits
+from patchkit.replacements.rules import chunked_loss, dpo_logits, fused_head, planner, policy_logits
 
 PACKAGES = ("trl", "transformers")
 FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
+# The planner's features act behind the seam, which the head's rules put in.
+NEEDS = {"packing": ("head",), "shared-prompt": ("head", "packing"), "skip-zero": ("head",)}
 
+ACTIVE: set[str] = set()  # those of FEATURES that are on
 JOURNAL = Journal()
 RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 
@@ -20,8 +23,11 @@ RL_REPLACEMENTS.add_lazy("score_labels", "patchkit.replacements.scoring.fused_he
 RL_REPLACEMENTS.add_lazy("score_completions", "patchkit.replacements.scoring.full_logits:score_completions")
 RL_REPLACEMENTS.add_lazy("score_pairs", "patchkit.replacements.scoring.full_logits:score_pairs")
 RL_REPLACEMENTS.add_lazy("scoring_model", "patchkit.replacements.scoring.chunked_loss:scoring_model")
+RL_REPLACEMENTS.add_lazy("score_policy", "patchkit.replacements.planning.zero_rows:score_policy")
+RL_REPLACEMENTS.add_lazy("regroup_rows", "patchkit.replacements.planning.regroup:regroup_rows")
+RL_REPLACEMENTS.add_lazy("count_micro_batch", "patchkit.replacements.planning.regroup:count_micro_batch")
 
-for _rule in (*fused_head.RULES, *policy_logits.RULES, *dpo_logits.RULES, *chunked_loss.RULES):
+for _rule in (*fused_head.RULES, *policy_logits.RULES, *dpo_logits.RULES, *chunked_loss.RULES, *planner.RULES):
     RL_REPLACEMENTS.add_rule(_rule)
 
 

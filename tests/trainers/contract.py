@@ -9,6 +9,8 @@ import torch
 from tests.support import ROOT, environment, trl_release
 
 TIMINGS = ("time", "per_second")
+# Means of micro-batch means, minima and maxima, which regrouping moves as another shuffle would.
+BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo")
 
 
 class Workers:
@@ -57,11 +59,14 @@ def assert_same_training(patched, stock):
         floor = 1e-6 * whole(theirs).norm()
         for name, gradient in theirs.items():
             assert (ours[name] - gradient).norm() <= 1e-4 * gradient.norm() + floor, name
+    regrouped = any(path[1:3] == ("regrouping", "ran") for path in patched["paths"])
     for ours, theirs in zip(patched["logs"], stock["logs"], strict=True):
         assert ours.keys() == theirs.keys()
         for key, value in theirs.items():
             if value is None:
                 assert ours[key] is None, key
+            elif regrouped and key.partition("/")[0] in BY_MICRO_BATCH:
+                assert ours[key] == pytest.approx(value, rel=0.25, abs=0.25), key
             elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
     assert torch.equal(patched["random_state"], stock["random_state"])
@@ -70,10 +75,37 @@ def assert_same_training(patched, stock):
 
 
 def assert_head_ran(patched, scenario, backend):
-    """In every pass, and nothing else did."""
+    """In every pass."""
     stages = {"training", "no-grad"}
     if scenario.config.get("label_smoothing_factor"):
         stages = {"no-grad"}  # TRL takes that loss from the logits, and only its metrics from the head
     if scenario.trainer != "SFT" and scenario.lora is None and scenario.config.get("beta") != 0:
         stages |= set() if scenario.config.get("precompute_ref_log_probs") else {"reference model"}
-    assert set(patched["paths"]) == {(stage, "ran", backend) for stage in stages}
+    assert set(paths_of(patched, "head")) == {(stage, "ran", backend) for stage in stages}
+
+
+def paths_of(patched, feature):
+    return [path[1:] for path in patched["paths"] if path[0] == feature]
+
+
+def assert_savings(patched, scenario):
+    """Each saving ran, or gave the reason that the scenario expects, and the tokens bear that out."""
+    savings = {"GRPO": 4, "RLOO": 4, "DPO": 2, "SFT": 1}[scenario.trainer]
+    stages = {stage for stage, status, _ in paths_of(patched, "head") if status == "ran"}
+    ran = set()
+    for saving in ("packing", "shared-prompt", "skip-zero", "regrouping")[:savings]:
+        feature = "shared-prompt" if saving == "regrouping" else saving
+        wanted = {"regrouping": {"regrouping"}, "skip-zero": {"training"}}.get(saving, stages)
+        paths = [path for path in paths_of(patched, feature) if path[0] in wanted]
+        ran_in = {stage for stage, status, _ in paths if status == "ran"}
+        if scenario.only and feature not in scenario.only:
+            assert not paths, paths
+        elif saving in scenario.unsaved:
+            assert any(scenario.unsaved[saving] in reason for *_, reason in paths), paths
+            assert not ran_in & {"training", "regrouping"} or scenario.unsaved[saving] == "no row has", paths
+        else:
+            assert ran_in == wanted and all(status != "declined" for _, status, _ in paths), (saving, paths)
+            ran.add(saving)
+    tokens = patched["tokens"]
+    assert tokens["backward"] <= tokens["run"] <= tokens["stock"]
+    assert tokens["run"] < tokens["stock"] or "packing" not in ran

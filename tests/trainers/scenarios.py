@@ -22,6 +22,11 @@ class Scenario:
     releases: tuple = RELEASES
     differs_from: str | None = None  # the scenario whose gradient this one's options must move
     stock_runs: dict = field(default_factory=dict)  # by release: the status and reason for which the head must not run
+    attention: str | None = None  # stock's back end
+    only: tuple | None = None  # for patch_all
+    # Every saving that suits the trainer must run in training, but for these, which must give such a reason.
+    unsaved: dict = field(default_factory=dict)
+    zero_steps: tuple = ()  # those whose gradient is zero
 
 
 def declined(reason, releases=RELEASES, status="declined"):
@@ -33,51 +38,93 @@ SCENARIOS = {}
 
 def vary(base, name, config=None, moves=True, **changes):
     original = SCENARIOS[base]
+    if "unsaved" in changes:
+        changes["unsaved"] = original.unsaved | changes["unsaved"]
     SCENARIOS[f"{base}-{name}"] = replace(
         original, config=original.config | (config or {}), differs_from=base if moves else None, **changes
     )
 
 
+def unsaved(skip=None, regroup=None, share=None, pack=None):
+    reasons = {"skip-zero": skip, "regrouping": regroup, "shared-prompt": share, "packing": pack}
+    return {"unsaved": {saving: reason for saving, reason in reasons.items() if reason}}
+
+
 # Two iterations and a KL term bring in the old-policy and reference passes.
 ONLINE = {"beta": 0.1, "num_iterations": 2, "temperature": 0.7}
-for trainer in TRAINERS:
-    name = trainer.lower()
-    SCENARIOS[name] = Scenario(trainer, ONLINE if trainer in ("GRPO", "RLOO") else {})
+SCENARIOS["grpo"] = Scenario("GRPO", ONLINE, **unsaved(skip="KL term"))
+SCENARIOS["rloo"] = Scenario("RLOO", ONLINE, **unsaved(skip="no row has"))
+SCENARIOS["dpo"], SCENARIOS["sft"] = Scenario("DPO"), Scenario("SFT")
+for name in "grpo", "rloo":
+    SCENARIOS[f"{name}-plain"] = Scenario(name.upper(), ONLINE | {"beta": 0.0}, differs_from=name)
+for name in "grpo", "rloo", "dpo", "sft":
     vary(name, "lora", moves=False, lora={})
     for base in name, f"{name}-lora":
         for precision in "fp32", *PRECISIONS:
             vary(base, precision, moves=False, precision=precision)
     vary(name, "capped", moves=False, model="capped")
-    vary(name, "moe", {"router_aux_loss_coef": 0.5}, moves=False, model="moe")
+    vary(name, "head-alone", moves=False, only=("head",))
+    balanced = unsaved(skip="balancing loss", regroup="balancing loss")
+    vary(name, "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
+    vary(f"{name}-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 
-for model in "tied", "multiplied", "biased", "dropout":
-    for name in "grpo", "sft":
+FAMILIES = "tied", "qwen2", "mistral", "gemma2", "gemma3", "phi3", "olmo2", "multiplied", "absolute"
+for name in "grpo-plain", "dpo", "sft":
+    for model in FAMILIES:
         vary(name, model, moves=False, model=model)
+    vary(f"{name}-mistral", "windowed", model="windowed")
+    vary(f"{name}-gemma2", "softcapped", model="softcapped", attention="eager")
+    vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="RoPE"))
+    padded = unsaved(pack="layers of type conv", share="stay padded", regroup="stay padded")
+    vary(name, "hybrid", moves=False, model="convolutional", **padded)
+for name in "grpo", "sft":
+    vary(name, "biased", moves=False, model="biased")
+    vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
+vary("grpo-plain", "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
+vary("grpo-plain", "divided", moves=False, model="divided")
 vary("dpo", "divided", moves=False, model="divided")
 vary("sft", "divided", moves=False, model="divided", stock_runs=declined("probably wrong", [OLD]))
 vary("dpo", "unused-scale", moves=False, model="unused-scale", stock_runs=declined("probably wrong", [NEW]))
-vary("sft", "bare-decoder", moves=False, model="bare-decoder")
+vary("sft", "bare-decoder", moves=False, model="bare-decoder", only=("head",))
 vary("sft-lora", "tied", moves=False, model="tied")
 
-for loss_type in "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo":
-    vary("grpo", f"loss-{loss_type}", {"loss_type": loss_type})
-vary("grpo", "on-policy", {"beta": 0.0, "num_iterations": 1})
-# Training is the first call here, so it shares an autocast region with the probe.
-vary("grpo-on-policy", "lora", moves=False, lora={})
-for precision in "fp32", *PRECISIONS:
-    vary("grpo-on-policy-lora", precision, moves=False, precision=precision)
-vary("grpo", "sequence-level", {"importance_sampling_level": "sequence"})
-vary("grpo", "entropy-quantile", {"top_entropy_quantile": 0.5})
-vary("grpo", "entropy-bonus", {"entropy_coef": 0.2})
-vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2})
-vary("grpo", "mask-truncated", {"mask_truncated_completions": True})
-vary("grpo", "all-masked", {"mask_truncated_completions": True, "generation_kwargs": {"suppress_tokens": [0, 1]}})
-vary("grpo", "long-generation-batch", {"steps_per_generation": 4})
-vary("grpo", "no-checkpointing", {"gradient_checkpointing": False}, moves=False)
-vary("grpo-lora", "reentrant", {"gradient_checkpointing_kwargs": {"use_reentrant": True}}, moves=False)
+for loss_type in "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo":
+    vary("grpo-plain", f"loss-{loss_type}", {"loss_type": loss_type})
+vary("grpo-plain", "loss-bnpo", {"loss_type": "bnpo"}, **unsaved(regroup="bnpo"))
+vary("grpo", "loss-luspo", {"loss_type": "luspo"})
+vary("grpo-plain", "on-policy", {"num_iterations": 1})
+# Training is the first call here, so it shares an autocast region with the probes.
+vary("grpo-plain-on-policy", "lora", moves=False, lora={})
+for base in "grpo-plain", "grpo-plain-on-policy-lora":
+    for precision in "fp32", *PRECISIONS:
+        vary(base, precision, moves=False, precision=precision)
+vary("grpo-plain", "sequence-level", {"importance_sampling_level": "sequence"})
+vary("grpo-plain", "off-policy-mask", {"off_policy_mask_threshold": 0.0})
+vary("grpo-plain", "entropy-quantile", {"top_entropy_quantile": 0.5}, **unsaved(regroup="quantile"))
+vary("grpo-plain", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(skip="bonus", regroup="bonus"))
+vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(regroup="bonus"))
+vary("grpo-plain", "mask-truncated", {"mask_truncated_completions": True})
+never_ends = {"mask_truncated_completions": True, "generation_kwargs": {"suppress_tokens": [0, 1]}}
+vary("grpo", "all-masked", never_ends, zero_steps=(0, 1, 2), **unsaved(share="no two rows"))
+vary("grpo-plain", "long-generation-batch", {"steps_per_generation": 4})
+vary("grpo-plain", "short-generation-batch", {"gradient_accumulation_steps": 4, "steps_per_generation": 2})
+vary("grpo-plain", "odd-generation-batch", {"steps_per_generation": 3}, **unsaved(regroup="different optimizer steps"))
+# Generation batches of 2 in steps of 4, and epochs of 6: the second step is short, and TRL's counter drifts.
+vary("grpo-plain-short-generation-batch", "short-epoch", {"num_iterations": 1}, twist="six_prompts")
+vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
+vary("grpo-plain", "narrow-groups", {"num_generations": 2})
+vary("grpo-plain-on-policy", "zero-step", twist="second_step_is_tied", zero_steps=(1,))
+vary("grpo-plain", "zero-rank", moves=False, twist="second_rank_is_tied")
+vary("grpo-plain", "rollout", twist="rollout")
+vary("grpo-plain", "unshared", moves=False, only=("packing", "skip-zero"))
+vary("grpo-plain", "unpacked", moves=False, only=("skip-zero",))
+for name in "grpo-plain", "grpo-plain-zero-rank", "dpo":
+    vary(name, "no-checkpointing", {"gradient_checkpointing": False}, moves=False)
+reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
+vary("grpo-plain-on-policy-lora", "reentrant", reentrant, moves=False)
 vary("grpo", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
 vary("grpo-bf16", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
-vary("grpo", "subclass", twist="loss_reads_padding")
+vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overridden", regroup="overridden"))
 vary("grpo", "hooked", twist="hook_on_head", moves=False, stock_runs=declined("the head has hooks"))
 vary("grpo", "odd-tail", twist="unknown_transform", moves=False, stock_runs=declined("does more to its logits"))
 vary("grpo", "sampling-mask", twist="sampling_mask", releases=(NEW,), stock_runs=declined("support_ids"))
@@ -93,7 +140,14 @@ vary(
 vary("dpo", "sft-loss", {"loss_type": ["sigmoid", "sft"]})
 vary("dpo", "weighting", {"use_weighting": True})
 vary("dpo", "ld", {"ld_alpha": 0.5})
-vary("dpo", "ipo", {"loss_type": ["ipo"]})
+DPO_LOSSES = "hinge ipo nca_pair bco_pair sppo_hard aot aot_unpaired apo_zero apo_down discopop sft sigmoid_norm"
+vary("dpo", "steep", {"beta": 1.0})  # where the losses part ways
+for loss_type in DPO_LOSSES.split():
+    vary("dpo-steep", f"loss-{loss_type}", {"loss_type": [loss_type]})
+for loss_type, releases in ("exo_pair", RELEASES), ("robust", RELEASES), ("udpo", (NEW,)):
+    vary("dpo-steep", f"loss-{loss_type}", {"loss_type": [loss_type], "label_smoothing": 0.2}, releases=releases)
+vary("dpo", "divergence", {"f_divergence_type": "js_divergence"})
+vary("dpo", "keep-end", {"max_length": 12, "truncation_mode": "keep_end"})
 vary("dpo", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 vary("dpo-lora", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 for base in "dpo-sft-loss", "dpo-weighting":
@@ -102,6 +156,9 @@ vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=declined
 
 vary("sft", "whole-text", {"completion_only_loss": False})
 vary("sft", "packed", {"packing": True, "max_length": 32})
+vary("sft-packed", "windowed", moves=False, model="windowed")
+vary("sft", "padding-free", {"padding_free": True, "max_length": None}, moves=False)
+vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="NEFTune"))
 vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", [OLD]))
 vary("sft", "nll", {"loss_type": "nll"}, moves=False, stock_runs=declined("reads the logits", [OLD]))
 vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))

@@ -17,12 +17,25 @@ def test_it_takes_effect_on_a_trainer_that_already_exists(release, tmp_path):
         import patchkit
         patchkit.patch_all(strict=True)
         trainer.train()
-        assert [(path.status, path.calls) for path in patchkit.report().paths] == [("ran", 1)]
-        patchkit.patch_all(skip="head")
-        trainer.train()
-        assert [(path.status, path.calls) for path in patchkit.report().paths] == [("ran", 1)]
+        def calls():
+            return {{path.feature: path.calls for path in patchkit.report().paths if path.status == "ran"}}
+        assert calls() == {{"head": 1, "packing": 1}}
+        for features, expected in [
+            (dict(skip="head"), (1, 1)),
+            (dict(skip="packing"), (2, 1)),
+            (dict(only="shared-prompt"), (3, 2)),
+            (dict(only="skip-zero"), (4, 2)),
+        ]:
+            patchkit.patch_all(**features)
+            trainer.train()
+            assert (calls()["head"], calls()["packing"]) == expected
     """
     python(code, trl_release(release))
+
+
+def test_a_feature_whose_need_is_skipped_says_so():
+    result = python("import patchkit; patchkit.patch_all(only='shared-prompt', skip='packing')")
+    assert "shared-prompt stays off: it needs packing" in result.stderr
 
 
 def test_with_a_warm_cache_it_imports_no_libcst_and_touches_no_gpu():

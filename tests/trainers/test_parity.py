@@ -8,7 +8,7 @@ import torch
 
 from tests.support import RELEASES
 
-from .contract import Workers, assert_head_ran, assert_same_training, whole
+from .contract import Workers, assert_head_ran, assert_same_training, assert_savings, paths_of, whole
 from .scenarios import NEW, PRECISIONS, SCENARIOS
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
@@ -46,16 +46,19 @@ def test_float32(runs, release, name):
     scenario = SCENARIOS[name]
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
     assert_same_training(patched, stock)
-    assert all(whole(step).any() for step in stock["gradients"]) != name.endswith("all-masked")
+    for run in stock, patched:
+        assert tuple(i for i, step in enumerate(run["gradients"]) if not whole(step).any()) == scenario.zero_steps
 
     if release in scenario.stock_runs:
         status, reason = scenario.stock_runs[release]
-        assert any(path[1] == status and reason in path[2] for path in patched["paths"]), patched["paths"]
-        ran = {stage for stage, status, _ in patched["paths"] if status == "ran"}
+        paths = paths_of(patched, "head")
+        assert any(path[1] == status and reason in path[2] for path in paths), paths
+        ran = {stage for stage, status, _ in paths if status == "ran"}
         assert ("training" in ran) == (status == "not-needed")
         assert not ran or status == "not-needed" or scenario.twist == "unknown_transform"  # its reference is plain
     else:
         assert_head_ran(patched, scenario, BACKEND)
+        assert_savings(patched, scenario)
 
     if scenario.differs_from:
         baseline = runs[release, "stock"].result(scenario.differs_from)
@@ -68,6 +71,9 @@ def test_half_precision(runs, release, name):
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
     exact = runs[release, "stock"].result(float32_twin(name))
     assert_head_ran(patched, SCENARIOS[name], BACKEND)
+    assert_savings(patched, SCENARIOS[name])
+    attention = "flash attention" if torch.cuda.is_available() else "dense attention"
+    assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
     for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
         ours, theirs, truth = map(whole, steps)
@@ -94,7 +100,7 @@ def two_ranks():
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_two_ranks_under_ddp(release, tmp_path_factory):
-    names = ["grpo", "grpo-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
+    names = ["grpo", "grpo-plain-zero-rank", "grpo-plain-zero-rank-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
     results = {}
     for mode in "stock", "patched":
         with Workers(tmp_path_factory.mktemp(mode), release, mode, names, two_ranks()) as workers:
@@ -103,4 +109,5 @@ def test_two_ranks_under_ddp(release, tmp_path_factory):
         first, second = results["patched"][name]
         assert_same_training(first, results["stock"][name][0])
         assert_head_ran(second, SCENARIOS[name], "torch")
+        assert (second["tokens"]["backward"] == 0 < first["tokens"]["backward"]) == ("zero-rank" in name)
         assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"]))), name

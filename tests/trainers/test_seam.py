@@ -7,20 +7,13 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.patcher.report import Journal
+from patchkit.replacements.planning.plan import IGNORED, next_tokens
 from patchkit.replacements.scoring import seam
-from patchkit.replacements.scoring.plan import IGNORED, next_tokens
 
 from . import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRAINER = types.SimpleNamespace()
-
-
-@pytest.fixture(autouse=True)
-def journal(monkeypatch):
-    monkeypatch.setattr(seam, "JOURNAL", Journal())
-    return seam.JOURNAL
 
 
 def request(**options):
@@ -51,7 +44,7 @@ def assert_scores_like_its_forward(model, asked=None):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_the_transform_is_the_forwards(name, journal):
     assert_scores_like_its_forward(tiny.model(name).to(DEVICE))
-    assert journal.tokens == {"run": 10, "projected": 8}
+    assert journal.tokens == {"stock": 10, "run": 10, "backward": 10, "projected": 8}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Tiny random models, a one-token-a-word tokenizer, and data to match."""
 
+import copy
 import random
 
 import datasets
@@ -25,7 +26,7 @@ _COMMON = {
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("qwen3", {"tie_word_embeddings": True}),
-    "capped": ("gemma2", {"final_logit_softcapping": 1.5}),
+    "capped": ("gemma2", {"final_logit_softcapping": 1.5, "attn_logit_softcapping": None}),
     "multiplied": ("cohere", {"logit_scale": 0.3}),
     "divided": ("granite", {"logits_scaling": 4.0}),
     "biased": ("phi", {}),
@@ -34,14 +35,32 @@ MODELS = {
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
     # Has a scale in its config that its forward never applies.
     "unused-scale": ("llama", {"logit_scale": 0.5}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "windowed": ("mistral", {"sliding_window": 3}),
+    "gemma2": ("gemma2", {"sliding_window": 3, "query_pre_attn_scalar": 4, "attn_logit_softcapping": None}),
+    "softcapped": ("gemma2", {"sliding_window": 3, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 1.0}),
+    "gemma3": ("gemma3_text", {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}),
+    "phi3": ("phi3", {"sliding_window": 5}),
+    # Some micro-batches are wider than 15 and some are not.
+    "longrope": (
+        "phi3",
+        {
+            "original_max_position_embeddings": 15,
+            "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4},
+        },
+    ),
+    "olmo2": ("olmo2", {}),
+    "absolute": ("gpt2", dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)),
+    "convolutional": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
 
 
-def model(name):
+def model(name, attention=None, **changes):
     model_type, fields = MODELS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | fields)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | fields | changes))
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
 def tokenizer():
@@ -68,8 +87,12 @@ def dataset(trainer, rows):
 
 
 def reward(completion_ids, **_):
-    """Never tied: a tied group's advantages are rounding errors, whose signs decide the logged clip ratios."""
-    return [sum(ids) % 7 / 7 + row / 100 for row, ids in enumerate(completion_ids)]
+    """Groups of four take turns: two rows at the group's mean, all four tied, and then no ties.
+
+    The ties are exact. Otherwise their advantages would be rounding errors, whose signs decide the logged clip ratios.
+    """
+    untied = [sum(ids) % 7 / 7 + row / 100 for row, ids in enumerate(completion_ids)]
+    return [[(0.0, 0.5, 1.0, 0.5)[row % 4], 0.5, value][row // 4 % 3] for row, value in enumerate(untied)]
 
 
 def replayed_generate(input_ids, **_):

@@ -84,6 +84,36 @@ def loss_reads_padding(setup):
     setup["class"] = Subclass
 
 
+def six_prompts(setup):
+    setup["train_dataset"] = tiny.dataset("GRPO", 6)
+
+
+def second_step_is_tied(setup):
+    def reward(completion_ids, trainer_state, **_):
+        return [0.5] * len(completion_ids) if trainer_state.global_step == 1 else tiny.reward(completion_ids)
+
+    setup["reward_funcs"] = reward
+
+
+def second_rank_is_tied(setup):
+    def reward(completion_ids, **_):
+        return [0.5] * len(completion_ids) if os.environ.get("RANK") == "1" else tiny.reward(completion_ids)
+
+    setup["reward_funcs"] = reward
+
+
+def rollout(setup):
+    """Completions from elsewhere: some of one token, some alike, and some with a tool's output in them."""
+
+    def complete(prompts, trainer):
+        ids = trainer.processing_class(prompts)["input_ids"]
+        completions = [[[9, 8, 7, 6], [9, 8, 5], [], [9, 8, 5]][row % 4] + [tiny.EOS] for row in range(len(ids))]
+        mask = [[int(token != 8) for token in completion] for completion in completions]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": mask}
+
+    setup["rollout_func"] = complete
+
+
 def sampling_mask(setup):
     """As vLLM's top-k sampling would supply."""
 
@@ -119,7 +149,9 @@ def save_model(scenario, folder):
 def build(scenario, folder):
     torch.manual_seed(0)
     dtype = torch.bfloat16 if scenario.precision == "bf16" else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "model", dtype=dtype, attn_implementation=scenario.attention
+    )
 
     config = {
         "output_dir": str(folder / "out"),
@@ -137,6 +169,7 @@ def build(scenario, folder):
         "disable_tqdm": True,
     }
     setup = {"class": getattr(trl, f"{scenario.trainer}Trainer"), "model": model, "processing_class": tiny.tokenizer()}
+    setup["train_dataset"] = tiny.dataset(scenario.trainer, 22)  # not a multiple of the step, so one window is short
     if scenario.trainer in ("GRPO", "RLOO"):
         often_ends = {"sequence_bias": [[[tiny.EOS], 2.5]]}
         config |= {"num_generations": 4, "max_completion_length": 8, "generation_kwargs": often_ends}
@@ -150,7 +183,6 @@ def build(scenario, folder):
         globals()[scenario.twist](setup)
     trainer = setup.pop("class")(
         args=getattr(trl, f"{scenario.trainer}Config")(**config | scenario.config),
-        train_dataset=tiny.dataset(scenario.trainer, 22),  # not a multiple of the step, so one window is short
         eval_dataset=tiny.dataset(scenario.trainer, 4),
         **setup,
     )
@@ -161,11 +193,17 @@ def build(scenario, folder):
 
 def paths_so_far():
     paths = patchkit.report().paths if PATCHED else ()
-    return Counter({(p.trainer, p.stage, p.status, p.backend or p.reason): p.calls for p in paths})
+    return Counter({(p.trainer, p.feature, p.stage, p.status, p.backend or p.reason): p.calls for p in paths})
+
+
+def tokens_so_far():
+    return Counter(patchkit.report().tokens if PATCHED else {})
 
 
 def train(scenario, folder):
-    before = paths_so_far()
+    if PATCHED:
+        patchkit.patch_all(only=scenario.only)
+    before, tokens_before = paths_so_far(), tokens_so_far()
     trainer = build(scenario, folder)
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
     trainer.add_callback(recorder)
@@ -179,6 +217,7 @@ def train(scenario, folder):
         "checkpoint": {name: content if name.endswith(".safetensors") else None for name, content in saved.items()},
         "checkpoint_names_patchkit": any(b"patchkit." in content for content in saved.values()),
         "paths": [key[1:] for key in paths_so_far() - before],
+        "tokens": tokens_so_far() - tokens_before,
         "trl": trl.__version__,
     }
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from patchkit.replacements.planning.plan import IGNORED
 from patchkit.replacements.scoring.eligibility import Decline
-from patchkit.replacements.scoring.plan import IGNORED
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import balancing_loss, split_labels, stock_forward
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.kernels import TokenScores
+from patchkit.replacements.planning.plan import IGNORED, next_tokens
 from patchkit.replacements.rules import GRPO, RLOO
 from patchkit.replacements.scoring.eligibility import Decline
-from patchkit.replacements.scoring.plan import IGNORED, next_tokens
 from patchkit.replacements.scoring.seam import Request, Scored, declined, score
 
 # GRPO's loss types that mask every term. `luspo` does not, so there padding has a gradient and must be scored.

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from patchkit.kernels import TokenScores
+from patchkit.replacements.planning.plan import IGNORED
 from patchkit.replacements.scoring.eligibility import Decline
-from patchkit.replacements.scoring.plan import IGNORED
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
 

@@ -10,19 +10,26 @@ from patchkit.replacements.scoring.eligibility import Parts
 
 
 @contextlib.contextmanager
+def overridden(holder: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one instance, and then leave it exactly as it was."""
+    attributes = vars(holder)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(previous)
+
+
+@contextlib.contextmanager
 def intercepted(parts: Parts, head: Callable[[Tensor], Tensor], on_output: Callable[[Any], None]) -> Iterator[None]:
     """`on_output` may edit the model's output before DDP, which looks there for the parameters in use, sees it.
 
     The model is left exactly as it was, so `generate`, copies and checkpoints never meet patchkit.
     """
-    attributes = vars(parts.head)
-    previous = attributes.get("forward")
-    attributes["forward"] = head
-    try:
-        with parts.root.register_forward_hook(lambda _module, _args, output: on_output(output), prepend=True):
-            yield
-    finally:
-        if previous is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = previous
+    with (
+        overridden(parts.head, "forward", head),
+        parts.root.register_forward_hook(lambda _module, _args, output: on_output(output), prepend=True),
+    ):
+        yield

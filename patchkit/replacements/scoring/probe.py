@@ -4,20 +4,25 @@ Config fields are no guide: models name the same transform in five ways, and som
 So the head is made to return a ramp of known values, and a scale and a cap are read from the logits that come out.
 """
 
+import contextlib
 import math
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from patchkit.replacements.scoring.eligibility import Decline, Parts
-from patchkit.replacements.scoring.interception import intercepted
+from patchkit.replacements.scoring.interception import intercepted, overridden
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 _SMALL, _HUGE = 2.0**-14, 2.0**40
 _TOLERANCE = 1e-5
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,6 @@ class Tail:
     def same_transform(self, logit_scale: float, softcap: float | None) -> bool:
         pairs = (self.logit_scale, logit_scale), (self.softcap or math.inf, softcap or math.inf)
         return all(math.isclose(ours, theirs, rel_tol=_TOLERANCE) for ours, theirs in pairs)
-
-
-_KNOWN: weakref.WeakKeyDictionary[nn.Module, tuple[object, Tail | Decline]] = weakref.WeakKeyDictionary()
 
 
 def stand_in_logits(head: nn.Linear) -> Tensor:
@@ -64,26 +66,57 @@ class _Watcher:
         self.logits = getattr(output, "logits", None)
 
 
-def tail_of(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
-    """Probes a model when it is first seen, and again if one of its numeric settings has changed since."""
-    holders = parts.language_model, parts.language_model.config.get_text_config()
-    settings = [item for holder in holders for item in vars(holder).items() if type(item[1]) in (int, float)]
-    known = _KNOWN.get(parts.language_model)
-    if known is None or known[0] != settings:
-        known = _KNOWN[parts.language_model] = settings, _probe(model, parts, inputs, shape)
-    return known[1]
+def once_per_model(probe: Callable[Concatenate[Parts, P], T]) -> Callable[Concatenate[Parts, P], T]:
+    """Probe a model when it is first seen, and again if one of its settings has changed since."""
+    known: weakref.WeakKeyDictionary[nn.Module, tuple[object, T]] = weakref.WeakKeyDictionary()
+
+    def cached(parts: Parts, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        holders = parts.language_model, parts.language_model.config.get_text_config()
+        settings = [{k: v for k, v in vars(holder).items() if type(v) in (int, float, str)} for holder in holders]
+        if parts.root not in known or known[parts.root][0] != settings:
+            known[parts.root] = settings, probe(parts, *args, **kwargs)
+        return known[parts.root][1]
+
+    return cached
 
 
-def _probe(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
-    """Run one forward on `inputs`, in evaluation mode so that it draws no random numbers and updates no statistics."""
-    watcher, name = _Watcher(parts.head), type(parts.language_model).__name__
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """In evaluation mode a forward draws no random numbers and updates no statistics."""
     modes = [(module, module.training) for module in model.modules()]
-    backbone = parts.language_model.base_model
-    decoder = parts.language_model.get_decoder()  # OPT calls this, and not the backbone around it
     try:
         for module, _ in modes:
             module.training = False
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
+        torch.clear_autocast_cache()
+
+
+def states_of(parts: Parts, inputs: dict[str, Any]) -> Tensor:
+    """What the head would get, from a forward that other ranks do not wait for."""
+    states = []
+
+    def keep(hidden: Tensor) -> Tensor:
+        states.append(hidden)
+        return stand_in_logits(parts.head)
+
+    with _leaving_no_trace(parts.root), overridden(parts.head, "forward", keep):
+        parts.root(**inputs)
+    return states[0]
+
+
+@once_per_model
+def tail_of(parts: Parts, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
+    """Run one forward on `inputs`, which have that `shape`."""
+    watcher, name = _Watcher(parts.head), type(parts.language_model).__name__
+    backbone = parts.language_model.base_model
+    decoder = parts.language_model.get_decoder()  # OPT calls this, and not the backbone around it
+    try:
         with (
+            _leaving_no_trace(model),
             torch.no_grad(),
             intercepted(parts, watcher.on_head, watcher.on_output),
             backbone.register_forward_hook(watcher.on_backbone),
@@ -94,11 +127,6 @@ def _probe(model: nn.Module, parts: Parts, inputs: dict[str, Any], shape: torch.
         if not watcher.head_inputs or isinstance(error, torch.OutOfMemoryError):
             raise  # not the stand-in's doing
         return Decline(f"{name}'s forward needs whole logits: {error}")
-    finally:
-        for module, training in modes:
-            module.training = training
-        # In torch 2.10 and older, an enclosing autocast would go on to train with these gradient-free weight copies.
-        torch.clear_autocast_cache()
 
     if [hidden.shape[:-1] for hidden in watcher.head_inputs] != [shape]:
         return Decline(f"{name}'s forward does not call its head once, on every position")

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
-from patchkit.patcher.report import PathStatus
-from patchkit.replacements import JOURNAL, RL_REPLACEMENTS
+from patchkit.replacements import RL_REPLACEMENTS
+from patchkit.replacements.planning.attention import PackedRun
+from patchkit.replacements.planning.choice import make_plan
+from patchkit.replacements.planning.plan import Pass
+from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
 from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts, upcasts_its_input
 from patchkit.replacements.scoring.interception import intercepted
-from patchkit.replacements.scoring.plan import Plan, plan_batch
 from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
+from patchkit.replacements.scoring.recording import count_tokens, record, stage_of
 
 
 @dataclass(frozen=True)
@@ -47,27 +50,39 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
         return None
     parts, tail = recognised
 
-    plan = plan_batch(inputs, request.targets.to(parts.head.weight.device), parts.head.out_features)
-    outputs = _run(model, parts, plan, tail, request)
-    tokens = scatter_scores(TokenScores(*outputs["logits"]), plan.destinations, request.targets.shape)
-    outputs["logits"] = None
+    device, stage = parts.head.weight.device, stage_of(trainer, model)
+    plan = make_plan(trainer, parts, inputs, request.targets.to(device))
+    for feature, outcome in plan.outcomes.items():
+        record(feature, trainer, stage, outcome)
+    packed = None if plan.decoder is None else PackedRun(plan.decoder)
+    results: list[Any] = []
+    for step in plan.passes:
+        # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient.
+        entry = parts.root if results else model
+        spared = reached_parameters(parts, inputs) if _is_spared(step) and not results else []
+        with _running(packed, step, parts, inputs) as own:
+            results.append(_run(entry, parts, step, own, tail, request, spared))
 
-    _record(trainer, model, "ran", backend=backend_for(parts.head.weight.device.type))
-    JOURNAL.tokens.update({"run": request.targets.numel(), "projected": len(plan.targets)})
-    return Scored(tokens, outputs)
+    fields = zip(*(outputs["logits"] for outputs in results), strict=True)
+    flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
+    tokens = scatter_scores(flat, torch.cat([step.destinations for step in plan.passes]), request.targets.shape)
+    results[0]["logits"] = None
+
+    record("head", trainer, stage, backend_for(device.type))
+    if packed is not None:
+        record("packing", trainer, stage, f"{packed.backend} attention")
+    count_tokens(
+        stock=request.targets.numel(),
+        run=sum(step.tokens for step in plan.passes),
+        backward=sum(step.tokens for step in plan.passes if not step.idle) if torch.is_grad_enabled() else 0,
+        projected=len(flat.logprobs),
+    )
+    return Scored(tokens, results[0])
 
 
 def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
     """Record that stock will do this call."""
-    _record(trainer, model, "not-needed" if decline.by_request else "declined", reason=decline.reason)
-
-
-def _record(trainer: Any, model: nn.Module, status: PathStatus, **details: str) -> None:
-    if model is getattr(trainer, "ref_model", None):
-        stage = "reference model"
-    else:
-        stage = "training" if torch.is_grad_enabled() else "no-grad"
-    JOURNAL.record("head", type(trainer).__name__, stage, status, **details)
+    record("head", trainer, stage_of(trainer, model), decline)
 
 
 def _recognise(
@@ -80,7 +95,7 @@ def _recognise(
     for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None):
         if other is not None and other is not model and isinstance(other_parts := find_parts(other), Decline):
             return other_parts
-    tail = tail_of(model, parts, inputs, request.targets.shape)
+    tail = tail_of(parts, model, inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
     return _conflict_with_stock(tail, request.stock_transform) or (parts, tail)
@@ -100,22 +115,54 @@ def _conflict_with_stock(tail: Tail, stock_transform: tuple[float, float | None]
     )
 
 
-def _run(model: nn.Module, parts: Parts, plan: Plan, tail: Tail, request: Request) -> Any:
-    """The model's outputs, with the flat scores where the logits would be."""
-    scores = []
+def _is_spared(step: Pass) -> bool:
+    """Whether stock would keep a graph for this pass, and we do not."""
+    return step.idle and torch.is_grad_enabled()
+
+
+def _running(
+    packed: PackedRun | None, step: Pass, parts: Parts, inputs: dict[str, Any]
+) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    if packed is None:
+        return contextlib.nullcontext(step.inputs)
+    return packed.running(step, parts.language_model.base_model, inputs.get("attention_mask"))
+
+
+def _run(
+    model: nn.Module,
+    parts: Parts,
+    step: Pass,
+    inputs: dict[str, Any],
+    tail: Tail,
+    request: Request,
+    spared: list[nn.Parameter],
+) -> Any:
+    """The model's outputs, with the flat scores where the logits would be. `spared` get zeros from an idle pass."""
+    scores, is_spared = [], _is_spared(step)
 
     def fused_head(hidden: Tensor) -> Tensor:
-        scores.append(_project(hidden.flatten(0, 1).index_select(0, plan.sources), parts.head, plan, tail, request))
+        scores.append(_project(hidden.flatten(0, 1).index_select(0, step.sources), parts.head, step, tail, request))
         return stand_in_logits(parts.head)
+
+    def drop_graph(*_: Any) -> None:
+        torch.set_grad_enabled(False)  # inside DDP, which gets ready for a backward pass only while gradients are on
 
     def hand_over(outputs: Any) -> None:
         (outputs["logits"],) = scores
+        if is_spared:
+            torch.set_grad_enabled(True)
+            torch.clear_autocast_cache()
+            outputs["logits"] = without_gradient(outputs["logits"], spared)
 
-    with intercepted(parts, fused_head, hand_over):
-        return model(**plan.inputs)
+    with (
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        parts.root.register_forward_pre_hook(drop_graph) if is_spared else contextlib.nullcontext(),
+        intercepted(parts, fused_head, hand_over),
+    ):
+        return model(**inputs)
 
 
-def _project(states: Tensor, head: nn.Linear, plan: Plan, tail: Tail, request: Request) -> TokenScores:
+def _project(states: Tensor, head: nn.Linear, step: Pass, tail: Tail, request: Request) -> TokenScores:
     device = states.device.type
     if request.float32_head or upcasts_its_input(head):
         states = states.float()
@@ -124,12 +171,12 @@ def _project(states: Tensor, head: nn.Linear, plan: Plan, tail: Tail, request: R
         return RL_REPLACEMENTS["linear_logprobs"](
             states,
             head.weight.to(dtype),
-            plan.targets,
+            step.targets,
             None if head.bias is None else head.bias.to(dtype),
             temperature=request.temperature,
             logit_scale=tail.logit_scale,
             softcap=tail.softcap,
-            expected_grad=torch.ones_like(plan.targets) if request.mean_loss else None,
+            expected_grad=torch.ones_like(step.targets) if request.mean_loss else None,
             lookahead=not request.entropy_in_loss,
             check_targets=False,
             **dict.fromkeys(request.statistics, True),

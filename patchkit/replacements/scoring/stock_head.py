@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from patchkit.replacements.planning.plan import next_tokens
 from patchkit.replacements.scoring.eligibility import Decline, find_parts
-from patchkit.replacements.scoring.plan import next_tokens
 from patchkit.replacements.scoring.seam import Scored
 
 LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}

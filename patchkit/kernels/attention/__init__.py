@@ -1,0 +1,9 @@
+"""Causal attention over packed sequences, which may share their first tokens.
+
+`flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, float32, a softcap, odd masks.
+"""
+
+from patchkit.kernels.attention.api import packed_attention
+from patchkit.kernels.attention.layout import Layout
+
+__all__ = ["Layout", "packed_attention"]

@@ -1,0 +1,32 @@
+"""Torch's variable-length flash attention, with each sequence's shared keys copied in front of its own."""
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.attention.gather import gather
+from patchkit.kernels.attention.layout import Layout
+
+
+def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, dropout: float) -> bool:
+    if not query.is_cuda or torch.version.hip or query.shape[-1] % 8:
+        return False
+    if not layout.queries_come_last or (window is not None and not layout.gapless):
+        return False
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    return torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(q, k, v, None, dropout, False, True)
+    )
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None, dropout: float
+) -> Tensor:
+    *sizes, keys = layout.varlen
+    if keys is not None:
+        key, value = gather(key, keys), gather(value, keys)
+    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    # With fewer queries than keys, this kernel's causal mask lines up the last query with the last key.
+    outputs = torch.ops.aten._flash_attention_forward(
+        query, key, value, *sizes, dropout, True, False, scale=scale, **reach
+    )
+    return outputs[0]

@@ -1,0 +1,105 @@
+"""Which keys each packed query sees, and the same as the index tensors that each implementation needs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+def to_device(arrays: Sequence[Indices], device: torch.device, dtype: torch.dtype = torch.int64) -> list[Tensor]:
+    """The arrays as tensors, in one copy that does not wait for the device."""
+    joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(dtype)
+    pieces = joined.to(device, non_blocking=True).split([array.size for array in arrays])
+    return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+
+
+class Varlen(NamedTuple):
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
+    keys: Tensor | None  # every sequence's keys, end to end; None if the tokens already lie so
+
+
+class Bucket(NamedTuple):
+    """Sequences of like size, each filled out by repeating its last token."""
+
+    queries: Tensor  # [sequences, queries]
+    keys: Tensor  # [sequences, keys]
+    query_columns: Tensor
+    key_columns: Tensor  # a repeat's lies beyond every query
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Sequence i owns the next `query_counts[i]` tokens, and looks at the tokens `keys[i]`, in the order of the text.
+
+    A query sees those of its sequence's keys whose column is not beyond its own; there must be one. Windows are
+    measured in columns too. Tokens after the last query serve as keys alone.
+    """
+
+    query_counts: list[int]
+    keys: list[Indices]
+    columns: Indices  # for each token
+    device: torch.device
+
+    @functools.cached_property
+    def _queries(self) -> list[Indices]:
+        return np.split(np.arange(sum(self.query_counts)), np.cumsum(self.query_counts[:-1], dtype=np.int64))
+
+    @functools.cached_property
+    def queries_come_last(self) -> bool:
+        """Whether each sequence's queries are its last keys, so that causality can go by index."""
+        return all(np.array_equal(keys[-len(own) :], own) for own, keys in zip(self._queries, self.keys, strict=True))
+
+    @functools.cached_property
+    def gapless(self) -> bool:
+        """Whether each sequence's keys fill consecutive columns, so that a window can go by index."""
+        return all(self.columns[keys[-1]] - self.columns[keys[0]] == len(keys) - 1 for keys in self.keys)
+
+    @functools.cached_property
+    def longest_reach(self) -> int:
+        """The most columns that lie between a query and the nearest key that it sees. 0 if each sees itself."""
+        reach = 0
+        for own, keys in zip(self._queries, self.keys, strict=True):
+            queries, seen = self.columns[own], self.columns[keys]
+            reach = max(reach, int((queries - seen[np.searchsorted(seen, queries, side="right") - 1]).max()))
+        return reach
+
+    @functools.cached_property
+    def varlen(self) -> Varlen:
+        key_counts, keys = [len(keys) for keys in self.keys], np.concatenate(self.keys)
+        bounds = [np.cumsum([0, *counts]) for counts in (self.query_counts, key_counts)]
+        query_bounds, key_bounds, index = to_device([*bounds, keys], self.device, torch.int32)
+        in_place = np.array_equal(keys, np.arange(len(self.columns)))
+        return Varlen(query_bounds, key_bounds, max(self.query_counts), max(key_counts), None if in_place else index)
+
+    @functools.cached_property
+    def buckets(self) -> tuple[list[Bucket], Tensor]:
+        """Sequences whose sizes are within a factor of two, and where each token is among the buckets' queries."""
+        classes = defaultdict(list)
+        for own, keys in zip(self._queries, self.keys, strict=True):
+            classes[len(own).bit_length(), len(keys).bit_length()].append((own, keys))
+        arrays, places, start = [], np.empty(sum(self.query_counts), np.int64), 0
+        for members in classes.values():
+            (queries, real_queries), (keys, real_keys) = map(_stacked, zip(*members, strict=True))
+            key_columns = np.where(real_keys, self.columns[keys], self.columns.max() + 1)
+            arrays += [queries, keys, self.columns[queries], key_columns]
+            places[queries[real_queries]] = start + np.flatnonzero(real_queries)
+            start += queries.size
+        *tensors, order = to_device([*arrays, places], self.device)
+        return [Bucket(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)], order
+
+
+def _stacked(rows: Sequence[Indices]) -> tuple[Indices, NDArray[np.bool_]]:
+    """The rows at one length, and which entries are their own."""
+    slots = np.arange(max(map(len, rows)))
+    return np.stack([row.take(slots, mode="clip") for row in rows]), np.stack([slots < len(row) for row in rows])

@@ -1,0 +1,145 @@
+"""Pick the savings that are switched on and exact for this call, and say why the others are not made."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchkit.replacements import ACTIVE
+from patchkit.replacements.planning.decoder import Decoder, decoder_of
+from patchkit.replacements.planning.losses import couples_rows
+from patchkit.replacements.planning.packing import Options, Packing
+from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_passes
+from patchkit.replacements.planning.zero_rows import IDLE_ROWS
+from patchkit.replacements.rules import SFT
+from patchkit.replacements.scoring.eligibility import Decline, Parts
+
+_SETTINGS = ("use_cache", "output_router_logits", "return_dict")
+# What TRL's packing adds for flash attention and recurrent layers. The other back ends go by the positions.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+@dataclass
+class Plan:
+    passes: list[Pass] = field(default_factory=list)
+    decoder: Decoder | None = None  # if the passes are packed
+    outcomes: dict[str, Decline | str] = field(default_factory=dict)  # by feature: why not, or else what it does
+
+
+def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Plan:
+    """Waits for the device once."""
+    plan = Plan()
+    decoder = _packable(parts, inputs, targets) if "packing" in ACTIVE else None
+    idle = IDLE_ROWS.get() if torch.is_grad_enabled() else None
+    if isinstance(idle, Tensor) and (len(idle) != len(targets) or _routes(parts, inputs)):
+        idle = Decline("the model is not asked for just these rows' log-probs")
+    read = inputs if isinstance(decoder, Decoder) else {}
+    batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.head.out_features)
+
+    if isinstance(decoder, Decoder):
+        _pack(plan, trainer, parts, decoder, batch, inputs)
+    elif decoder is not None:
+        plan.outcomes["packing"] = decoder
+    if not plan.passes:
+        if batch.idle.any() and not batch.idle.all() and (others := _other_inputs(inputs, ())):
+            idle = Decline(f"a micro-batch with {', '.join(others)} cannot be split by row", by_request=True)
+            batch = replace(batch, idle=np.zeros_like(batch.idle))
+        plan.passes = padded_passes(batch, inputs)
+        if "shared-prompt" in ACTIVE and _has_groups(trainer):
+            plan.outcomes["shared-prompt"] = Decline("the rows stay padded", by_request=True)
+    if isinstance(idle, Decline):
+        plan.outcomes["skip-zero"] = idle
+    elif idle is not None:
+        nothing = Decline("no row has an advantage of 0", by_request=True)
+        plan.outcomes["skip-zero"] = "forward only" if batch.idle.any() else nothing
+    return plan
+
+
+def _routes(parts: Parts, inputs: dict[str, Any]) -> bool:
+    """Whether the model will return its router logits, for a balancing loss."""
+    asked, config = inputs.get("output_router_logits"), parts.language_model.config.get_text_config()
+    return bool(getattr(config, "output_router_logits", False) if asked is None else asked)
+
+
+def _other_inputs(inputs: dict[str, Any], allowed: tuple[str, ...]) -> list[str]:
+    given = {name for name, value in inputs.items() if value is not None and value is not False}
+    return sorted(given - {*PER_TOKEN, *_SETTINGS, *allowed})
+
+
+def _has_groups(trainer: Any) -> bool:
+    return not any(cls.__module__ == SFT for cls in type(trainer).__mro__)
+
+
+def _packable(parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
+    model = parts.language_model
+    if others := _other_inputs(inputs, _BOUNDARIES):
+        return Decline(f"the batch has {', '.join(others)}")
+    shapes = {name: tuple(inputs[name].shape) for name in PER_TOKEN if inputs.get(name) is not None}
+    if shapes.get("input_ids") != targets.shape or not {*shapes.values()} <= {targets.shape, (1, targets.shape[1])}:
+        return Decline("the batch's ids, mask and positions are not one number for each target")
+    if model.config.output_hidden_states or model.config.output_attentions:
+        return Decline("the model is set to return its layers' outputs", by_request=True)
+    if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
+        return Decline("NEFTune scales its noise by the padded width", by_request=True)
+    return decoder_of(parts)
+
+
+def _pack(plan: Plan, trainer: Any, parts: Parts, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> None:
+    """Fill in the plan's passes, unless this batch cannot be packed."""
+    wanted = "shared-prompt" in ACTIVE and _has_groups(trainer)
+    unshared = _shares_noise(trainer, parts.root) if wanted else None
+    share = wanted and unshared is None
+    packing = Packing(
+        batch, Options(share, decoder.counted_positions, decoder.length_dependent, _routes(parts, inputs))
+    )
+    obstacle = _ambiguity(packing, decoder, batch, inputs)
+    passes = [] if obstacle else packing.passes({name: inputs[name] for name in _SETTINGS if name in inputs})
+    window = decoder.narrowest_window
+    if (
+        window
+        and packing.scores_masked_positions
+        and any(p.layout and p.layout.longest_reach >= window for p in passes)
+    ):
+        obstacle = Decline("the loss reads a masked position that has no token in its window")
+    if obstacle:
+        plan.outcomes["packing"] = obstacle
+    else:
+        plan.passes, plan.decoder = passes, decoder
+        if wanted:
+            nothing = Decline("no two rows begin alike", by_request=True)
+            plan.outcomes["shared-prompt"] = unshared or ("by token ids" if packing.shared else nothing)
+
+
+def _ambiguity(packing: Packing, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> Decline | None:
+    """The batches whose meaning depends on the attention back end or the model."""
+    if packing.scores_before_any_token:
+        return Decline("the loss reads a position that no token precedes")
+    if packing.scores_masked_positions and (decoder.flash_backend or decoder.counted_positions):
+        return Decline("the loss reads masked positions")
+    if decoder.flash_backend and (packing.has_restarts or inputs.get("cu_seq_lens_q") is not None):
+        return Decline("the batch is already packed for flash attention", by_request=True)
+    if decoder.flash_backend and decoder.narrowest_window and packing.has_holes:
+        return Decline("flash attention's window skips the holes in a mask")
+    if packing.has_restarts and batch.attention_mask is None and not decoder.separates_packed:
+        return Decline("this model lets the sequences of a packed row attend to each other")
+    return None
+
+
+def _shares_noise(trainer: Any, model: nn.Module) -> Decline | None:
+    """Rows that share a prompt share its dropout. That keeps the expected gradient only if the loss adds up rows."""
+    if model.training and couples_rows(trainer) and any(map(_drops, model.modules())):
+        return Decline("dropout is on, and the loss may not be a sum over rows", by_request=True)
+    return None
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.training and module.p > 0
+    rates = (value for name, value in vars(module).items() if type(value) is float and _is_rate(name))
+    return module.training and any(rates)
+
+
+def _is_rate(name: str) -> bool:
+    return "drop" in name or "jitter" in name

@@ -1,0 +1,106 @@
+"""Send a transformers model's attention to a function of ours, for one forward pass and its recomputation.
+
+The model asks its back end for a mask, and hands that to every layer. Ours is no tensor but a `Mask`, which carries the
+function. So a layer that attends in any other way fails on it, and cannot quietly mix packed sequences.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from patchkit.replacements.scoring.interception import overridden
+
+_BACKEND = "patchkit"
+_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
+
+# Takes the mask, the attention module, [batch, heads, tokens, size] queries, keys and values, and the module's options.
+Attend = Callable[["Mask", nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+_ATTEND: ContextVar[Attend] = ContextVar("attend")
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    attend: Attend
+    terms: dict[str, dict[str, Any]]  # what the model asked for: each condition's name, and its arguments
+
+    @property
+    def window(self) -> int | None:
+        return self.terms.get("sliding_window_overlay", {}).get("sliding_window")
+
+    @property
+    def unknown_terms(self) -> list[str]:
+        """Whatever makes this more, or less, than a causal mask with perhaps a window."""
+        missing = [] if "causal_mask_function" in self.terms else ["no causality"]
+        return sorted(self.terms.keys() - {"causal_mask_function", "sliding_window_overlay"}) or missing
+
+
+def _terms(function: Callable[..., Any]) -> dict[str, dict[str, Any]]:
+    name = f"{function.__module__}.{function.__qualname__}".removeprefix("transformers.masking_utils.")
+    name, variables = name.partition(".<locals>")[0], dict(inspect.getclosurevars(function).nonlocals)
+    if name != "and_masks":
+        return {name: variables}
+    return {name: found for part in variables["mask_functions"] for name, found in _terms(part).items()}
+
+
+def _build_mask(*, mask_function: Callable[..., Any], **_: Any) -> Mask:
+    return Mask(_ATTEND.get(), _terms(mask_function))
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, Mask):
+        raise TypeError(f"{type(module).__name__} attends under a mask that transformers' builders did not make")
+    return attention_mask.attend(attention_mask, module, query, key, value, options), None
+
+
+AttentionMaskInterface.register(_BACKEND, _build_mask)
+AttentionInterface.register(_BACKEND, _attention)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The places in a decoder that say how it attends."""
+
+    configs: list[Any]
+    layers: list[nn.Module]  # those that can be checkpointed
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Switches":
+        modules = list(model.get_decoder().modules())
+        configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
+        layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
+        layers = [layer for layer in layers if layer is not model]  # this is cached, and must not keep it alive
+        return cls([config for config in configs.values() if hasattr(config, "_attn_implementation")], layers)
+
+    @contextlib.contextmanager
+    def redirected(self, attend: Attend) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_ATTEND.reset, _ATTEND.set(attend))
+            stack.enter_context(self._switched())
+            for layer, name in itertools.product(self.layers, _CHECKPOINTERS):
+                if checkpoint := vars(layer).get(name):
+                    stack.enter_context(overridden(layer, name, functools.partial(self._checkpoint, checkpoint)))
+            yield
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for config in self.configs:  # not through the property, which would switch a vision tower too
+                stack.enter_context(overridden(config, "_attn_implementation_internal", _BACKEND))
+            yield
+
+    def _checkpoint(self, checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A layer reads its config again when it is recomputed, long after `redirected` has ended."""
+        if not torch.is_grad_enabled():
+            return layer(*args, **kwargs)
+        return checkpoint(self._switched()(layer), *args, **kwargs)

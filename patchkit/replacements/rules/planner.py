@@ -1,0 +1,71 @@
+"""What the planner needs from GRPO and RLOO beyond the seam: a say in the micro-batches, and the advantages."""
+
+from patchkit.patcher.registry import Rule
+from patchkit.replacements.rules import GRPO, RLOO
+
+_PREPARE = """
+def f(self, batch):
+    if self.due:
+        batch = shuffle_sequence_dict(self.generate(batch))
+        parts = split_tensor_dict(batch, self.args.steps_per_generation)
+        self._buffered_inputs = [restore(part) for part in parts]
+    return self._buffered_inputs[self._step % self.args.steps_per_generation]
+"""
+
+_LOSS = """
+def f(self, model, inputs):
+    lp, *_ = self._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
+    gain = inputs["advantages"]
+    return -(lp.exp() * gain).mean()
+"""
+
+
+def _rules(name: str, module: str, trainer: str) -> tuple[Rule, Rule]:
+    regroup = Rule(
+        name=f"{name}-regroup",
+        feature="shared-prompt",
+        module=module,
+        function=f"{trainer}._prepare_inputs",
+        uses=("regroup_rows", "count_micro_batch"),
+        patch="""
+            - $parts = split_tensor_dict($batch, self.args.steps_per_generation)
+            + $parts = split_tensor_dict(regroup_rows(self, $batch), self.args.steps_per_generation)
+
+            - self._buffered_inputs[self._step % self.args.steps_per_generation]
+            + count_micro_batch(self, self._buffered_inputs[self._step % self.args.steps_per_generation])
+
+            ! $parts = $_
+        """,
+        matches=(_PREPARE,),
+        near_misses=(
+            _PREPARE.replace("batch, self.args.steps_per_generation", "batch, self.parts"),
+            _PREPARE.replace("self._step %", "self.order %"),
+            _PREPARE.replace("        self._buffered", "        parts = parts[::-1]\n        self._buffered"),
+        ),
+    )
+    zero_rows = Rule(
+        name=f"{name}-zero-rows",
+        feature="skip-zero",
+        module=module,
+        function=f"{trainer}._compute_loss",
+        uses=("score_policy",),
+        patch="""
+            - self._get_per_token_logps_and_entropies($$arguments)
+            + score_policy(self, inputs, $$arguments)
+
+            = $advantages = inputs["advantages"]
+
+            ? $advantages = $advantages.unsqueeze(1)
+            ! $advantages = $_
+        """,
+        matches=(_LOSS, _LOSS.replace("    return", "    gain = gain.unsqueeze(1)\n    return")),
+        near_misses=(
+            _LOSS.replace("    return", "    gain = gain - gain.mean()\n    return"),
+            _LOSS.replace('inputs["advantages"]', 'inputs["advantages"] + 1'),
+            _LOSS.replace("    gain =", "    self._get_per_token_logps_and_entropies(model, ids)\n    gain ="),
+        ),
+    )
+    return regroup, zero_rows
+
+
+RULES = (*_rules("grpo", GRPO, "GRPOTrainer"), *_rules("rloo", RLOO, "RLOOTrainer"))

@@ -1,0 +1,80 @@
+"""Packed attention against one float64 softmax for each sequence."""
+
+import numpy as np
+import pytest
+import torch
+
+from patchkit.kernels.attention import Layout, packed_attention
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def layout_of(sequences, gap=0):
+    """Each sequence is (own tokens, how many it shares with the first). `gap` columns separate the two."""
+    counts, keys, columns = [], [], []
+    for own, shared in sequences:
+        counts.append(own)
+        keys.append(np.r_[:shared, len(columns) : len(columns) + own])
+        columns += range(shared + gap * bool(shared), shared + gap * bool(shared) + own)
+    return Layout(counts, keys, np.array(columns), DEVICE)
+
+
+LAYOUTS = {
+    "separate": layout_of([(70, 0), (1, 0), (300, 0), (5, 0)]),
+    "shared": layout_of([(300, 0), (1, 200), (140, 200), (9, 3), (17, 0), (33, 300)]),
+    "one-token-each": layout_of([(1, 0), (1, 1), (1, 1)]),
+    "one-token": layout_of([(1, 0)]),
+    "holes": layout_of([(40, 0), (9, 20), (30, 20)], gap=2),
+}
+
+
+def formula(query, key, value, layout, window, softcap):
+    outputs, start = [], 0
+    for count, keys in zip(layout.query_counts, layout.keys, strict=True):
+        distance = torch.tensor(layout.columns[start : start + count, None] - layout.columns[keys], device=DEVICE)
+        k, v = (x[keys].repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
+        scores = torch.einsum("qhd,khd->hqk", query[start : start + count], k) * 0.3
+        scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or 10**9)), -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        start += count
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (8, None), (1, None), (150, None), (8, 2.0)])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_values_and_gradients(name, window, softcap, dtype, tolerance):
+    layout, generator = LAYOUTS[name], torch.Generator().manual_seed(0)
+    *inputs, upstream = (
+        torch.randn(len(layout.columns), heads, 32, generator=generator).to(DEVICE, dtype) for heads in (4, 2, 2, 4)
+    )
+    ours, exact = ([x.to(kind).requires_grad_() for x in map(torch.clone, inputs)] for kind in (dtype, torch.float64))
+    actual, backend = packed_attention(*ours, layout, scale=0.3, window=window, softcap=softcap)
+    expected = formula(*exact, layout, window, softcap)
+    plain = softcap is None and (window is None or name != "holes")
+    assert backend == ("flash" if DEVICE.type == "cuda" and dtype != torch.float32 and plain else "dense")
+
+    results = actual, *torch.autograd.grad(actual, ours, upstream)
+    truths = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    for result, truth in zip(results, truths, strict=True):
+        assert result.dtype == dtype
+        assert (result - truth).norm() <= tolerance * max(truth.norm(), 0.1 * expected.norm())
+
+
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_dropout_keeps_the_mean(softcap):
+    torch.manual_seed(0)
+    layout = LAYOUTS["shared"]
+    ones = torch.ones(len(layout.columns), 4, 32, device=DEVICE, dtype=torch.bfloat16)
+    dropped, _ = packed_attention(ones, ones, ones, layout, softcap=softcap, dropout=0.5)
+    assert dropped.float().std() > 0.05
+    assert dropped.float().mean().item() == pytest.approx(1, abs=0.03)
+
+
+def test_the_cost_follows_each_sequences_length():
+    lengths = [*np.random.default_rng(0).integers(1, 40, 200).tolist(), 3000]
+    buckets, _ = layout_of([(length, 0) for length in lengths]).buckets
+    scores = sum(bucket.queries.numel() * bucket.keys.shape[1] for bucket in buckets)
+    assert scores < 1.02 * sum(length**2 for length in lengths)
+    assert len(buckets) <= 7

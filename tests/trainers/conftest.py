@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from patchkit.patcher.report import Journal
+from patchkit.replacements.scoring import recording
+
+
+@pytest.fixture(autouse=True)
+def journal(monkeypatch):
+    monkeypatch.setattr(recording, "JOURNAL", Journal())
+    return recording.JOURNAL
+
+
+@pytest.fixture
+def planner(monkeypatch):
+    """Switches the planner on for direct calls of the seam."""
+    monkeypatch.setattr("patchkit.replacements.planning.choice.ACTIVE", {"packing", "shared-prompt", "skip-zero"})
+    if not torch.cuda.is_available():  # the interpreter would take minutes
+        monkeypatch.setattr("patchkit.kernels.head.chunking.backend_for", lambda _: "torch")
