@@ -31,7 +31,8 @@ def causal_model_types() -> list[str]:
 
 def _shrunk(config: Any) -> Any:
     fields = config.to_dict()
-    small = {name: size for size, names in _SIZES.items() for name in names.split() if type(fields.get(name)) is int}
+    sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
+    small: dict[str, Any] = {name: size for name, size in sizes.items() if type(fields.get(name)) is int}
     if "qk_rope_head_dim" in small:  # latent attention derives the rest
         small |= {"num_key_value_heads": 4}
         small.pop("head_dim", None)

@@ -64,7 +64,7 @@ for name in "grpo", "rloo", "dpo", "sft":
             vary(base, precision, moves=False, precision=precision)
     vary(name, "capped", moves=False, model="capped")
     vary(name, "head-alone", moves=False, only=("head",))
-    balanced = unsaved(skip="balancing loss", regroup="balancing loss")
+    balanced = unsaved(skip="every row a gradient", regroup="balancing loss")
     vary(name, "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
     vary(f"{name}-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 
@@ -81,6 +81,8 @@ for name in "grpo", "sft":
     vary(name, "biased", moves=False, model="biased")
     vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
 vary("grpo-plain", "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
+balanced = unsaved(skip="balancing loss", regroup="balancing loss")
+vary("grpo-plain-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 vary("grpo-plain", "divided", moves=False, model="divided")
 vary("dpo", "divided", moves=False, model="divided")
 vary("sft", "divided", moves=False, model="divided", stock_runs=declined("probably wrong", [OLD]))
@@ -98,8 +100,9 @@ vary("grpo-plain-on-policy", "lora", moves=False, lora={})
 for base in "grpo-plain", "grpo-plain-on-policy-lora":
     for precision in "fp32", *PRECISIONS:
         vary(base, precision, moves=False, precision=precision)
-vary("grpo-plain", "sequence-level", {"importance_sampling_level": "sequence"})
-vary("grpo-plain", "off-policy-mask", {"off_policy_mask_threshold": 0.0})
+vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
+vary("grpo-plain-wide-groups", "sequence-level", {"importance_sampling_level": "sequence"})
+vary("grpo-plain-wide-groups", "off-policy-mask", {"off_policy_mask_threshold": 0.01})
 vary("grpo-plain", "entropy-quantile", {"top_entropy_quantile": 0.5}, **unsaved(regroup="quantile"))
 vary("grpo-plain", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(skip="bonus", regroup="bonus"))
 vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(regroup="bonus"))
@@ -111,7 +114,6 @@ vary("grpo-plain", "short-generation-batch", {"gradient_accumulation_steps": 4, 
 vary("grpo-plain", "odd-generation-batch", {"steps_per_generation": 3}, **unsaved(regroup="different optimizer steps"))
 # Generation batches of 2 in steps of 4, and epochs of 6: the second step is short, and TRL's counter drifts.
 vary("grpo-plain-short-generation-batch", "short-epoch", {"num_iterations": 1}, twist="six_prompts")
-vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
 vary("grpo-plain", "narrow-groups", {"num_generations": 2})
 vary("grpo-plain-on-policy", "zero-step", twist="second_step_is_tied", zero_steps=(1,))
 vary("grpo-plain", "zero-rank", moves=False, twist="second_rank_is_tied")

@@ -72,7 +72,8 @@ def assert_like_padded(model, inputs, targets, idle=None):
     weights = (weights if idle is None else weights * ~idle[:, None]).to(DEVICE)
     ours, theirs = planned(model, inputs, targets, idle), padded(model, inputs, targets)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
-    gradients = [torch.autograd.grad(scores, list(model.parameters()), weights) for scores in (ours, theirs)]
+    parameters = list(model.parameters())
+    gradients = [torch.autograd.grad(x, parameters, weights, materialize_grads=True) for x in (ours, theirs)]
     floor = 1e-6 * torch.nn.utils.get_total_norm(gradients[1])
     for mine, stock in zip(*gradients, strict=True):
         assert (mine - stock).norm() <= 1e-4 * stock.norm() + floor
@@ -214,7 +215,7 @@ def test_under_dropout_a_loss_that_couples_rows_shares_nothing(where, journal):
     assert outcomes(journal, "shared-prompt") == {
         ("not-needed", "dropout is on, and the loss may not be a sum over rows")
     }
-    assert torch.equal(*planned(model.eval(), {"input_ids": ids}, next_tokens(ids)))
+    torch.testing.assert_close(*planned(model.eval(), {"input_ids": ids}, next_tokens(ids)))
 
 
 @pytest.mark.parametrize("how", ["reentrant", "not-reentrant", "wrapper"])

@@ -87,12 +87,12 @@ def dataset(trainer, rows):
 
 
 def reward(completion_ids, **_):
-    """Groups of four take turns: two rows at the group's mean, all four tied, and then no ties.
+    """Groups of four take turns: one row at the group's mean, all four tied, and then no ties.
 
     The ties are exact. Otherwise their advantages would be rounding errors, whose signs decide the logged clip ratios.
     """
     untied = [sum(ids) % 7 / 7 + row / 100 for row, ids in enumerate(completion_ids)]
-    return [[(0.0, 0.5, 1.0, 0.5)[row % 4], 0.5, value][row // 4 % 3] for row, value in enumerate(untied)]
+    return [[(0.0, 0.5, 0.625, 0.875)[row % 4], 0.5, value][row // 4 % 3] for row, value in enumerate(untied)]
 
 
 def replayed_generate(input_ids, **_):

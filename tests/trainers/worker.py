@@ -171,11 +171,13 @@ def build(scenario, folder):
     setup = {"class": getattr(trl, f"{scenario.trainer}Trainer"), "model": model, "processing_class": tiny.tokenizer()}
     setup["train_dataset"] = tiny.dataset(scenario.trainer, 22)  # not a multiple of the step, so one window is short
     if scenario.trainer in ("GRPO", "RLOO"):
-        often_ends = {"sequence_bias": [[[tiny.EOS], 2.5]]}
+        often_ends = {"sequence_bias": [[[tiny.EOS], 1.5]]}
         config |= {"num_generations": 4, "max_completion_length": 8, "generation_kwargs": often_ends}
         setup["reward_funcs"] = tiny.reward
         if scenario.precision:
             model.generate = tiny.replayed_generate
+            # With few rows, or with a clip that rounding can tip a row over, one row's luck is all the error.
+            config |= {"per_device_train_batch_size": 16, "epsilon": 1.0, "epsilon_high": 1e3}
     if scenario.lora is not None:
         lora = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}
         setup["peft_config"] = peft.LoraConfig(**lora | scenario.lora)

@@ -1,5 +1,6 @@
 """The choice between the two implementations."""
 
+import torch
 from torch import Tensor
 
 from patchkit.kernels.attention import dense, flash
@@ -35,4 +36,8 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if softcap is None and flash.supports(query, key, value, layout, window, dropout):
         return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
-    return dense.attend(query, key, value, layout, scale, window, softcap, dropout), "dense"
+    # A CPU's 16-bit kernels round differently in each bucket, which would keep a policy ratio from starting at 1.
+    inputs = [x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value)]
+    with torch.autocast(query.device.type, enabled=False):
+        mixed = dense.attend(inputs[0], inputs[1], inputs[2], layout, scale, window, softcap, dropout)
+    return mixed.to(value.dtype), "dense"

@@ -1,0 +1,162 @@
+"""What the planner does not know, it leaves alone, and it says why."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+import trl
+
+import patchkit
+from patchkit.replacements.planning import losses, regroup
+from patchkit.replacements.planning.plan import next_tokens
+from patchkit.replacements.scoring import seam
+from tools import tiny_models
+
+from . import tiny
+from .test_planner import DEVICE, TRAINER, assert_like_padded, outcomes, random_batch
+
+pytestmark = pytest.mark.usefixtures("planner")
+
+
+class Running(torch.nn.Module):
+    """Too faint for a comparison of outputs to notice."""
+
+    def forward(self, states):
+        return states + 1e-7 * states.cumsum(1)
+
+
+def with_unknown_layer():
+    model = tiny.model("llama")
+    model.model.layers[1].mlp = Running()
+    return model
+
+
+def with_unknown_backend():
+    transformers.AttentionInterface.register("mine", transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionMaskInterface.register("mine", transformers.AttentionMaskInterface()["sdpa"])
+    return tiny.model("llama", "mine")
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (with_unknown_layer, "mix tokens outside attention"),
+        (with_unknown_backend, "back end 'mine'"),
+        (functools.partial(tiny_models.build, "qwen3_5_text"), "layers of type linear_attention"),
+        (functools.partial(tiny_models.build, "llama4_text"), "layers of type chunked_attention"),
+        (functools.partial(tiny_models.build, "gpt_oss"), "passes s_aux"),
+        (functools.partial(tiny_models.build, "bloom"), "attention interface"),
+        (functools.partial(tiny_models.build, "marian"), "positions from position_ids"),
+        (functools.partial(tiny_models.build, "bert"), "masks its attention with bidirectional"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_keeps_the_head(build, reason, journal):
+    model = build().to(DEVICE).eval()
+    inputs, targets, _idle = random_batch(5)
+    with pytest.warns(patchkit.PatchkitWarning, match=reason), torch.no_grad():
+        scores = seam.score(TRAINER, model, seam.Request(inputs, targets)).tokens.logprobs
+    logits = model(**inputs, use_cache=False).logits.mT
+    torch.testing.assert_close(scores, -torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
+    assert outcomes(journal, "head") == {("ran", "")}
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3", "gpt_neox", "mixtral", "olmo3", "opt", "smollm3"])
+def test_a_model_that_no_code_names_is_packed(name, journal):
+    assert_like_padded(tiny_models.build(name).to(DEVICE).eval(), *random_batch(5))
+    assert outcomes(journal, "packing") == {("ran", "")}
+
+
+def test_a_softcap_is_dropped_where_stocks_back_end_drops_it(monkeypatch, journal):
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    monkeypatch.setitem(
+        transformers.AttentionInterface._global_mapping, "sdpa", lambda *args, softcap, **rest: sdpa(*args, **rest)
+    )
+    model = tiny.model("softcapped", "eager").to(DEVICE)
+    for backend in "eager", "sdpa":
+        model.config._attn_implementation = backend
+        assert_like_padded(model, *random_batch(5))
+    assert outcomes(journal, "packing") == {("ran", "")}
+
+
+def test_a_batch_with_other_inputs_stays_padded():
+    ids = torch.arange(3, 11, device=DEVICE).view(2, 4)
+    with pytest.warns(patchkit.PatchkitWarning, match="the batch has token_type_ids"):
+        inputs = {"input_ids": ids, "token_type_ids": ids % 2}
+        assert_like_padded(tiny.model("absolute").to(DEVICE), inputs, next_tokens(ids), torch.tensor([True, False]))
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_generations": 2}
+    args = trl.GRPOConfig(str(tmp_path), bf16=False, use_cpu=True, report_to="none", beta=0.0, **sizes)
+    data = tiny.dataset("GRPO", 8)
+    return trl.GRPOTrainer(tiny.model("llama"), tiny.reward, args, data, processing_class=tiny.tokenizer())
+
+
+def generation_batch():
+    prompts = torch.tensor([7, 8, 9, 6, 8, 6, 7, 9])[:, None]
+    advantages = torch.tensor([1.0, 0, 0, 2, 0, -2, -1, 3])
+    columns = {"prompt_ids": prompts, "prompt_mask": prompts > 0, "advantages": advantages, "notes": list("abcdefgh")}
+    return columns | {"num_items_in_batch": torch.tensor(5), "tool_mask": None}
+
+
+def order(trainer):
+    return "".join(regroup.regroup_rows(trainer, generation_batch())["notes"])
+
+
+def test_rows_are_regrouped_by_prompt_with_idle_groups_last(trainer):
+    state = torch.get_rng_state()
+    assert order(trainer) == "agchdfbe"
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("taken", "expected"), [(1, "abcdefgh"), (2, "adbcfghe"), (3, "abcdefgh")])
+def test_rows_stay_in_their_optimizer_step_when_generation_starts_within_one(trainer, taken, expected):
+    for _ in range(taken):
+        regroup.count_micro_batch(trainer, {})
+    assert order(trainer) == expected
+    trainer.state.global_step += 1
+    assert order(trainer) == "agchdfbe"
+
+
+def as_a_later_trl(trainer, monkeypatch, statement):
+    module = vars(trl.trainer.grpo_trainer).copy()
+    exec(f"def _compute_loss(self, model, inputs):\n    {statement}", module)
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", module["_compute_loss"])
+
+
+@pytest.mark.parametrize("statement", ["self.z_coef", "self.args.z_coef", "inputs.get('z_coef')"])
+def test_an_option_that_a_later_trl_adds_counts_once_it_is_set(trainer, monkeypatch, statement):
+    as_a_later_trl(trainer, monkeypatch, statement)
+    batch = generation_batch() | {"z_coef": None}
+    trainer.z_coef = trainer.args.z_coef = 0.0
+    assert losses.reaches_zero_rows(trainer, batch) is losses.depends_on_grouping(trainer, batch) is None
+    trainer.z_coef = trainer.args.z_coef = batch["z_coef"] = 0.1
+    for decline in losses.reaches_zero_rows(trainer, batch), losses.depends_on_grouping(trainer, batch):
+        assert decline.reason == "the loss uses z_coef, which patchkit does not know"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("loss_type", "novel", "does not know loss_type='novel'"),
+        ("_compute_loss", lambda *_: 0, "_compute_loss is overridden"),
+        ("compute_loss", functools.wraps(trl.GRPOTrainer.compute_loss)(lambda *_: 0), "compute_loss is overridden"),
+        ("get_off_policy_mask", print, "get_off_policy_mask is overridden"),
+    ],
+)
+def test_an_unknown_loss_is_neither_regrouped_nor_skipped(trainer, name, value, reason):
+    setattr(trainer, name, value)
+    assert reason in losses.reaches_zero_rows(trainer, generation_batch()).reason
+    with pytest.warns(patchkit.PatchkitWarning, match=reason):
+        assert order(trainer) == "abcdefgh"
+
+
+def test_under_dropout_only_a_sum_over_rows_shares_its_prompt(trainer, journal):
+    model, ids = tiny.model("dropout").to(DEVICE).train(), torch.arange(3, 9, device=DEVICE).repeat(2, 1)
+    trainer.model_wrapped = model
+    for quantile, shared in (1.0, True), (0.5, False):
+        trainer.top_entropy_quantile = quantile
+        scores = seam.score(trainer, model, seam.Request({"input_ids": ids}, next_tokens(ids))).tokens.logprobs
+        assert torch.allclose(*scores, atol=1e-5) == shared

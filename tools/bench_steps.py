@@ -1,0 +1,110 @@
+"""Time whole optimizer steps of TRL's trainers, stock and patched, each in a process of its own.
+
+    python tools/bench_steps.py --jobs grpo-context sft --tunes lora
+
+A step is everything but sampling. `no-cudnn` is stock with attention kept off cuDNN, which plans anew for each length.
+A stack such as `head+packing` is patchkit with only those features.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import time
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tabulate import tabulate
+
+import patchkit
+
+WARM_UP = 2
+
+
+def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent: Connection) -> None:
+    os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    warnings.simplefilter("ignore", FutureWarning)
+    patched = stack not in ("stock", "no-cudnn")
+    if patched:
+        patchkit.patch_all(only=None if stack == "patchkit" else stack.split("+"), strict=True)
+    import torch
+    import transformers
+    import trl
+    import workloads
+
+    getattr(trl, f"{workloads.JOBS[job].trainer}Trainer")
+    torch.backends.cuda.enable_cudnn_sdp(stack != "no-cudnn")
+    parent.send("imported")
+    parent.recv()  # the GPU and the host are ours
+
+    cuda, ticks, timed = torch.cuda.is_available(), [], WARM_UP + options.steps
+    kind = torch.profiler.ProfilerActivity.CUDA if cuda else torch.profiler.ProfilerActivity.CPU
+    profiler, profiled = torch.profiler.profile(activities=[kind]), options.profile and patched
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if cuda:
+                torch.cuda.synchronize()
+            ticks.append(time.perf_counter())
+            if cuda and state.global_step == WARM_UP:
+                torch.cuda.reset_peak_memory_stats()
+
+    def train(*callbacks: Any) -> Any:
+        trainer = workloads.build(job, options.model, tune, timed, torch.bfloat16 if cuda else torch.float32)
+        for callback in callbacks:
+            trainer.add_callback(callback)
+        ticks.append(time.perf_counter())
+        trainer.train()
+        return trainer.state.log_history
+
+    class Profile(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if state.global_step in (WARM_UP, timed):
+                profiler.start() if state.global_step == WARM_UP else profiler.stop()
+
+    logs = train(Clock())
+    seconds = [round(b - a, 3) for a, b in itertools.pairwise(ticks)]
+    result = {"job": job, "tune": tune, "stack": stack, "step_s": round(statistics.mean(seconds[WARM_UP:]), 3)}
+    result |= {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if cuda else None, "each_s": seconds}
+    result |= {"grad_norm": [round(log["grad_norm"], 5) for log in logs if "grad_norm" in log]}
+    result["tokens"] = patchkit.report().tokens
+    if profiled:  # the same steps again, because the profiler slows the host
+        train(Profile())
+        events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
+        result["gpu_s"] = round(sum(event.self_device_time_total for event in events) / 1e6 / options.steps, 3)
+        rows = [(e.self_device_time_total / 1e3 / options.steps, e.count // options.steps, e.key[:90]) for e in events]
+        print(tabulate(rows[: options.profile], ("ms a step", "calls", "kernel"), floatfmt=".1f"))
+    parent.send(result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jobs", nargs="+", default=["grpo-math", "grpo-context", "dpo", "sft"])
+    parser.add_argument("--tunes", nargs="+", default=["full", "lora"], choices=["full", "lora"])
+    parser.add_argument("--stacks", nargs="+", default=["stock", "no-cudnn", "patchkit"])
+    parser.add_argument("--model", default="qwen3-1.7b", choices=["qwen3-1.7b", "tiny"])
+    parser.add_argument("--steps", type=int, default=4, help=f"timed, after {WARM_UP} that are not")
+    parser.add_argument("--profile", type=int, default=0, metavar="N", help="add GPU time, and the N longest kernels")
+    options = parser.parse_args()
+
+    # They all import at once, and then take turns.
+    context, runs = multiprocessing.get_context("spawn"), []
+    for case in itertools.product(options.jobs, options.tunes, options.stacks):
+        ours, theirs = context.Pipe()
+        runs.append((context.Process(target=measure, args=(*case, options, theirs), daemon=True), ours))
+        runs[-1][0].start()
+        theirs.close()
+    for _, pipe in runs:
+        pipe.recv()
+    for process, pipe in runs:
+        pipe.send("go")
+        print(json.dumps(pipe.recv()), flush=True)
+        process.kill()  # its exit handlers take seconds
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

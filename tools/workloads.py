@@ -1,0 +1,129 @@
+"""Seeded training jobs for TRL's trainers: random Qwen3 weights, random text, and completions that are replayed."""
+
+import copy
+import math
+import random
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+
+GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
+ROWS = 8  # in a micro-batch; for DPO, pairs
+_SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
+MODELS = {"qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936), "tiny": (2, 64, 128, 4, 2, 16, 1000)}
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    prompt: int  # median tokens
+    completion: int
+    longest_completion: int
+    micro_batches: int
+
+
+JOBS = {
+    "grpo-math": Job("GRPO", 160, 400, 1024, 8),
+    "grpo-context": Job("GRPO", 2048, 160, 512, 4),
+    "dpo": Job("DPO", 600, 250, 1024, 2),
+    "sft": Job("SFT", 200, 400, 1024, 6),
+}
+
+
+class _Example:
+    """One prompt and its completions, with log-normal lengths. The tiny model gets a sixteenth of each."""
+
+    def __init__(self, seed: int, job: Job, model: str) -> None:
+        self._rng, self._model = random.Random(seed), model
+        self.prompt = self._tokens(job.prompt, 0.35, 2 * job.prompt)
+        self.completions, self.rewards = [], []
+        if job.trainer == "GRPO":
+            pass_rate = self._rng.betavariate(0.7, 0.7)  # which leaves about a third of the groups unanimous
+            for _ in range(GROUP):
+                self.completions.append([*self._tokens(job.completion, 0.6, job.longest_completion - 1), EOS])
+                self.rewards.append(float(self._rng.random() < pass_rate))
+        else:
+            count = 2 if job.trainer == "DPO" else 1
+            self.completions = [self._tokens(job.completion, 0.6, job.longest_completion) for _ in range(count)]
+
+    def _tokens(self, median: int, sigma: float, most: int) -> list[int]:
+        count = min(max(round(median * math.exp(self._rng.gauss(0, sigma))), 16), most)
+        count = max(count // 16, 2) if self._model == "tiny" else count
+        return [self._rng.randrange(FIRST_WORD, MODELS[self._model][-1]) for _ in range(count)]
+
+
+def _text(ids: list[int]) -> str:
+    return "".join(map(" w{}".format, ids))
+
+
+def _tokenizer(size: int) -> Any:
+    vocabulary = {"<pad>": PAD, "<eos>": EOS, "<unk>": 2} | {f"w{i}": i for i in range(FIRST_WORD, size)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    names = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+
+
+def _model(name: str, dtype: torch.dtype) -> Any:
+    """The weights are exact in bfloat16, whatever the dtype."""
+    shape = dict(zip(_SHAPE.split(), MODELS[name], strict=True))
+    config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=PAD, eos_token_id=EOS)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.Qwen3ForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().to(dtype)
+    return model
+
+
+def _replay(examples: list[_Example]) -> dict[str, Any]:
+    by_text = {_text(example.prompt): example for example in examples}
+    rewards = {tuple(ids): reward for e in examples for ids, reward in zip(e.completions, e.rewards, strict=True)}
+
+    def rollout(prompts: list[str], _trainer: Any) -> dict[str, Any]:
+        completions = [by_text[text].completions[row % GROUP] for row, text in enumerate(prompts)]
+        return {"prompt_ids": [by_text[t].prompt for t in prompts], "completion_ids": completions, "logprobs": None}
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [rewards[tuple(ids)] for ids in completion_ids]
+
+    return {"rollout_func": rollout, "reward_funcs": reward}
+
+
+def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype, **overrides: Any) -> Any:
+    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16."""
+    job, model = JOBS[name], _model(model_name, dtype)
+    count = steps * ROWS * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
+    examples = [_Example(seed, job, model_name) for seed in range(count)]
+    table = {"prompt": [_text(example.prompt) for example in examples]}
+    for index, column in enumerate({"DPO": ("chosen", "rejected"), "SFT": ("completion",)}.get(job.trainer, ())):
+        table[column] = [_text(example.completions[index]) for example in examples]
+
+    config: dict[str, Any] = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": job.micro_batches}
+    config |= {"max_steps": steps, "learning_rate": 1e-6, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused"}
+    config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
+    config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
+    setup = {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": _tokenizer(model.vocab_size)}
+    if job.trainer == "GRPO":
+        config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
+        config |= {"beta": 0.0, "loss_type": "dapo"}
+        setup |= _replay(examples)
+    else:
+        config["max_length"] = 4096
+    if tune == "lora":
+        setup["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
+    elif job.trainer == "DPO":
+        setup["ref_model"] = copy.deepcopy(model)
+    torch.manual_seed(0)
+    args = getattr(trl, f"{job.trainer}Config")(**config | overrides)
+    trainer = getattr(trl, f"{job.trainer}Trainer")(model=model, args=args, **setup)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
