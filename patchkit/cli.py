@@ -5,6 +5,7 @@ import json
 import runpy
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from patchkit.patcher.rewrite import linked_rules, rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree, package_of
 from patchkit.replacements import PACKAGES, RL_REPLACEMENTS, named_features
 
+_MANY = 16  # files, beyond which more processes pay
 _COLOURS = {b"---": "yellow", b"+++": "yellow", b"@@": "cyan", b"-": "red", b"+": "green"}
 
 
@@ -28,12 +30,16 @@ class _Result:
     outcomes: list[RuleOutcome]
 
 
+def _holds(path: Path, package: str) -> bool:
+    return (path / package).is_dir() or (path / f"{package}.py").is_file()
+
+
 def _tree(package: str, path: Path | None) -> SourceTree:
     if path is None:
         if (tree := SourceTree.installed(package)) is None:
             raise click.UsageError(f"{package} is not installed. Install it, or give the folder above it with --path.")
         return tree
-    if not (path / package).is_dir() and not (path / f"{package}.py").is_file():
+    if not _holds(path, package):
         raise click.UsageError(f"{path} holds no {package} folder. --path takes the folder above the package.")
     return SourceTree(path.absolute())
 
@@ -48,22 +54,35 @@ def _inspect(
         chosen = named_features("--feature", features)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    rules = [rule for rule in RL_REPLACEMENTS.rules if not chosen or rule.feature in chosen]
+    modules = _modules(target, path)
+    trees = {package: _tree(package, path) for package in dict.fromkeys(map(package_of, modules))}
+    versions = {package: tree.version(package) for package, tree in trees.items()}
+    groups = {frozenset(r.module for r in linked): linked for m in modules if (linked := linked_rules(rules, m))}
+    jobs = [[resolve(RL_REPLACEMENTS, rule) for rule in linked] for linked in groups.values()]
+    sources = [{module: trees[package_of(module)].read(module) for module in sorted(group)} for group in groups]
+
+    results: dict[str, _Result] = {}
+    with ProcessPoolExecutor() if len(jobs) > _MANY else ThreadPoolExecutor(1) as pool:
+        for linked, files, rewrites in zip(groups.values(), sources, pool.map(rewrite, jobs, sources), strict=True):
+            named = {rule.name: rule for rule in linked}
+            for name, result in rewrites.items():
+                outcomes = [RuleOutcome.of(named[v.rule], v, versions[package_of(name)]) for v in result.verdicts]
+                results[name] = _Result(files[name], result.built.content if result.built else None, outcomes)
+    return [results[module] for module in modules if module in results]
+
+
+def _modules(target: str | None, path: Path | None) -> list[str]:
+    """Those under `target` that any rule is for. With no target, --path need not hold every package."""
     known = sorted({rule.module for rule in RL_REPLACEMENTS.rules})
-    modules = [module for module in known if target is None or f"{module}.".startswith(f"{target}.")]
+    wanted = [glob for glob in known if target is None or package_of(glob) == package_of(target)]
+    if target is None and path is not None:
+        wanted = [glob for glob in wanted if _holds(path, package_of(glob))] or wanted
+    modules = [m for glob in wanted for m in (_tree(package_of(glob), path).modules(glob) if "*" in glob else [glob])]
+    modules = [module for module in modules if target is None or f"{module}.".startswith(f"{target}.")]
     if not modules and target not in PACKAGES:
         raise click.UsageError(f"No rule changes {target}. There are rules for: {', '.join(known)}.")
-
-    rules = {rule.name: rule for rule in RL_REPLACEMENTS.rules if not chosen or rule.feature in chosen}
-    results: dict[str, _Result] = {}
-    for module in modules:
-        if module in results:
-            continue
-        tree, linked = _tree(package_of(module), path), linked_rules(rules.values(), module)
-        files, version = {rule.module: tree.read(rule.module) for rule in linked}, tree.version(package_of(module))
-        for name, result in rewrite([resolve(RL_REPLACEMENTS, rule) for rule in linked], files).items():
-            outcomes = [RuleOutcome.of(rules[verdict.rule], verdict, version) for verdict in result.verdicts]
-            results[name] = _Result(files[name], result.built.content if result.built else None, outcomes)
-    return [results[module] for module in modules if module in results]
+    return modules
 
 
 def _diff_lines(file: SourceFile, rewritten: bytes) -> Iterator[bytes]:
@@ -116,7 +135,7 @@ def diff(target: str | None, stat: bool, features: tuple[str, ...], path: Path |
     \b
     Examples:
       patchkit diff trl
-      patchkit diff trl.trainer.grpo_trainer
+      patchkit diff transformers.models.qwen3
       patchkit diff trl --stat --feature head
     """
     results = _inspect(target, features, path, rules_file)
@@ -138,7 +157,7 @@ def diff(target: str | None, stat: bool, features: tuple[str, ...], path: Path |
 
 @main.command()
 @click.argument("package", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with one object for each rule.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with one object for each rule and module.")
 @_feature
 @_path
 @_rules

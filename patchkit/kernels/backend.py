@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 @functools.cache
 def backend_for(device_type: str) -> Literal["triton", "torch"]:

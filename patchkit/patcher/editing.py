@@ -47,6 +47,8 @@ class _Editor(cst.CSTTransformer):
         statements = list(cst.parse_module(edit.new + "\n").body)
         if not statements:
             return cst.RemoveFromParent()
+        if isinstance(original_node, _Line) and edit.keeps_old:
+            return cst.FlattenSentinel([*statements, original_node])
         if isinstance(original_node, _Line):
             statements[0] = statements[0].with_changes(leading_lines=original_node.leading_lines)
             if isinstance(statements[0], _Line):

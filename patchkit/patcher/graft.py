@@ -36,6 +36,8 @@ def _wrapped_functions(value: object) -> Iterator[FunctionType]:
             continue
         seen.add(id(value))
         queue += filter(None, (getattr(value, name, None) for name in ("__wrapped__", "__func__", "fget", "func")))
+        if callable(value) and not isinstance(value, type):  # a decorator may have made an object of it
+            queue += (method for method in vars(type(value)).values() if isinstance(method, FunctionType))
         if isinstance(value, FunctionType):
             yield value
             for cell in value.__closure__ or ():

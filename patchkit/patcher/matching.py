@@ -20,6 +20,7 @@ class Edit:
     end: Position
     is_statement: bool
     new: str
+    keeps_old: bool = False  # the new statements go in front of the old one
 
 
 def find_function(tree: ast.Module, qualified_name: str) -> Function | None:
@@ -121,7 +122,7 @@ class FunctionMatcher:
     def _advance(self, progress: _Progress, step: Step, sites: list[Site], aliases: Mapping[str, str]) -> _Progress:
         progress = replace(progress, covered=progress.covered.union(*(found.covered for _, found in sites)))
         if step.marker == "-":
-            progress = replace(progress, edits=progress.edits | {self._edit(step, site, aliases) for site in sites})
+            progress = replace(progress, edits=progress.edits | {self.edit(step, site, aliases) for site in sites})
         if step.marker in "-=":
             node, found = sites[0]
             progress = replace(progress, after=self._start(node))
@@ -129,7 +130,7 @@ class FunctionMatcher:
                 progress = replace(progress, bindings=found.bindings, block=self._block(node))
         return progress
 
-    def _edit(self, step: Step, site: Site, aliases: Mapping[str, str]) -> Edit:
+    def edit(self, step: Step, site: Site, aliases: Mapping[str, str]) -> Edit:
         node, found = site
         if any(isinstance(ancestor, ast.JoinedStr) for ancestor in self._ancestors(node)):
             raise Mismatch(f"`{step.text}` matches inside an f-string, at line {node.lineno}")
@@ -140,6 +141,9 @@ class FunctionMatcher:
             written = ast.parse(f"({new}\n)", mode="eval").body
             if patterns.needs_brackets(written, self._parent[node], node):
                 new = f"({new})"
+        return self.replacement(node, new)
+
+    def replacement(self, node: ast.expr | ast.stmt, new: str) -> Edit:
         return Edit(self._start(node), self._end(node), isinstance(node, ast.stmt), new)
 
     def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:

@@ -1,8 +1,9 @@
 """Rules, and the functions and source strings that they put into other people's code."""
 
+import fnmatch
 import pkgutil
 import textwrap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,6 +57,28 @@ class Rule:
     @property
     def owners(self) -> tuple[str, ...]:
         return tuple(self.helper_of) or (self.module,)
+
+    def targets(self, module: str) -> bool:
+        return module == self.module
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Rule):
+    """Changes every function that has one of the forms in `patch`, in every module that `module`, a glob, names.
+
+    A module with none of them does not need it, so a sweep is never declined for want of a match.
+    """
+
+    function: str = "*"
+
+    def targets(self, module: str) -> bool:
+        return fnmatch.fnmatchcase(module, self.module)
+
+
+def rules_for(rules: Iterable[Rule], module: str) -> list[Rule]:
+    """The rules, with each sweep aimed at `module` alone, or left out if it does not reach it."""
+    reaching = (rule for rule in rules if not isinstance(rule, Sweep) or rule.targets(module))
+    return [replace(rule, module=module) if isinstance(rule, Sweep) else rule for rule in reaching]
 
 
 @dataclass(frozen=True)

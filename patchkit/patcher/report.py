@@ -51,7 +51,13 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def rule_table(outcomes: Iterable[RuleOutcome]) -> str:
-    rows = [(o.rule, o.feature, f"{o.package} {o.version}", o.status, o.reason) for o in outcomes]
+    """A rule with one verdict on many modules takes one row."""
+    modules: dict[tuple[str, ...], list[str]] = {}
+    for o in outcomes:
+        modules.setdefault((o.rule, o.feature, f"{o.package} {o.version}", o.status, o.reason), []).append(o.module)
+    rows = []
+    for (*fields, reason), names in modules.items():
+        rows.append((*fields, ": ".join(filter(None, [f"in {len(names)} modules" * (len(names) > 1), reason]))))
     return _table(("rule", "feature", "package", "status", "reason"), rows)
 
 

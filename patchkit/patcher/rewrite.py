@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 from patchkit.patcher.building import Built, Change, ParsedModule, build
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matching import FunctionMatcher, find_function
-from patchkit.patcher.registry import Resolved, Rule
+from patchkit.patcher.registry import Resolved, Rule, Sweep, rules_for
 from patchkit.patcher.sources import SourceFile
 from patchkit.patcher.steps import parse_patch, parse_pattern
+from patchkit.patcher.sweeping import Sweeper
 
 Status = Literal["applied", "not-needed", "declined"]
 
@@ -34,7 +35,7 @@ class Rewrite:
 
 def linked_rules(rules: Collection[Rule], module: str) -> list[Rule]:
     """The rules that must be decided together with those of `module`, because helpers link their modules."""
-    modules, linked = {module}, list[Rule]()
+    modules, linked, rules = {module}, list[Rule](), rules_for(rules, module)
     while len(found := [rule for rule in rules if modules & {rule.module, *rule.owners}]) > len(linked):
         linked = found
         modules.update(name for rule in linked for name in (rule.module, *rule.owners))
@@ -64,7 +65,8 @@ class _Decision:
         self.built: dict[str, Built] = {}
         self._files, self._blocked = files, blocked
         self._parsed: dict[str, ParsedModule] = {}
-        self._changes: dict[str, Change] = {}  # by rule, for those that matched
+        self._sweepers: dict[str, Sweeper] = {}
+        self._changes: dict[str, list[Change]] = {}  # by rule, for those that matched
         self._accepted: dict[str, Rule] = {}
 
     def match(self, resolved: Resolved) -> None:
@@ -73,15 +75,26 @@ class _Decision:
         try:
             if file is not None and rule.module not in self._parsed:
                 self._parsed[rule.module] = ParsedModule(file)
-            result = _match(resolved, self._parsed.get(rule.module))
+            parsed = self._parsed.get(rule.module)
+            result = self._sweep(resolved, parsed) if isinstance(rule, Sweep) else _match(resolved, parsed)
             if isinstance(result, str):
                 self.verdicts[rule.name] = Verdict(rule.name, "not-needed", result)
-            elif result.edits and rule.module in self._blocked:
+            elif _edits(result) and rule.module in self._blocked:
                 raise Mismatch(self._blocked[rule.module])
             else:
                 self._changes[rule.name] = result
         except Mismatch as mismatch:
             self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, mismatch))
+
+    def _sweep(self, resolved: Resolved, parsed: ParsedModule | None) -> list[Change] | str:
+        module = resolved.rule.module
+        if parsed is None:
+            return "there is no such module"
+        if module in self._blocked:  # most often by another kernel library, to which we yield
+            return self._blocked[module]
+        if module not in self._sweepers:
+            self._sweepers[module] = Sweeper(parsed)
+        return self._sweepers[module].changes(resolved) or "no function has one of the forms that it accelerates"
 
     def settle(self, unit: list[Rule]) -> None:
         """Accept all of a unit's matched rules, or decline them. A helper stays if any of its units is accepted."""
@@ -90,7 +103,7 @@ class _Decision:
         try:
             if failed:
                 raise Mismatch(f"it only applies together with {', '.join(failed)}")
-            edited = dict.fromkeys(rule.module for rule in matched.values() if self._changes[rule.name].edits)
+            edited = dict.fromkeys(rule.module for rule in matched.values() if _edits(self._changes[rule.name]))
             self.built |= {module: self._build(module, self._accepted | matched) for module in edited}
         except Mismatch as mismatch:
             self.verdicts |= {n: Verdict(n, "declined", str(mismatch)) for n in matched if n not in self._accepted}
@@ -99,7 +112,7 @@ class _Decision:
             self.verdicts |= {name: Verdict(name, "applied") for name in matched}
 
     def _build(self, module: str, rules: Mapping[str, Rule]) -> Built:
-        changes = [self._changes[name] for name, rule in rules.items() if rule.module == module]
+        changes = [change for name, rule in rules.items() if rule.module == module for change in self._changes[name]]
         try:
             return build(self._parsed[module], [change for change in changes if change.edits])
         except Mismatch as mismatch:
@@ -110,6 +123,10 @@ class _Decision:
         return f"{module if file is None else file.path}: {mismatch}"
 
 
+def _edits(changes: list[Change]) -> bool:
+    return any(change.edits for change in changes)
+
+
 def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
     units: dict[tuple[str, str], list[Rule]] = {}
     for rule in rules:
@@ -118,7 +135,7 @@ def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
     return units.values()
 
 
-def _match(resolved: Resolved, module: ParsedModule | None) -> Change | str:
+def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | str:
     """The rule's change, or the reason why it is not needed. Raises Mismatch if it is needed and does not fit."""
     rule = resolved.rule
     function = None if module is None else find_function(module.tree, rule.function)
@@ -132,4 +149,4 @@ def _match(resolved: Resolved, module: ParsedModule | None) -> Change | str:
         return f"the function has no `{rule.when}`"
     if rule.unless is not None and matcher.contains(parse_pattern(rule.unless)):
         return f"the function has `{rule.unless}`"
-    return Change(rule.function, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)
+    return [Change(rule.function, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)]

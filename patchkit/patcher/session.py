@@ -1,5 +1,6 @@
 """The patcher's state in this process: which features are on, and which code each module runs."""
 
+import fnmatch
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from patchkit.patcher.building import Built
 from patchkit.patcher.cache import Cache
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.hook import Finder, Substitute, has_plain_source
-from patchkit.patcher.registry import Registry, Rule, resolve
+from patchkit.patcher.registry import Registry, Rule, Sweep, resolve, rules_for
 from patchkit.patcher.report import Journal, Report, RuleOutcome
 from patchkit.patcher.rewrite import Verdict, linked_rules
 from patchkit.patcher.sources import SourceTree, package_of
@@ -28,7 +29,8 @@ class _Plan:
 
     def outcomes(self, only_declined: bool = False) -> list[RuleOutcome]:
         verdicts = [pair for pair in self.verdicts if pair[1].status == "declined" or not only_declined]
-        return [RuleOutcome.of(rule, verdict, self.tree.version(package_of(rule.module))) for rule, verdict in verdicts]
+        version = self.tree.version(package_of(verdicts[0][0].module)) if verdicts else ""
+        return [RuleOutcome.of(rule, verdict, version) for rule, verdict in verdicts]
 
 
 class Session:
@@ -36,7 +38,7 @@ class Session:
         self._registry, self._journal = registry, journal
         self._is_on: Callable[[str], bool] = lambda feature: False
         self._cache = Cache()
-        self._finder = Finder(lambda module: any(rule.module == module for rule in self._rules()), self._on_import)
+        self._finder = Finder(lambda module: any(rule.targets(module) for rule in self._rules()), self._on_import)
         self._running: dict[str, _Plan] = {}
         self._blocked: dict[str, str] = {}
 
@@ -45,22 +47,27 @@ class Session:
         self._is_on, self._cache, self._journal.strict = is_on, cache, strict
         self._finder.install()
         if strict:
-            for module in dict.fromkeys(rule.module for rule in self._rules()):
+            for module in dict.fromkeys(rule.module for rule in self._rules() if not isinstance(rule, Sweep)):
                 if tree := SourceTree.installed(package_of(module)):
                     self._complain(self._plan(module, tree))
         self._update_loaded()
 
     def report(self) -> Report:
         outcomes = [o for name, plan in self._running.items() if name in sys.modules for o in plan.outcomes()]
-        seen = {outcome.rule for outcome in outcomes}
-        for rule in self._rules():
-            if rule.name not in seen and (spec := _loaded_spec(rule.module)):
-                reason = "the module was loaded past patchkit's hook, or before this rule; call patch_all() again"
-                outcomes += _Plan(_tree(spec), [(rule, Verdict(rule.name, "declined", reason))]).outcomes()
+        seen = {(outcome.rule, outcome.module) for outcome in outcomes}
+        reason = "the module was loaded past patchkit's hook, or before this rule; call patch_all() again"
+        for name in self._loaded_targets():
+            missed = [r for r in rules_for(self._rules(), name) if r.module == name and (r.name, name) not in seen]
+            if spec := _loaded_spec(name):
+                outcomes += _Plan(_tree(spec), [(r, Verdict(r.name, "declined", reason)) for r in missed]).outcomes()
         return Report(tuple(outcomes), self._journal.paths(), dict(self._journal.tokens))
 
     def _rules(self) -> list[Rule]:
         return [rule for rule in self._registry.rules if self._is_on(rule.feature)]
+
+    def _loaded_targets(self) -> list[str]:
+        globs = dict.fromkeys(rule.module for rule in self._rules())
+        return [name for glob in globs for name in fnmatch.filter(list(sys.modules), glob)]
 
     def _plan(self, module: str, tree: SourceTree) -> _Plan:
         rules = {rule.name: rule for rule in linked_rules(self._rules(), module)}
@@ -89,7 +96,7 @@ class Session:
         return plan.substitute
 
     def _update_loaded(self, but: str | None = None) -> None:
-        names = dict.fromkeys([*(rule.module for rule in self._rules()), *self._running])
+        names = dict.fromkeys([*self._loaded_targets(), *self._running])
         specs = [spec for name in names if name != but and (spec := _loaded_spec(name))]
         grafts = []
         for spec in specs:

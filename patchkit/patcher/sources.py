@@ -54,6 +54,11 @@ class SourceTree:
                 return SourceFile(path, (self.root / path).read_bytes())
         return None
 
+    def modules(self, glob: str) -> list[str]:
+        """Those whose names fit."""
+        paths = sorted(self.root.glob(f"{glob.replace('.', '/')}.py"))
+        return [".".join(path.relative_to(self.root).with_suffix("").parts) for path in paths]
+
     def version(self, package: str) -> str:
         import importlib.metadata  # slow to import, and only reports need it
 

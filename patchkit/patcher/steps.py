@@ -11,6 +11,7 @@ The `-` and `=` lines match in order. Those of one paragraph match in one block,
 """
 
 import ast
+import functools
 import textwrap
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ def parse_pattern(text: str, *, as_statement: bool = False) -> ast.AST:
     return only.value if isinstance(only, ast.Expr) and not as_statement else only
 
 
+@functools.cache
 def parse_patch(patch: str) -> list[Step]:
     """Raises ValueError, naming the line, if the patch is malformed."""
     steps: list[Step] = []

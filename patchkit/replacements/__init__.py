@@ -1,4 +1,4 @@
-"""The registry, filled: `rules` changes TRL's source, which then calls `scoring` and `planning`.
+"""The registry, filled: `rules` changes upstream source, which then calls `scoring`, `planning` and `layers`.
 
 Importing this, or `rules`, imports neither torch nor TRL.
 """
@@ -7,7 +7,15 @@ from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
 from patchkit.patcher.report import Journal
-from patchkit.replacements.rules import chunked_loss, dpo_logits, fused_head, planner, policy_logits
+from patchkit.replacements.rules import (
+    chunked_loss,
+    dpo_logits,
+    fused_head,
+    layers,
+    plain_trainer,
+    planner,
+    policy_logits,
+)
 
 PACKAGES = ("trl", "transformers")
 FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
@@ -26,9 +34,15 @@ RL_REPLACEMENTS.add_lazy("scoring_model", "patchkit.replacements.scoring.chunked
 RL_REPLACEMENTS.add_lazy("score_policy", "patchkit.replacements.planning.zero_rows:score_policy")
 RL_REPLACEMENTS.add_lazy("regroup_rows", "patchkit.replacements.planning.regroup:regroup_rows")
 RL_REPLACEMENTS.add_lazy("count_micro_batch", "patchkit.replacements.planning.regroup:count_micro_batch")
+RL_REPLACEMENTS.add_lazy("model_loss", "patchkit.replacements.scoring.model_loss:model_loss")
+RL_REPLACEMENTS.add_lazy("evaluation_loss", "patchkit.replacements.scoring.model_loss:evaluation_loss")
+RL_REPLACEMENTS["layer_calls"] = layers.CALLS
+for _name in "fused_rms_norm", "fused_layer_norm", "fused_layer_norm_module", "fused_rope", "fused_glu":
+    RL_REPLACEMENTS.add_lazy(_name, f"patchkit.replacements.layers.operations:{_name}")
 
-for _rule in (*fused_head.RULES, *policy_logits.RULES, *dpo_logits.RULES, *chunked_loss.RULES, *planner.RULES):
-    RL_REPLACEMENTS.add_rule(_rule)
+for _file in fused_head, policy_logits, dpo_logits, chunked_loss, plain_trainer, planner, layers:
+    for _rule in _file.RULES:
+        RL_REPLACEMENTS.add_rule(_rule)
 
 
 def named_features(argument: str, names: str | Iterable[str]) -> set[str]:

@@ -1,21 +1,6 @@
 import pytest
-import torch
 
 from patchkit.kernels.head import chunking
-
-
-@pytest.fixture(autouse=True)
-def interpreter_rounds_to_nearest(monkeypatch):
-    """Triton's interpreter (3.6 to 3.9) truncates float32 to bfloat16, where a GPU rounds. Make it round."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    convert = interpreter._convert_float
-
-    def rounded_first(values, source, target, mode):
-        if source.is_fp32() and target.is_bf16():
-            values = torch.tensor(values).bfloat16().float().numpy()
-        return convert(values, source, target, mode)
-
-    monkeypatch.setattr(interpreter, "_convert_float", rounded_first)
 
 
 @pytest.fixture(params=["triton", "torch"])

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from patchkit.patcher.report import Journal
+from patchkit.replacements.layers import operations
 from patchkit.replacements.scoring import recording
 
 
 @pytest.fixture(autouse=True)
 def journal(monkeypatch):
     monkeypatch.setattr(recording, "JOURNAL", Journal())
+    monkeypatch.setattr(operations, "JOURNAL", recording.JOURNAL)
     return recording.JOURNAL
 
 

@@ -102,7 +102,7 @@ for base in "grpo-plain", "grpo-plain-on-policy-lora":
         vary(base, precision, moves=False, precision=precision)
 vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
 vary("grpo-plain-wide-groups", "sequence-level", {"importance_sampling_level": "sequence"})
-vary("grpo-plain-wide-groups", "off-policy-mask", {"off_policy_mask_threshold": 0.01})
+
 vary("grpo-plain", "entropy-quantile", {"top_entropy_quantile": 0.5}, **unsaved(regroup="quantile"))
 vary("grpo-plain", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(skip="bonus", regroup="bonus"))
 vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(regroup="bonus"))
@@ -110,6 +110,7 @@ vary("grpo-plain", "mask-truncated", {"mask_truncated_completions": True})
 never_ends = {"mask_truncated_completions": True, "generation_kwargs": {"suppress_tokens": [0, 1]}}
 vary("grpo", "all-masked", never_ends, zero_steps=(0, 1, 2), **unsaved(share="no two rows"))
 vary("grpo-plain", "long-generation-batch", {"steps_per_generation": 4})
+vary("grpo-plain-long-generation-batch", "off-policy-mask", {"off_policy_mask_threshold": 0.01})
 vary("grpo-plain", "short-generation-batch", {"gradient_accumulation_steps": 4, "steps_per_generation": 2})
 vary("grpo-plain", "odd-generation-batch", {"steps_per_generation": 3}, **unsaved(regroup="different optimizer steps"))
 # Generation batches of 2 in steps of 4, and epochs of 6: the second step is short, and TRL's counter drifts.

@@ -101,8 +101,9 @@ def test_idle_rows_are_split_off_where_rows_stay_padded(journal):
 
 
 def test_each_distinct_prefix_runs_once_and_nothing_else_does(journal):
-    model = model_for("llama", "sdpa")
-    planned(model, *random_batch(1)[:2])
+    model, seen = tiny.model("llama").to(DEVICE).train(), []
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     planned(model, *random_batch(1)[:2], torch.ones(len(random_batch(1)[1]), dtype=torch.bool))  # the probes
     for seed in range(60):
         inputs, targets, idle = random_batch(seed)
@@ -114,14 +115,12 @@ def test_each_distinct_prefix_runs_once_and_nothing_else_does(journal):
             every |= prefixes
             live |= set() if spared else prefixes
         journal.tokens.clear()
-        seen = []
-        with model.model.layers[0].mlp.register_forward_hook(lambda _, x, y, seen=seen: seen.append(y.shape[1])):
-            scores = planned(model, inputs, targets, idle)
-            assert sum(seen) == journal.tokens["run"] == max(len(every), 1)
-            seen.clear()
-        with model.model.layers[0].mlp.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(x[0].shape[1])):
-            (scores * ~idle.to(DEVICE)[:, None]).sum().backward()
-            assert sum(seen) == journal.tokens["backward"] == len(live)
+        seen.clear()
+        scores = planned(model, inputs, targets, idle)
+        assert sum(seen) == journal.tokens["run"] == max(len(every), 1)
+        seen.clear()
+        (scores * ~idle.to(DEVICE)[:, None]).sum().backward()  # which recomputes the layer
+        assert sum(seen) == journal.tokens["backward"] == len(live)
         assert journal.tokens["stock"] == targets.numel()
 
 

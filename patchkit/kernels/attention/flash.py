@@ -18,15 +18,18 @@ def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: 
     )
 
 
+def reach(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None, dropout: float
 ) -> Tensor:
     *sizes, keys = layout.varlen
     if keys is not None:
         key, value = gather(key, keys), gather(value, keys)
-    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     # With fewer queries than keys, this kernel's causal mask lines up the last query with the last key.
     outputs = torch.ops.aten._flash_attention_forward(
-        query, key, value, *sizes, dropout, True, False, scale=scale, **reach
+        query, key, value, *sizes, dropout, True, False, scale=scale, **reach(window)
     )
     return outputs[0]

@@ -83,6 +83,13 @@ class Layout:
         return Varlen(query_bounds, key_bounds, max(self.query_counts), max(key_counts), None if in_place else index)
 
     @functools.cached_property
+    def repeats(self) -> list[Tensor]:
+        """The places in `varlen.keys`, token by token, and where each token's begin."""
+        keys = np.concatenate(self.keys)
+        bounds = np.append(0, np.bincount(keys, minlength=len(self.columns)).cumsum())
+        return to_device([keys.argsort(kind="stable"), bounds], self.device)
+
+    @functools.cached_property
     def buckets(self) -> tuple[list[Bucket], Tensor]:
         """Sequences whose sizes are within a factor of two, and where each token is among the buckets' queries."""
         classes = defaultdict(list)

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.head.chunking import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted
-
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class TokenScores(NamedTuple):

@@ -57,7 +57,7 @@ def _level(
     if MULTIPLIED:
         y *= inner
     if CAPPED:
-        y = _tanh(y)
+        y = tanh(y)
     return y
 
 
@@ -68,7 +68,7 @@ def _floored(y: tl.tensor) -> tl.tensor:
 
 # tanh and log1p are written out because Triton's interpreter has no libdevice.
 @triton.jit
-def _tanh(y: tl.tensor) -> tl.tensor:
+def tanh(y: tl.tensor) -> tl.tensor:
     y2 = y * y
     series = y * (1.0 + y2 * (-1.0 / 3.0 + y2 * (2.0 / 15.0 + y2 * (-17.0 / 315.0 + y2 * (62.0 / 2835.0)))))
     decay = tl.exp2(tl.abs(y) * (-2.0 * _LOG2_E))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,22 +15,34 @@ from patchkit.replacements.planning.decoder import Decoder
 from patchkit.replacements.planning.plan import Pass
 from patchkit.replacements.planning.redirection import Mask
 
+if TYPE_CHECKING:
+    from patchkit.kernels.attention.by_hand import Attention
+    from patchkit.replacements.layers.substitution import LeanLayers
+
 
 class PackedRun:
-    """The attention of one batch's passes, which must run in order."""
+    """The attention of one batch's passes, which must run in order, and the lean layers if there are any."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.backend = ""  # the implementation that ran last
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, lean: "LeanLayers | None") -> None:
+        self._decoder, self._lean = decoder, lean
         self._lent: deque[tuple[Tensor, Tensor]] = deque()  # keys and values, by layer, from one pass for the next
         self._current: Pass | None = None
+        self.backend = ""  # one of the implementations that ran
+        self._by_hand: dict[object, Attention] = {}
+
+    def _end_pass(self) -> None:
+        self._current = None
+        while self._by_hand:
+            self.backend = self._by_hand.popitem()[1].backend
 
     @contextlib.contextmanager
     def running(self, step: Pass, backbone: nn.Module, padded_mask: Tensor | None) -> Iterator[dict[str, Any]]:
         """Yields the inputs to call the model with."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._decoder.switches.redirected(functools.partial(self._attend, step)))
-            stack.callback(setattr, self, "_current", None)
+            if self._lean is not None:
+                stack.enter_context(self._lean.substituted(functools.partial(self._attention_by_hand, step)))
+            stack.callback(self._end_pass)
             self._current = step
             if step.origins is None:
                 yield step.inputs
@@ -38,31 +50,41 @@ class PackedRun:
                 stack.enter_context(_routing_as_padded(backbone, step))
                 yield step.inputs | {"attention_mask": padded_mask}
 
-    def _attend(
-        self, step: Pass, mask: Mask, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
-    ) -> Tensor:
-        assert step.layout is not None
+    def _settings(self, mask: Mask, options: dict[str, Any]) -> dict[str, Any]:
         if unknown := mask.unknown_terms:
             raise PatchkitError(
-                f"{type(module).__name__} now masks its attention with {', '.join(unknown)}, which it did not do when "
-                "patchkit first saw it. Call patch_all(skip='packing')."
+                f"the model now masks its attention with {', '.join(unknown)}, which it did not do when patchkit first "
+                "saw it. Call patch_all(skip='packing')."
             )
+        softcap = options.get("softcap") if self._decoder.applies_softcap else None
+        return {"scale": options.get("scaling"), "window": mask.window, "softcap": softcap}
+
+    def _exchange(self, step: Pass, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep what the next pass borrows, or add what this one does."""
+        if step is self._current and step.layout is not None:  # and so not when a layer is recomputed
+            if step.lent is not None:
+                self._lent.append((key.detach()[step.lent], value.detach()[step.lent]))
+            elif len(step.layout.columns) > step.tokens:
+                key, value = map(torch.cat, zip((key, value), self._lent.popleft(), strict=True))
+        return key, value
+
+    def _attend(
+        self, step: Pass, mask: Mask, _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        assert step.layout is not None
         query, key, value = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-        if step.lent is not None and step is self._current:  # and so not when the layer is recomputed
-            self._lent.append((key.detach()[step.lent], value.detach()[step.lent]))
-        elif len(step.layout.columns) > step.tokens:
-            key, value = map(torch.cat, zip((key, value), self._lent.popleft(), strict=True))
-        mixed, self.backend = packed_attention(
-            query,
-            key,
-            value,
-            step.layout,
-            scale=options.get("scaling"),
-            window=mask.window,
-            softcap=options.get("softcap") if self._decoder.applies_softcap else None,
-            dropout=options.get("dropout", 0.0),
-        )
+        settings = self._settings(mask, options) | {"dropout": options.get("dropout", 0.0)}
+        mixed, self.backend = packed_attention(query, *self._exchange(step, key, value), step.layout, **settings)
         return mixed[None]
+
+    def _attention_by_hand(self, step: Pass, mask: Mask, options: dict[str, Any]) -> "Attention":
+        from patchkit.kernels.attention.by_hand import Attention  # needs Triton
+
+        assert step.layout is not None
+        settings = self._settings(mask, options)
+        if (kind := (*settings.values(), options["head_size"])) not in self._by_hand:
+            self._by_hand[kind] = Attention(step.layout, extend=functools.partial(self._exchange, step), **settings)
+        return self._by_hand[kind]
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.replacements import ACTIVE
-from patchkit.replacements.planning.decoder import Decoder, decoder_of
-from patchkit.replacements.planning.losses import couples_rows
+from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
+from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
+from patchkit.replacements.planning.noise import has_dropout, other_noise
 from patchkit.replacements.planning.packing import Options, Packing
 from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_passes
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
@@ -31,10 +32,8 @@ class Plan:
 def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Plan:
     """Waits for the device once."""
     plan = Plan()
-    decoder = _packable(parts, inputs, targets) if "packing" in ACTIVE else None
-    idle = IDLE_ROWS.get() if torch.is_grad_enabled() else None
-    if isinstance(idle, Tensor) and (len(idle) != len(targets) or _routes(parts, inputs)):
-        idle = Decline("the model is not asked for just these rows' log-probs")
+    decoder = _packable(trainer, parts, inputs, targets) if "packing" in ACTIVE else None
+    idle = _idle_rows(trainer, parts, inputs, len(targets)) if torch.is_grad_enabled() else None
     read = inputs if isinstance(decoder, Decoder) else {}
     batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.head.out_features)
 
@@ -43,8 +42,9 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
     elif decoder is not None:
         plan.outcomes["packing"] = decoder
     if not plan.passes:
-        if batch.idle.any() and not batch.idle.all() and (others := _other_inputs(inputs, ())):
-            idle = Decline(f"a micro-batch with {', '.join(others)} cannot be split by row", by_request=True)
+        mixed = batch.idle.any() and not batch.idle.all()
+        if mixed and (_other_inputs(inputs, ()) or not keeps_rows_apart(parts, trainer)):
+            idle = Decline("this micro-batch cannot be split by row, and only some rows are at 0", by_request=True)
             batch = replace(batch, idle=np.zeros_like(batch.idle))
         plan.passes = padded_passes(batch, inputs)
         if "shared-prompt" in ACTIVE and _has_groups(trainer):
@@ -55,6 +55,15 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
         nothing = Decline("no row has an advantage of 0", by_request=True)
         plan.outcomes["skip-zero"] = "forward only" if batch.idle.any() else nothing
     return plan
+
+
+def _idle_rows(trainer: Any, parts: Parts, inputs: dict[str, Any], rows: int) -> Tensor | Decline | None:
+    idle = IDLE_ROWS.get()
+    if idle is None and "skip-zero" in ACTIVE and has_advantages(trainer):
+        return unknown_loss(trainer)  # one that never came by `score_policy`
+    if isinstance(idle, Tensor) and (len(idle) != rows or _routes(parts, inputs)):
+        return Decline("the model is not asked for just these rows' log-probs")
+    return (other_noise(parts) or idle) if isinstance(idle, Tensor) else idle
 
 
 def _routes(parts: Parts, inputs: dict[str, Any]) -> bool:
@@ -72,7 +81,7 @@ def _has_groups(trainer: Any) -> bool:
     return not any(cls.__module__ == SFT for cls in type(trainer).__mro__)
 
 
-def _packable(parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
+def _packable(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
     model = parts.language_model
     if others := _other_inputs(inputs, _BOUNDARIES):
         return Decline(f"the batch has {', '.join(others)}")
@@ -81,9 +90,8 @@ def _packable(parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Decoder 
         return Decline("the batch's ids, mask and positions are not one number for each target")
     if model.config.output_hidden_states or model.config.output_attentions:
         return Decline("the model is set to return its layers' outputs", by_request=True)
-    if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
-        return Decline("NEFTune scales its noise by the padded width", by_request=True)
-    return decoder_of(parts)
+    decoder = decoder_of(parts, trainer)
+    return decoder if isinstance(decoder, Decline) else other_noise(parts) or decoder
 
 
 def _pack(plan: Plan, trainer: Any, parts: Parts, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> None:
@@ -129,17 +137,6 @@ def _ambiguity(packing: Packing, decoder: Decoder, batch: Batch, inputs: dict[st
 
 def _shares_noise(trainer: Any, model: nn.Module) -> Decline | None:
     """Rows that share a prompt share its dropout. That keeps the expected gradient only if the loss adds up rows."""
-    if model.training and couples_rows(trainer) and any(map(_drops, model.modules())):
+    if model.training and couples_rows(trainer) and has_dropout(model):
         return Decline("dropout is on, and the loss may not be a sum over rows", by_request=True)
     return None
-
-
-def _drops(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.training and module.p > 0
-    rates = (value for name, value in vars(module).items() if type(value) is float and _is_rate(name))
-    return module.training and any(rates)
-
-
-def _is_rate(name: str) -> bool:
-    return "drop" in name or "jitter" in name

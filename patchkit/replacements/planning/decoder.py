@@ -5,26 +5,52 @@ stand-in for attention that looks at no other token. A NaN in one token must sta
 same side by side as end to end.
 """
 
+import contextlib
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.replacements.planning.hooks import attachments, is_foreign
 from patchkit.replacements.planning.redirection import Mask, Switches
 from patchkit.replacements.scoring.eligibility import Decline, Parts
-from patchkit.replacements.scoring.probe import once_per_model, states_of
+from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
+_RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
 _BACKENDS = {"eager", "sdpa", "flex_attention"}
 # What an attention module may pass on. The first four are honoured; stock's attention ignores the rest, or has used it
 # to find sequences.
 _OPTIONS = {"scaling", "dropout", "softcap", "sliding_window"}
 _OPTIONS |= {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict", "deterministic"}
 _ROWS, _WIDTH, _PADDING, _POISONED = 2, 8, 3, 4
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """The call of a layer that gets only hidden states, a mask, rotary angles, and keywords that say nothing more."""
+
+    hidden_size: int
+    rotated_size: int
+    keywords: tuple[str, ...]
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LayerCall | None":
+        given = {name for name, value in kwargs.items() if value is not None and value is not False}
+        angles = kwargs.get("position_embeddings")
+        if len(args) != 1 or given - {"position_ids", "cache_position"} != {"attention_mask", "position_embeddings"}:
+            return None
+        if not isinstance(kwargs["attention_mask"], Mask) or not isinstance(angles, tuple) or len(angles) != 2:
+            return None
+        if any(getattr(part, "shape", ())[:-1] != args[0].shape[:-1] for part in angles):
+            return None
+        return cls(args[0].shape[-1], angles[0].shape[-1], tuple(kwargs))
 
 
 @dataclass(frozen=True)
@@ -36,10 +62,27 @@ class Decoder:
     length_dependent: bool  # RoPE's scaling depends on the batch's last position
     separates_packed: bool  # stock starts a new sequence where the positions jump
     narrowest_window: int | None
+    layer_calls: dict[nn.Module, LayerCall | None]
+
+
+def decoder_of(parts: Parts, trainer: Any) -> Decoder | Decline:
+    hooks, replaced = attachments(parts.language_model.get_decoder())
+    if hooks and any(
+        is_foreign(getattr(trainer, name, Trainer.compute_loss)) for name in ("compute_loss", "_compute_loss")
+    ):
+        return Decline("the loss is overridden, and may read the padded layout through hooks on the model")
+    return _decoder_of(parts, hooks=hooks, replaced=replaced)
+
+
+def keeps_rows_apart(parts: Parts, trainer: Any) -> bool:
+    """Whether a padded row is known to give the same results whichever rows it runs beside."""
+    kinds = set(getattr(parts.language_model.config.get_text_config(), "layer_types", None) or ())
+    is_hybrid = bool(kinds & _RECURRENT_KINDS) and kinds <= _LAYER_KINDS | _RECURRENT_KINDS
+    return is_hybrid or isinstance(decoder_of(parts, trainer), Decoder)
 
 
 @once_per_model
-def decoder_of(parts: Parts) -> Decoder | Decline:
+def _decoder_of(parts: Parts, *, hooks: list[int], replaced: list[int]) -> Decoder | Decline:
     model, name = parts.language_model, type(parts.language_model).__name__
     config = model.config.get_text_config()
     backend = config._attn_implementation
@@ -50,7 +93,7 @@ def decoder_of(parts: Parts) -> Decoder | Decline:
     if any(getattr(c, "alora_invocation_tokens", None) for c in getattr(parts.root, "peft_config", {}).values()):
         return Decline("activated LoRA looks for its invocation in whole rows")
     try:
-        found = _watch(parts, backend)
+        found = _watch(parts, backend, poison=not hooks)  # a hook may keep what it sees, or check it
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -61,13 +104,23 @@ def decoder_of(parts: Parts) -> Decoder | Decline:
 class _Watcher:
     """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
 
-    def __init__(self, parts: Parts, switches: Switches, **inputs: Tensor) -> None:
+    def __init__(self, parts: Parts, switches: Switches, poison: bool, **inputs: Tensor) -> None:
         self.calls: list[tuple[Mask, nn.Module, dict[str, Any]]] = []
         self.shapes: list[tuple[int, int, int, int]] = []
         self.seen: list[Tensor] = []  # queries and keys, and last the final hidden states, each [tokens, ...]
         embeddings = parts.language_model.get_input_embeddings()
-        with switches.redirected(self._attend), embeddings.register_forward_hook(self._poison), torch.no_grad():
+        self.layer_calls: dict[nn.Module, LayerCall | None] = {}
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(switches.redirected(self._attend))
+            if poison:
+                stack.enter_context(embeddings.register_forward_hook(self._poison))
+            for layer in switches.layers:
+                if isinstance(layer, GradientCheckpointingLayer):
+                    stack.enter_context(layer.register_forward_pre_hook(self._on_layer, with_kwargs=True))
             self.seen.append(states_of(parts, inputs | {"use_cache": False}).flatten(0, 1))
+
+    def _on_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.layer_calls[layer] = LayerCall.of(args, kwargs)
 
     @staticmethod
     def _poison(_module: nn.Module, _args: Any, embedded: Tensor) -> Tensor:
@@ -99,36 +152,46 @@ class _Watcher:
         poisoned = self.seen[-1].isnan().any(-1) & attended
         return poisoned.nonzero().flatten().tolist() == [_POISONED]
 
-    def agrees_with(self, other: "_Watcher") -> bool:
-        """On the padded row, whose tokens would change place."""
+    def agrees_with(self, other: "_Watcher", attended: Tensor) -> bool:
         tolerance = 1e-4 if all(seen.dtype == torch.float32 for seen in self.seen) else 2e-2
-        pairs = zip(self.seen, other.seen, strict=True)
-        rows = ((ours[_WIDTH + _PADDING :].float(), theirs[_WIDTH + _PADDING :].float()) for ours, theirs in pairs)
-        return all((ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs in rows)
+        for ours, theirs in zip(self.seen, other.seen, strict=True):
+            ours, theirs = (seen[attended].float().nan_to_num() for seen in (ours, theirs))
+            if not (ours - theirs).norm() <= tolerance * theirs.norm():
+                return False
+        return True
+
+    def replaced_attention(self, decoder: nn.Module) -> str | None:
+        """A replaced forward may checkpoint attention in a way that `Switches` cannot reach."""
+        attending = {module for _, module, _ in self.calls}
+        for module in decoder.modules():
+            if is_foreign(vars(module).get("forward", torch.nn.Module.forward)) and attending & set(module.modules()):
+                return f"has a {type(module).__name__} whose forward has been replaced"
+        return None
 
 
-def _watch(parts: Parts, backend: str) -> Decoder | str:
+def _watch(parts: Parts, backend: str, poison: bool) -> Decoder | str:
     model, device = parts.language_model, parts.head.weight.device
     switches = Switches.of(model)
-    vocabulary = min(parts.head.out_features, model.get_input_embeddings().num_embeddings)
-    # From a quarter of the way into the vocabulary, because special tokens lie at its ends.
-    ids = (vocabulary // 4 + torch.arange(_ROWS * _WIDTH, device=device).view(_ROWS, _WIDTH)) % vocabulary
+    ids = ordinary_ids(parts, _ROWS, _WIDTH)
     mask = torch.ones_like(ids)
     mask[1, :_PADDING] = 0
-    padded = _Watcher(parts, switches, input_ids=ids, attention_mask=mask)
-    if reason := padded.unknown_attention(flash_backend=backend not in _BACKENDS):
+    padded = _Watcher(parts, switches, poison, input_ids=ids, attention_mask=mask)
+    if reason := padded.unknown_attention(backend not in _BACKENDS) or padded.replaced_attention(model.get_decoder()):
         return reason
 
     def end_to_end(positions: Tensor, **inputs: Tensor) -> _Watcher:
-        return _Watcher(parts, switches, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs)
+        return _Watcher(
+            parts, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs
+        )
 
     columns, ones = torch.arange(_WIDTH, device=device).repeat(_ROWS), torch.ones_like(ids).view(1, -1)
     flat = end_to_end(columns, attention_mask=ones)
-    if not (padded.keeps_the_poison_in_place(mask.flatten() != 0) and flat.keeps_the_poison_in_place(ones[0] != 0)):
+    real = mask.flatten() != 0
+    if poison and not (padded.keeps_the_poison_in_place(real) and flat.keeps_the_poison_in_place(ones[0] != 0)):
         return "has layers that mix tokens outside attention"
-    counted = not flat.agrees_with(padded)
-    if counted and not end_to_end((mask.cumsum(1) - 1).clamp(min=0), attention_mask=ones).agrees_with(padded):
-        return "does not take its tokens' positions from position_ids"
+    counted = not flat.agrees_with(padded, real)
+    if counted and not end_to_end((mask.cumsum(1) - 1).clamp(min=0), attention_mask=ones).agrees_with(padded, real):
+        return "mixes tokens outside attention, or does not take their positions from position_ids"
 
     softcaps = {True} if backend not in ("eager", "sdpa") else _softcap_readings(padded, backend, device)
     if not softcaps:
@@ -142,6 +205,7 @@ def _watch(parts: Parts, backend: str) -> Decoder | str:
         length_dependent="dynamic" in rope_types or "longrope" in rope_types,
         separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
         narrowest_window=min(filter(None, (mask.window for mask, *_ in padded.calls)), default=None),
+        layer_calls=flat.layer_calls,
     )
 
 

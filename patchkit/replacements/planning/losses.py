@@ -68,9 +68,13 @@ def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return names, frozenset(word for part in _nested(code) for word in part.co_consts if isinstance(word, str))
 
 
+def has_advantages(trainer: Any) -> bool:
+    return any(cls.__module__ in (GRPO, RLOO) for cls in type(trainer).__mro__)
+
+
 def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Decline | None:
     """Unless this is TRL's GRPO or RLOO loss, with nothing switched on that patchkit has not studied."""
-    if not any(cls.__module__ in (GRPO, RLOO) for cls in type(trainer).__mro__):
+    if not has_advantages(trainer):
         return Decline("the loss is not a sum over rows", by_request=True)
     for method in *_LOSS_METHODS, *sorted(_HELPERS):
         if hasattr(trainer, method) and not _is_trls_own(trainer, method):

@@ -2,14 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Sized
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.trainer_utils import has_length
 
 from patchkit.replacements.planning.decoder import decoder_of
 from patchkit.replacements.planning.losses import MODEL_COLUMNS, depends_on_grouping
+from patchkit.replacements.planning.noise import other_noise
 from patchkit.replacements.scoring.eligibility import Decline, find_parts
 from patchkit.replacements.scoring.recording import record
 
@@ -33,14 +34,15 @@ def _block(trainer: Any) -> int:
     generation, accumulation = trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps
     left = getattr(trainer, "current_gradient_accumulation_steps", accumulation) - _taken_in_this_step(trainer)
     loader = trainer.callback_handler.train_dataloader
-    epoch = len(loader) if loader is not None and isinstance(loader.dataset, Sized) else 0
+    epoch = len(loader) if has_length(loader) else 0
     return math.gcd(generation, accumulation, left, epoch, trainer._step % generation)
 
 
 def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     parts = find_parts(trainer.model_wrapped)
-    decoder = parts if isinstance(parts, Decline) else decoder_of(parts)
-    if isinstance(decoder, Decline) or any(batch.get(name) is not None for name in MODEL_COLUMNS):
+    decoder = parts if isinstance(parts, Decline) else decoder_of(parts, trainer)
+    other_inputs = any(batch.get(name) is not None for name in MODEL_COLUMNS)
+    if isinstance(parts, Decline) or isinstance(decoder, Decline) or other_inputs or other_noise(parts):
         return Decline("the rows stay padded", by_request=True)
     if decoder.length_dependent:
         return Decline("RoPE's scaling depends on each micro-batch's width", by_request=True)

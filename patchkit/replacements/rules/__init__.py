@@ -1,4 +1,7 @@
-"""The rules for TRL, one file for each shape in which a trainer gets its log-probs. docs/rules.md has the language."""
+"""The rules: one file for each shape in which a trainer scores tokens, the planner's, and the layers'.
+
+docs/rules.md has the language.
+"""
 
 GRPO = "trl.trainer.grpo_trainer"
 RLOO = "trl.trainer.rloo_trainer"

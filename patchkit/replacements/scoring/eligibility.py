@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from patchkit.kernels.head.api import FLOAT_DTYPES
+from patchkit.kernels.backend import FLOAT_DTYPES
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,10 @@ def overridden(holder: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        del attributes[name]
-        attributes.update(previous)
+        if previous:
+            attributes.update(previous)
+        else:
+            del attributes[name]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from patchkit.replacements.scoring.interception import intercepted, overridden
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 _SMALL, _HUGE = 2.0**-14, 2.0**40
 _TOLERANCE = 1e-5
+_LARGEST_STATISTIC = 2**16  # a larger buffer is a table or a quantised weight
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,35 +68,52 @@ class _Watcher:
 
 
 def once_per_model(probe: Callable[Concatenate[Parts, P], T]) -> Callable[Concatenate[Parts, P], T]:
-    """Probe a model when it is first seen, and again if one of its settings has changed since."""
+    """Probe a model when it is first seen, and again if one of its settings, or a keyword argument, has changed."""
     known: weakref.WeakKeyDictionary[nn.Module, tuple[object, T]] = weakref.WeakKeyDictionary()
 
     def cached(parts: Parts, /, *args: P.args, **kwargs: P.kwargs) -> T:
         holders = parts.language_model, parts.language_model.config.get_text_config()
         settings = [{k: v for k, v in vars(holder).items() if type(v) in (int, float, str)} for holder in holders]
-        if parts.root not in known or known[parts.root][0] != settings:
-            known[parts.root] = settings, probe(parts, *args, **kwargs)
+        if parts.root not in known or known[parts.root][0] != (settings, kwargs):
+            known[parts.root] = (settings, kwargs), probe(parts, *args, **kwargs)
         return known[parts.root][1]
 
     return cached
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode a forward draws no random numbers and updates no statistics."""
-    modes = [(module, module.training) for module in model.modules()]
+def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
+    """Undo what a forward does to a model: dynamic RoPE rescales itself, and a quantiser's observer keeps a range.
+
+    In evaluation mode it also draws no random numbers.
+    """
+    kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    for module in model.modules():
+        numbers = {k: v for k, v in vars(module).items() if type(v) in (int, float, Tensor) or k == "training"}
+        kept += (vars(module), numbers), (module._buffers, dict(module._buffers))
+        module.training &= not evaluating
+    values = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_STATISTIC and not b.is_meta]
     try:
-        for module, _ in modes:
-            module.training = False
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for holder, entries in kept:
+            holder.update(entries)
+        for buffer, value in values:
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)
+            else:  # an observer sizes its statistics when it first runs
+                buffer.data = value
         # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
         torch.clear_autocast_cache()
 
 
-def states_of(parts: Parts, inputs: dict[str, Any]) -> Tensor:
+def ordinary_ids(parts: Parts, rows: int, width: int) -> Tensor:
+    """From a quarter of the way into the vocabulary, because special tokens lie at its ends."""
+    vocabulary, places = parts.head.out_features, torch.arange(rows * width, device=parts.head.weight.device)
+    return (vocabulary // 4 + places.view(rows, width)) % vocabulary
+
+
+def states_of(parts: Parts, inputs: dict[str, Any], evaluating: bool = True) -> Tensor:
     """What the head would get, from a forward that other ranks do not wait for."""
     states = []
 
@@ -103,7 +121,7 @@ def states_of(parts: Parts, inputs: dict[str, Any]) -> Tensor:
         states.append(hidden)
         return stand_in_logits(parts.head)
 
-    with _leaving_no_trace(parts.root), overridden(parts.head, "forward", keep):
+    with leaving_no_trace(parts.root, evaluating), overridden(parts.head, "forward", keep):
         parts.root(**inputs)
     return states[0]
 
@@ -116,7 +134,7 @@ def tail_of(parts: Parts, model: nn.Module, inputs: dict[str, Any], shape: torch
     decoder = parts.language_model.get_decoder()  # OPT calls this, and not the backbone around it
     try:
         with (
-            _leaving_no_trace(model),
+            leaving_no_trace(model),
             torch.no_grad(),
             intercepted(parts, watcher.on_head, watcher.on_output),
             backbone.register_forward_hook(watcher.on_backbone),

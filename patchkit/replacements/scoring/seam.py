@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,21 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
-from patchkit.replacements import RL_REPLACEMENTS
+from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
+from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.planning.attention import PackedRun
 from patchkit.replacements.planning.choice import make_plan
+from patchkit.replacements.planning.decoder import Decoder
+from patchkit.replacements.planning.noise import separate_random_state
 from patchkit.replacements.planning.plan import Pass
 from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
 from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts, upcasts_its_input
 from patchkit.replacements.scoring.interception import intercepted
 from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
 from patchkit.replacements.scoring.recording import count_tokens, record, stage_of
+
+if TYPE_CHECKING:
+    from patchkit.replacements.layers.substitution import LeanLayers
 
 
 @dataclass(frozen=True)
@@ -54,13 +60,17 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     plan = make_plan(trainer, parts, inputs, request.targets.to(device))
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
-    packed = None if plan.decoder is None else PackedRun(plan.decoder)
+    packed = (
+        None if plan.decoder is None else PackedRun(plan.decoder, _lean_layers(trainer, stage, plan.decoder, parts))
+    )
     results: list[Any] = []
     for step in plan.passes:
-        # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient.
+        # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
+        # and draws as many random numbers as stock's one pass.
         entry = parts.root if results else model
         spared = reached_parameters(parts, inputs) if _is_spared(step) and not results else []
-        with _running(packed, step, parts, inputs) as own:
+        random_state = separate_random_state(device) if results else contextlib.nullcontext()
+        with _running(packed, step, parts, inputs) as own, random_state:
             results.append(_run(entry, parts, step, own, tail, request, spared))
 
     fields = zip(*(outputs["logits"] for outputs in results), strict=True)
@@ -69,6 +79,7 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     results[0]["logits"] = None
 
     record("head", trainer, stage, backend_for(device.type))
+    _record_rivals(trainer, model)
     if packed is not None:
         record("packing", trainer, stage, f"{packed.backend} attention")
     count_tokens(
@@ -82,7 +93,25 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
 
 def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
     """Record that stock will do this call."""
+    _record_rivals(trainer, model)
     record("head", trainer, stage_of(trainer, model), decline)
+
+
+def _record_rivals(trainer: Any, model: nn.Module) -> None:
+    for reason in owned_elsewhere(model) if "layers" in ACTIVE else ():
+        record("layers", trainer, stage_of(trainer, model), reason)
+
+
+def _lean_layers(trainer: Any, stage: str, decoder: Decoder, parts: Parts) -> "LeanLayers | None":
+    device = parts.head.weight.device
+    if "layers" not in ACTIVE or backend_for(device.type) != "triton":
+        return None
+    from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
+
+    lean = LeanLayers(decoder, device)
+    for outcome in lean.outcomes:
+        record("layers", trainer, stage, outcome)
+    return lean
 
 
 def _recognise(

@@ -1,0 +1,67 @@
+"""Packed attention without dropout, for a caller that writes its own backward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.attention import flash
+from patchkit.kernels.attention.api import packed_attention
+from patchkit.kernels.attention.layout import Layout
+from patchkit.kernels.attention.sums import sum_repeats
+from patchkit.kernels.layers.linears import Tape, pop
+
+
+@dataclass
+class Attention:
+    """Tensors are [tokens, heads, size]. The fields are as for `packed_attention`."""
+
+    layout: Layout
+    scale: float
+    window: int | None
+    softcap: float | None
+    extend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # adds any keys and values that come from elsewhere
+    backend: str = ""  # chosen at the first call
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
+        key, value = self.extend(key, value)
+        if not self.backend:
+            suits = self.softcap is None and flash.supports(query, key, value, self.layout, self.window, 0.0)
+            self.backend = "flash" if suits else "dense"
+        if self.backend == "dense":
+            tape += query, key, value
+            return self._dense(query, key, value)
+        *sizes, keys = self.layout.varlen
+        if keys is not None:
+            key, value = key.index_select(0, keys), value.index_select(0, keys)
+        out, lse, random_state, unused, _ = torch.ops.aten._flash_attention_forward.default(
+            query, key, value, *sizes, 0.0, True, False, scale=self.scale, **flash.reach(self.window)
+        )
+        tape += unused, random_state, lse, out, value, key, query
+        return out
+
+    def _dense(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return packed_attention(
+            query, key, value, self.layout, scale=self.scale, window=self.window, softcap=self.softcap
+        )[0]
+
+    def backward(self, grad: Tensor, tape: Tape, value_out: Tensor) -> tuple[Tensor, Tensor]:
+        """The queries' and the keys' gradients, contiguous. The values' goes to `value_out`."""
+        if self.backend == "dense":
+            value, key, query = (pop(tape).detach().requires_grad_() for _ in range(3))
+            with torch.enable_grad():
+                query, key, value = torch.autograd.grad(self._dense(query, key, value), (query, key, value), grad)
+        else:
+            *sizes, keys = self.layout.varlen
+            *saved, random_state, unused = (tape.pop() for _ in range(7))
+            query, key, value = torch.ops.aten._flash_attention_backward.default(
+                grad, *saved, *sizes, 0.0, True, random_state, unused, scale=self.scale, **flash.reach(self.window)
+            )
+            if keys is not None:
+                order, bounds = self.layout.repeats
+                sum_repeats(value.contiguous(), order, bounds, value_out)
+                key = sum_repeats(key.contiguous(), order, bounds, value_out.new_empty(value_out.shape))
+                return query.contiguous(), key
+        value_out.copy_(value)
+        return query.contiguous(), key.contiguous()

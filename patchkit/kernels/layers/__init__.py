@@ -1,0 +1,6 @@
+"""The elementwise parts of a decoder layer.
+
+`api` has the public functions, with their checks and their torch paths. Each other module has one pair of Triton
+kernels, plain launchers that write into given buffers, and an autograd function. `lean` builds a whole layer from the
+launchers. All arithmetic is float32, rounded once, and no kernel specialises on the number of tokens.
+"""

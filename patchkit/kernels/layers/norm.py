@@ -1,0 +1,213 @@
+"""RMSNorm and LayerNorm, with an optional residual add in front. Backward works the statistics out again."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
+
+FORWARD_TILE = {"elements": 4096, "per_thread": 16}
+BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
+BACKWARD_WAVES = 2  # programs for each multiprocessor; each sums the parameters' gradients over its rows
+
+
+class Norm(NamedTuple):
+    """normalise(x) * (offset + weight) + bias"""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    offset: float = 0.0
+    centred: bool = False
+
+
+@triton.jit
+def _places(
+    row: tl.tensor, column: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """Rows lie side by side in groups, as a token's heads do, and the groups are `stride` apart."""
+    return (row // GROUP).to(tl.int64) * stride + (row % GROUP) * WIDTH + column
+
+
+@triton.jit
+def _normalised(
+    x: tl.tensor, inside: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, CENTRED: tl.constexpr
+) -> tl.tensor:
+    if CENTRED:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    return x * scale, scale
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward_kernel(
+    x_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    residual_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.float32,
+    offset: tl.float32,
+    gain: tl.float32,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    CENTRED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside, dense = (row < rows) & (column < WIDTH), row.to(tl.int64) * WIDTH + column
+    x = tl.load(x_ptr + _places(row, column, x_stride, WIDTH, GROUP), inside, 0.0).to(tl.float32)
+    if residual_ptr is not None:
+        total = (x * gain + tl.load(residual_ptr + dense, inside, 0.0).to(tl.float32)).to(total_ptr.dtype.element_ty)
+        tl.store(total_ptr + dense, total, inside)
+        x = total.to(tl.float32)  # as backward will read it
+    weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    unit, _ = _normalised(x, inside, eps, WIDTH, CENTRED)
+    out = unit * weight
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out_ptr + dense, out.to(out_ptr.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward_kernel(
+    grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    weight_ptr: tl.tensor,
+    carried_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.tensor,
+    sums_ptr: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.float32,
+    offset: tl.float32,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    CENTRED: tl.constexpr,
+    SUMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)[None, :]
+    weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    weight_sum, bias_sum = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    # Each turn loads the next tile before it works on its own, so that memory stays busy through the reductions.
+    first, step = tl.program_id(0) * ROWS, tl.num_programs(0) * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    ahead = (row < rows) & (column < WIDTH)
+    next_x = tl.load(x_ptr + _places(row, column, x_stride, WIDTH, GROUP), ahead, 0.0)
+    next_grad = tl.load(grad_ptr + row.to(tl.int64) * WIDTH + column, ahead, 0.0)
+    while first < rows:
+        row = first + tl.arange(0, ROWS)[:, None]
+        inside, dense = (row < rows) & (column < WIDTH), row.to(tl.int64) * WIDTH + column
+        x, grad = next_x.to(tl.float32), next_grad.to(tl.float32)
+        if carried_ptr is not None:
+            carried = tl.load(carried_ptr + dense, inside, 0.0)
+        later = (row + step < rows) & (column < WIDTH)
+        next_x = tl.load(x_ptr + _places(row + step, column, x_stride, WIDTH, GROUP), later, 0.0)
+        next_grad = tl.load(grad_ptr + (row + step).to(tl.int64) * WIDTH + column, later, 0.0)
+
+        unit, scale = _normalised(x, inside, eps, WIDTH, CENTRED)
+        if ROWS > 1:
+            unit = tl.where(row < rows, unit, 0.0)  # with an eps of 0, a row of filler is NaN
+        weighted = grad * weight
+        out = weighted - unit * (tl.sum(weighted * unit, 1, keep_dims=True) / WIDTH)
+        if CENTRED:
+            out -= tl.sum(weighted, 1, keep_dims=True) / WIDTH
+        out *= scale
+        if carried_ptr is not None:
+            out += carried.to(tl.float32)
+        tl.store(out_ptr + _places(row, column, out_stride, WIDTH, GROUP), out.to(out_ptr.dtype.element_ty), inside)
+        if SUMS > 0:
+            weight_sum += grad * unit
+        if SUMS > 1:
+            bias_sum += grad
+        first += step
+    if SUMS > 0:
+        own = sums_ptr + tl.program_id(0) * SUMS * WIDTH + column
+        tl.store(own, tl.sum(weight_sum, 0, keep_dims=True), column < WIDTH)
+        if SUMS > 1:
+            tl.store(own + WIDTH, tl.sum(bias_sum, 0, keep_dims=True), column < WIDTH)
+
+
+def forward(
+    x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None, gain: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The result, and what was normalised: x, or residual + gain * x.
+
+    `x` is [tokens, width] or [tokens, heads, width], and only its first stride is free.
+    """
+    width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
+    out = x.new_empty(x.shape, dtype=dtype)
+    total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    rows, tile = x.shape[0] * group, row_tile(width, **FORWARD_TILE)
+    pointers = x, x.stride(0), residual, total, norm.weight, norm.bias, out
+    norm_forward_kernel[(blocks(rows, tile["ROWS"]),)](
+        *pointers, rows, norm.eps, norm.offset, gain, width, group, norm.centred, **tile
+    )
+    return out, x if total is None else total
+
+
+def backward(
+    grad: Tensor, x: Tensor, norm: Norm, trained: bool, carried: Tensor | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of what was normalised, plus `carried`; and if `trained`, the weight's and the bias's, stacked."""
+    width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
+    out = x.new_empty(x.shape) if out is None else out
+    rows, tile = x.shape[0] * group, row_tile(width, **BACKWARD_TILE)
+    programs = min(blocks(rows, tile["ROWS"]), BACKWARD_WAVES * multiprocessors(x.device))
+    count = trained * (1 + (norm.bias is not None))
+    sums = x.new_empty(programs, count, width, dtype=torch.float32) if trained else None
+    pointers = grad, x, x.stride(0), norm.weight, carried, out, out.stride(0), sums
+    norm_backward_kernel[(programs,)](*pointers, rows, norm.eps, norm.offset, width, group, norm.centred, count, **tile)
+    return out, None if sums is None else sums.sum(0)
+
+
+class Function(torch.autograd.Function):
+    """Returns the result, and the sum if there is a residual."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        *rest: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        # Heads often arrive transposed. Going by memory order saves a copy, and gives the result stock's layout.
+        ctx.swapped = x.ndim == 4 and x.stride(1) < x.stride(2) and residual is None
+        x = x.transpose(1, 2) if ctx.swapped else x
+        with torch.cuda.device_of(x):
+            added = None if residual is None else residual.contiguous()
+            out, total = forward(as_rows(x), Norm(weight, bias, *rest), dtype, added)
+        ctx.rest, ctx.shape = rest, x.shape
+        out, total = _shaped(ctx, out), total.view(x.shape)
+        ctx.save_for_backward(total, weight, bias)
+        return out.detach(), None if residual is None else total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, carried: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, weight, bias = ctx.saved_tensors
+        grad = (grad.transpose(1, 2) if ctx.swapped else grad).contiguous()
+        carried = None if carried is None else carried.contiguous()
+        with torch.cuda.device_of(total):
+            trained = any(ctx.needs_input_grad[2:4])
+            out, sums = backward(grad, as_rows(total), Norm(weight, bias, *ctx.rest), trained, carried)
+        out, parameters = _shaped(ctx, out), [None, None] if sums is None else [*sums, None][:2]
+        return out, out if ctx.needs_input_grad[1] else None, *parameters, None, *(None for _ in ctx.rest)
+
+
+def _shaped(ctx: Any, rows: Tensor) -> Tensor:
+    return rows.view(ctx.shape).transpose(1, 2) if ctx.swapped else rows.view(ctx.shape)

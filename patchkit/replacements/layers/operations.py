@@ -1,0 +1,137 @@
+"""One operation on its Triton kernel. Each function returns None if the stock code must run instead."""
+
+import sys
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchkit import kernels
+from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
+from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
+from patchkit.replacements import JOURNAL
+
+# While a layer is traced, its operations are noted here and not run.
+TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
+
+_ACTIVATIONS = {
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.PytorchGELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "torch.nn.modules.activation.SiLU": "silu",
+}
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's forward and nothing else."""
+    state = vars(module)
+    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+    return not (hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl"))
+
+
+def has_global_hooks() -> bool:
+    everywhere = nn.modules.module
+    hooks = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    return bool(hooks or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+
+
+def _is_generating(states: Tensor) -> bool:
+    """`generate` keeps stock's arithmetic, so that it samples the very same tokens."""
+    if states.ndim > 2 and states.shape[1] == 1:  # a decoding step, which should not pay for the search
+        return True
+    frame: FrameType | None = sys._getframe(3)
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith("transformers.generation."):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _suits_triton(states: Tensor, *others: Tensor) -> bool:
+    if type(states) is not Tensor or backend_for(states.device.type) != "triton":
+        return False
+    if not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or _is_generating(states)):
+        return False
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or not states.ndim or not states.numel():
+        return False
+    return all(
+        type(x) in (Tensor, nn.Parameter) and x.dtype in FLOAT_DTYPES and x.device == states.device and not x.is_nested
+        for x in (states, *others)
+    )
+
+
+def _ran(kernel: str) -> None:
+    JOURNAL.record("layers", "any", kernel, "ran", backend="triton")
+
+
+def _suits_norm(x: Tensor, *parameters: Tensor) -> bool:
+    return (
+        _suits_triton(x, *parameters)
+        and all(p.shape == x.shape[-1:] for p in parameters)
+        and x.shape[-1] <= WIDEST_NORM
+    )
+
+
+def fused_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0, promoted: bool = False) -> Tensor | None:
+    """If `promoted`, a wider weight widens the result."""
+    if tracer := TRACER.get():
+        return tracer.norm(x, weight, eps, offset)
+    if not _suits_norm(x, weight) or isinstance(eps, Tensor):
+        return None
+    _ran("rms_norm")
+    dtype = torch.promote_types(x.dtype, weight.dtype) if promoted else x.dtype
+    return kernels.rms_norm(x, weight, eps, offset=offset, dtype=dtype)
+
+
+def fused_layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype | None = None
+) -> Tensor | None:
+    if TRACER.get() or not _suits_norm(x, weight, *(() if bias is None else (bias,))) or isinstance(eps, Tensor):
+        return None
+    _ran("layer_norm")
+    return kernels.layer_norm(x, weight, bias, eps, dtype=dtype)
+
+
+def fused_layer_norm_module(norm: Any, x: Tensor) -> Tensor | None:
+    if type(norm) is not nn.LayerNorm or not is_plain(norm) or has_global_hooks() or type(x) is not Tensor:
+        return None
+    widened = x.is_cuda and autocast_dtype("cuda") is not None  # as torch's own is
+    return fused_layer_norm(x, norm.weight, norm.bias, norm.eps, torch.float32 if widened else None)
+
+
+def fused_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_at: int, promoted: bool = False, partial: bool = False
+) -> tuple[Tensor, Tensor] | None:
+    """`heads_at` is the dimension that `cos` and `sin` lack."""
+    if tracer := TRACER.get():
+        return tracer.rope(q, k, cos, sin, heads_at)
+    if not _suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad:
+        return None
+    if not q.ndim == k.ndim == cos.ndim + 1 or q.ndim not in (3, 4) or not (partial or cos.shape[-1] == q.shape[-1]):
+        return None
+    place, unbatched = heads_at % q.ndim - q.ndim, q.ndim == 3
+    if unbatched:
+        q, k, cos, sin = q[None], k[None], cos[None], sin[None]
+    if place == -2:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    if place not in (-2, -3) or rope_mismatch(q, k, cos, sin) or q.dtype != k.dtype or cos.dtype != sin.dtype:
+        return None
+    _ran("rope")
+    q, k = kernels.rope(q, k, cos, sin, dtype=torch.promote_types(q.dtype, cos.dtype) if promoted else None)
+    if place == -2:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    return (q[0], k[0]) if unbatched else (q, k)
+
+
+def fused_glu(act: Any, gate: Tensor, up: Tensor) -> Tensor | None:
+    activation = _ACTIVATIONS.get(f"{type(act).__module__}.{type(act).__qualname__}")
+    if activation is None or not is_plain(act) or vars(act).get("inplace"):
+        return None
+    if tracer := TRACER.get():
+        return tracer.glu(gate, up, activation)
+    if not _suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or has_global_hooks():
+        return None
+    _ran("glu")
+    return kernels.glu(gate, up, activation)

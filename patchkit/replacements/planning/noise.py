@@ -1,0 +1,51 @@
+"""Randomness in a model's training forward. Dropout may draw other numbers than stock's; nothing else may."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from patchkit.replacements.scoring.eligibility import Decline, Parts
+from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return model.training and any(map(_drops, model.modules()))
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.training and module.p > 0
+    rates = (v for name, v in vars(module).items() if type(v) is float and ("drop" in name or "jitter" in name))
+    return module.training and any(rates)
+
+
+def other_noise(parts: Parts) -> Decline | None:
+    """Such noise follows a token's place in the batch, so rows must stay where they are."""
+    model = parts.language_model
+    if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
+        return Decline("NEFTune's noise depends on the padded batch", by_request=True)
+    if model.training and _is_random(parts):
+        return Decline(f"{type(model).__name__} draws random numbers for each token in training", by_request=True)
+    return None
+
+
+def separate_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+@once_per_model
+def _is_random(parts: Parts) -> bool:
+    """With dropout on there is no telling, and no same random state to keep."""
+    if has_dropout(parts.root):
+        return False
+    device, inputs = parts.head.weight.device, {"input_ids": ordinary_ids(parts, 1, 32), "use_cache": False}
+
+    def state() -> torch.Tensor:
+        return torch.get_device_module(device).get_rng_state(device) if device.type != "cpu" else torch.get_rng_state()
+
+    with separate_random_state(device), torch.no_grad():
+        before, first, second = state(), *(states_of(parts, inputs, evaluating=False) for _ in range(2))
+        return not torch.equal(before, state()) and not torch.equal(first, second)

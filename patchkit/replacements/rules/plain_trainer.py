@@ -1,0 +1,66 @@
+"""transformers' own Trainer, whose model computes the loss."""
+
+from patchkit.patcher.registry import Rule
+
+TRAINER = "transformers.trainer"
+
+_LOSS = """
+def f(self, model, inputs, return_outputs):
+    out = model(**inputs)
+    if self.compute_loss_func is not None:
+        loss = self.compute_loss_func(out, labels)
+    elif labels is not None:
+        loss = self.label_smoother(out, labels)
+    else:
+        loss = out["loss"] if isinstance(out, dict) else out[0]
+    return (loss, out) if return_outputs else loss
+"""
+
+_EVALUATION = """
+def f(self, model, inputs, prediction_loss_only):
+    loss, out = self.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
+    if prediction_loss_only:
+        return (loss, None, None)
+    return loss, out[1:], labels
+"""
+
+RULES = (
+    Rule(
+        name="trainer-loss",
+        feature="head",
+        module=TRAINER,
+        function="Trainer.compute_loss",
+        uses=("model_loss",),
+        patch="""
+            - $outputs = model(**inputs)
+            + $outputs = model_loss(self, model, inputs, return_outputs)
+            = return ($loss, $outputs) if return_outputs else $loss
+
+            ? self.compute_loss_func($outputs, $$_)
+            ? self.label_smoother($outputs, $$_)
+            ? $outputs["loss"] if isinstance($outputs, dict) else $outputs[0]
+            ? isinstance($outputs, dict) and "loss" not in $outputs
+            ? $outputs.keys()
+            ? self._past = $outputs[self.args.past_index]
+            ! $outputs
+        """,
+        matches=(_LOSS,),
+        near_misses=(_LOSS.replace("    return", "    loss += out.logits.square().mean()\n    return"),),
+    ),
+    Rule(
+        name="trainer-evaluation",
+        feature="head",
+        module=TRAINER,
+        function="Trainer.prediction_step",
+        uses=("evaluation_loss",),
+        patch="""
+            - self.compute_loss(model, inputs, return_outputs=True, $$rest)
+            + evaluation_loss(self, prediction_loss_only, model, inputs, $$rest)
+
+            = if prediction_loss_only:
+            =     return ($_, None, None)
+        """,
+        matches=(_EVALUATION,),
+        near_misses=(_EVALUATION.replace("(loss, None, None)", "(loss, out, None)"),),
+    ),
+)

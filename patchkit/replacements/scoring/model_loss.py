@@ -1,0 +1,126 @@
+"""The seam, for transformers' own Trainer, whose model takes the labels and returns the loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel, Trainer
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts
+from patchkit.replacements.scoring.interception import overridden
+from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
+from patchkit.replacements.scoring.seam import Request, declined, score
+from patchkit.replacements.scoring.stock_head import split_labels
+
+_LOGITS_WANTED = Decline("the caller asks for the logits", by_request=True)
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """The model's loss is transformers' cross-entropy, plus perhaps a multiple of its `aux_loss`."""
+
+    arguments: frozenset[str]  # those of the forward's that reach the cross-entropy
+    aux_weight: float
+
+
+def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
+    """`compute_loss` with its outputs, which are left empty if they would only be thrown away."""
+    if loss_only and getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss:
+        return trainer.compute_loss(model, inputs, **options), {}
+    return trainer.compute_loss(model, inputs, return_outputs=True, **options)
+
+
+def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_outputs: bool) -> Any:
+    """`model(**inputs)`, or just its loss if nothing else will be read."""
+    if not isinstance(model, nn.Module) or not _is_language_model(trainer.model):
+        return model(**inputs)
+    found = _LOGITS_WANTED if return_outputs else _recognise(trainer, model, inputs)
+    if isinstance(found, Decline):
+        declined(trainer, model, found)
+        return model(**inputs)
+
+    given = {name: value for name, value in inputs.items() if name != "shift_labels" or name in found.arguments}
+    model_inputs, targets = split_labels(given, trainer.model.config.get_text_config())
+    if (scored := score(trainer, model, Request(model_inputs, targets, mean_loss=True))) is None:
+        return model(**inputs)
+    items = inputs.get("num_items_in_batch") if "num_items_in_batch" in found.arguments else None
+    total = -scored.tokens.logprobs.sum()
+    loss = total / torch.as_tensor((targets != IGNORED).sum() if items is None else items).to(total.device)
+    if (aux_loss := scored.outputs.get("aux_loss")) is not None:
+        loss = loss + found.aux_weight * aux_loss
+    return {"loss": loss}
+
+
+def _is_language_model(model: nn.Module) -> bool:
+    """Other models have no head to fuse, which is no news."""
+    inner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    return (
+        isinstance(inner, PreTrainedModel)
+        and isinstance(inner, GenerationMixin)
+        and not inner.config.is_encoder_decoder
+    )
+
+
+def _recognise(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> _Loss | Decline:
+    ids, labels = inputs.get("input_ids"), inputs.get("labels")
+    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
+        return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
+    if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.ndim == 2 and ids.shape == labels.shape):
+        return Decline("the batch does not have one label for each of its input_ids", by_request=True)
+    if given := [name for name in ("logits_to_keep", "ignore_index", "skip_logits") if name in inputs]:
+        return Decline(f"the batch has {', '.join(given)}", by_request=True)
+    if inputs.get("return_dict") is False or not getattr(trainer.model.config, "return_dict", True):
+        return Decline("the model returns a tuple", by_request=True)
+    if isinstance(parts := find_parts(model), Decline):
+        return parts
+    inner = parts.language_model
+    default = LOSS_MAPPING.get(getattr(inner, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+    if getattr(inner, "_loss_function", default) is not ForCausalLMLoss:
+        return Decline("the model has a loss function of its own", by_request=True)
+    return _loss_of(parts)
+
+
+@once_per_model
+def _loss_of(parts: Parts) -> _Loss | Decline:
+    """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
+    model, name, device = parts.language_model, type(parts.language_model).__name__, parts.head.weight.device
+    ids = ordinary_ids(parts, 1, 3)
+    given = {"labels": ids.clone(), "shift_labels": ids.clone(), "num_items_in_batch": torch.tensor(7, device=device)}
+    routed = {"output_router_logits": True} if hasattr(model.config.get_text_config(), "output_router_logits") else {}
+    calls: list[dict[str, Any]] = []
+    backbone_inputs: list[Any] = []
+
+    def loss_function(*args: Any, **kwargs: Any) -> Tensor:
+        calls.append(dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs)
+        return torch.ones((), device=device)
+
+    def on_backbone(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        backbone_inputs.extend([*args, *kwargs.values()])
+
+    try:
+        with (
+            leaving_no_trace(parts.root),
+            torch.no_grad(),
+            overridden(parts.head, "forward", lambda _: stand_in_logits(parts.head)),
+            overridden(model, "_loss_function", loss_function),
+            model.base_model.register_forward_pre_hook(on_backbone, with_kwargs=True),
+        ):
+            outputs = parts.root(input_ids=ids, use_cache=False, **given, **routed)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        return Decline(f"{name}'s loss cannot be watched on text alone: {error}")
+
+    if len(calls) != 1 or calls[0].get("labels") is not given["labels"] or "ignore_index" in calls[0]:
+        return Decline(f"{name}'s forward computes its loss in a way of its own")
+    if model.base_model is not model and any(value is given["labels"] for value in backbone_inputs):
+        return Decline(f"{name}'s backbone reads the labels")
+    aux_loss, weight = outputs.get("aux_loss"), getattr(model, "router_aux_loss_coef", 0.0)
+    expected = torch.ones((), device=device) + (0 if aux_loss is None else weight * aux_loss)
+    same_logits = outputs.get("logits") is not None and torch.equal(calls[0]["logits"].float(), outputs.logits.float())
+    if not same_logits or not torch.allclose(outputs.loss, expected, rtol=1e-6):
+        return Decline(f"{name}'s loss is more than the cross-entropy of its logits")
+    return _Loss(frozenset(key for key, value in given.items() if calls[0].get(key) is value), weight)
