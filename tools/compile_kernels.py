@@ -1,44 +1,84 @@
-"""Compile every Triton kernel for NVIDIA and AMD targets. Needs no GPU."""
+"""Compile every Triton kernel for NVIDIA and AMD targets, with the arguments that it really gets. Needs no GPU."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
+import torch
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from patchkit.kernels.head import triton_tiles
+from patchkit import kernels
+from patchkit.kernels.attention.sums import sum_repeats
+from patchkit.kernels.backend import FLOAT_DTYPES
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-KERNELS = [
-    (triton_tiles.summarise_kernel, triton_tiles.SUMMARISE_LAUNCH | {"WIDTH": 50257}),
-    (triton_tiles.differentiate_kernel, triton_tiles.DIFFERENTIATE_LAUNCH),
-    (triton_tiles.rescale_kernel, triton_tiles.RESCALE_LAUNCH),
-]
-TYPES = dict.fromkeys(("tile_stride", "factor_stride", "rows", "width", "first_id"), "i32")
-TYPES |= {"inner": "fp32", "scale": "fp32", "targets_ptr": "*i64"}
-ALIGNED = ("tile_ptr", "tile_stride", "total_ptr", "out_ptr")
 
 
-def variants(kernel: Any, launch: dict[str, int]) -> Iterator[ASTSource]:
-    """The kernel in each dtype, with its flags all off and all on, and aligned as the launchers align it."""
-    for dtype, flag in itertools.product(("bf16", "fp16", "fp32"), (False, True)):
-        constants = {p.name: launch.get(p.name, flag) for p in kernel.params if p.is_constexpr}
-        types = TYPES | dict.fromkeys(constants, "constexpr") | dict.fromkeys(("tile_ptr", "out_ptr"), f"*{dtype}")
-        aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(kernel.arg_names) if name in ALIGNED}
-        yield ASTSource(kernel, {name: types.get(name, "*fp32") for name in kernel.arg_names}, constants, aligned)
+@dataclass
+class Driver:
+    """As much of Triton's as it takes to compile."""
+
+    name: str
+
+    def get_current_device(self) -> str:
+        return self.name
+
+    def get_current_stream(self, _device: str) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return TARGETS[self.name]
+
+
+def launch_everything(dtype: torch.dtype, plain: bool) -> None:
+    """Forward and backward, with no options or with all of them. Nothing runs, so the values mean nothing."""
+
+    def new(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    x, weight, ids = new(5, 1152), new(1152), torch.arange(5)
+    bias, angles = None if plain else new(1152), new(1, 5, 128 if plain else 32).detach()
+    options: dict[str, Any] = {"softcap": 9.0, "entropy": True, "lookahead": False, "bias": new(50257)}
+    scores = kernels.linear_logprobs(new(5, 8), new(50257, 8), ids, **{} if plain else options)
+    outputs = [
+        *(score for score in scores if score is not None),
+        *(kernels.add_rms_norm(x, x, weight) if plain else [kernels.layer_norm(x, weight, bias)]),
+        kernels.rms_norm(new(5, 4, 128), new(128).requires_grad_(plain)),
+        *kernels.rope(new(1, 4, 5, 128), new(1, 2, 5, 128), angles, angles),
+        *(kernels.glu(x, x, activation) for activation in (["silu"] if plain else ["gelu", "gelu_tanh"])),
+        kernels.dynamic_tanh(x, new(1), weight, bias),
+    ]
+    torch.stack([output.sum() for output in outputs]).sum().backward()
+    sum_repeats(x, ids, ids, new(4, 1152))
 
 
 def main() -> None:
-    for (name, target), (kernel, launch) in itertools.product(TARGETS.items(), KERNELS):
-        options = {"num_warps": launch["num_warps"]}
-        sizes = [len(triton.compile(source, target, options).kernel) for source in variants(kernel, launch)]
-        print(f"{name} {kernel.__name__}: {len(sizes)} variants, {min(sizes)} to {max(sizes)} bytes")
+    run, binaries = triton.JITFunction.run, defaultdict(set)
+
+    def only_compile(kernel: Any, *args: Any, **options: Any) -> None:
+        compiled = run(kernel, *args, **options | {"warmup": True})
+        binaries[triton.runtime.driver.active.name, kernel.__name__].add(compiled.kernel)
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", only_compile),
+        mock.patch("patchkit.kernels.head.chunking.backend_for", return_value="triton"),
+        mock.patch("patchkit.kernels.layers.api.backend_for", return_value="triton"),
+    ):
+        for name in TARGETS:
+            triton.runtime.driver.set_active(Driver(name))
+            for dtype, plain in itertools.product(FLOAT_DTYPES if name == "sm_90" else [torch.bfloat16], (True, False)):
+                launch_everything(dtype, plain)
+    for (name, kernel), variants in binaries.items():
+        sizes = sorted(map(len, variants))
+        print(f"{name} {kernel}: {len(sizes)} variants, {sizes[0]} to {sizes[-1]} bytes")
 
 
 if __name__ == "__main__":
