@@ -69,6 +69,7 @@ def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent
     seconds = [round(b - a, 3) for a, b in itertools.pairwise(ticks)]
     result = {"job": job, "tune": tune, "stack": stack, "step_s": round(statistics.mean(seconds[WARM_UP:]), 3)}
     result |= {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if cuda else None, "each_s": seconds}
+    result["reserved_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2) if cuda else None
     result |= {"grad_norm": [round(log["grad_norm"], 5) for log in logs if "grad_norm" in log]}
     result["tokens"] = patchkit.report().tokens
     if profiled:  # the same steps again, because the profiler slows the host

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from patchkit import kernels
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.copying import copy_all
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -58,6 +59,7 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     ]
     torch.stack([output.sum() for output in outputs]).sum().backward()
     sum_repeats(x, ids, ids, new(4, 1152))
+    copy_all([x, x.float()], [x, x], matrices=not plain)
 
 
 def main() -> None:

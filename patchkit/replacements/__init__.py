@@ -15,6 +15,7 @@ from patchkit.replacements.rules import (
     plain_trainer,
     planner,
     policy_logits,
+    trainer_loop,
 )
 
 PACKAGES = ("trl", "transformers")
@@ -36,11 +37,13 @@ RL_REPLACEMENTS.add_lazy("regroup_rows", "patchkit.replacements.planning.regroup
 RL_REPLACEMENTS.add_lazy("count_micro_batch", "patchkit.replacements.planning.regroup:count_micro_batch")
 RL_REPLACEMENTS.add_lazy("model_loss", "patchkit.replacements.scoring.model_loss:model_loss")
 RL_REPLACEMENTS.add_lazy("evaluation_loss", "patchkit.replacements.scoring.model_loss:evaluation_loss")
+RL_REPLACEMENTS.add_lazy("start_training", "patchkit.replacements.layers.loop:start_training")
+RL_REPLACEMENTS.add_lazy("finite_or", "patchkit.replacements.layers.loop:finite_or")
 RL_REPLACEMENTS["layer_calls"] = layers.CALLS
 for _name in "fused_rms_norm", "fused_layer_norm", "fused_layer_norm_module", "fused_rope", "fused_glu":
     RL_REPLACEMENTS.add_lazy(_name, f"patchkit.replacements.layers.operations:{_name}")
 
-for _file in fused_head, policy_logits, dpo_logits, chunked_loss, plain_trainer, planner, layers:
+for _file in fused_head, policy_logits, dpo_logits, chunked_loss, plain_trainer, planner, layers, trainer_loop:
     for _rule in _file.RULES:
         RL_REPLACEMENTS.add_rule(_rule)
 

@@ -76,7 +76,7 @@ def details(journal):
 
 
 def assert_lean(journal):
-    assert details(journal) - KERNELS == {"lean layer"}
+    assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"lean layer"}
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])

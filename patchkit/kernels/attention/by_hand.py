@@ -1,6 +1,5 @@
 """Packed attention without dropout, for a caller that writes its own backward pass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,11 +20,10 @@ class Attention:
     scale: float
     window: int | None
     softcap: float | None
-    extend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # adds any keys and values that come from elsewhere
+    lent: Tensor | None  # the tokens whose keys and values a later pass needs
     backend: str = ""  # chosen at the first call
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
-        key, value = self.extend(key, value)
         if not self.backend:
             suits = self.softcap is None and flash.supports(query, key, value, self.layout, self.window, 0.0)
             self.backend = "flash" if suits else "dense"
@@ -45,6 +43,11 @@ class Attention:
         return packed_attention(
             query, key, value, self.layout, scale=self.scale, window=self.window, softcap=self.softcap
         )[0]
+
+    def ready_backward(self) -> None:
+        """Send the device what `backward` needs, which cannot be done while a CUDA graph is captured."""
+        if self.layout.varlen.keys is not None:
+            _ = self.layout.repeats
 
     def backward(self, grad: Tensor, tape: Tape, value_out: Tensor) -> tuple[Tensor, Tensor]:
         """The queries' and the keys' gradients, contiguous. The values' goes to `value_out`."""

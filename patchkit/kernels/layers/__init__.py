@@ -2,5 +2,5 @@
 
 `api` has the public functions, with their checks and their torch paths. Each other module has one pair of Triton
 kernels, plain launchers that write into given buffers, and an autograd function. `lean` builds a whole layer from the
-launchers. All arithmetic is float32, rounded once, and no kernel specialises on the number of tokens.
+launchers, and `running` runs it. Arithmetic is float32, rounded once, and nothing specialises on the number of tokens.
 """

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.head.triton_tiles import tanh
+from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
 
-FORWARD_TILE = {"elements": 4096, "per_thread": 16, "widest": 1024}
-BACKWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 256}
-BACKWARD_WAVES = 8  # programs for each multiprocessor; each sums the parameters' gradients over its rows
+FORWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 256}
+BACKWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 1024}
+BACKWARD_WAVES = 4  # programs for each multiprocessor; each sums the parameters' gradients over its rows
 
 
 @triton.jit
@@ -60,6 +61,7 @@ def dyt_backward_kernel(
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    alphas_ptr: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -83,16 +85,17 @@ def dyt_backward_kernel(
         weight_sum += grad * squashed
         bias_sum += grad
         first += tl.num_programs(1) * ROWS
-    own = sums_ptr + tl.program_id(1) * 3 * WIDTH + column
-    tl.store(own, tl.sum(alpha_sum, 0, keep_dims=True), column < WIDTH)
-    tl.store(own + WIDTH, tl.sum(weight_sum, 0, keep_dims=True), column < WIDTH)
-    tl.store(own + 2 * WIDTH, tl.sum(bias_sum, 0, keep_dims=True), column < WIDTH)
+    tl.store(alphas_ptr + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.sum(alpha_sum))
+    own = sums_ptr + tl.program_id(1) * 2 * WIDTH + column
+    tl.store(own, tl.sum(weight_sum, 0, keep_dims=True), column < WIDTH)
+    tl.store(own + WIDTH, tl.sum(bias_sum, 0, keep_dims=True), column < WIDTH)
 
 
 class Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, alpha, weight)
+        ctx.dtype = (weight if bias is None else bias).dtype
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **FORWARD_TILE)
         with torch.cuda.device_of(x):
@@ -109,10 +112,14 @@ class Function(torch.autograd.Function):
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **BACKWARD_TILE)
         across = blocks(width, tile["BLOCK"])
         down = min(blocks(rows, tile["ROWS"]), max(BACKWARD_WAVES * multiprocessors(x.device) // across, 1))
-        sums = x.new_empty(down, 3, width, dtype=torch.float32)
+        sums, alphas = (x.new_empty(shape, dtype=torch.float32) for shape in ((down, 2, width), (down, across)))
+        alpha_grad, found = (
+            torch.empty_like(alpha),
+            [torch.empty_like(weight), weight.new_empty(width, dtype=ctx.dtype)],
+        )
         with torch.cuda.device_of(x):
             dyt_backward_kernel[(across, down)](
-                grad.contiguous(), flat, flat.stride(0), alpha, weight, out, sums, rows, width, **tile
+                grad.contiguous(), flat, flat.stride(0), alpha, weight, out, sums, alphas, rows, width, **tile
             )
-        alphas, weight_grad, bias_grad = sums.sum(0)
-        return out, alphas.sum().view_as(alpha), weight_grad, bias_grad if ctx.needs_input_grad[3] else None
+            finish_sums(sums, found, alphas, alpha_grad)
+        return out, alpha_grad, found[0], found[1] if ctx.needs_input_grad[3] else None

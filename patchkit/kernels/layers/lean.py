@@ -1,4 +1,4 @@
-"""A dense decoder layer on packed tokens, as one autograd function with its own recomputation.
+"""A dense decoder layer on packed tokens, forward and backward by hand.
 
     h   = x + gain * [norm] o(attention([rope] [norm] q, [rope] [norm] k, v))    q, k, v = projections of norm(x)
     out = h + gain * [norm] down(activation(gate) * up)                          gate, up = projections of norm(h)
@@ -7,21 +7,20 @@ Stock builds a graph node, and pays for a Python module call, at each of some si
 Here the launches follow one another with little between them, and recomputation leaves out the last product.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers import glu, norm, rope
-from patchkit.kernels.layers.linears import Adapters, Gradients, Linears, Tape, pop
+from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears, Tape, pop
 from patchkit.kernels.layers.norm import Norm
 
 
 class Shape(NamedTuple):
-    """Everything about a layer but its linear maps."""
+    """Everything about a layer but its linear maps. The norms have no bias."""
 
     heads: tuple[int, int, int]  # of queries, keys and values
     attention_input: Norm
@@ -40,113 +39,140 @@ class Shape(NamedTuple):
         return [field for field in self if isinstance(field, Norm)]
 
 
-@dataclass
-class Layer:
+class Layer(NamedTuple):
     shape: Shape
-    qkv: Linears
-    out: Linears
-    gate_up: Linears
-    down: Linears
+    groups: Sequence[Sequence[Linear]]  # q, k and v; o; gate and up; down
+    dtype: torch.dtype  # of the products
 
-    def __post_init__(self) -> None:
-        groups = self.qkv, self.out, self.gate_up, self.down
-        self.dtype, self.adapters = self.qkv.dtype, Adapters(groups)
-        tensors = [tensor for part in self.shape.norms for tensor in part[:2]] + self.adapters.a + self.adapters.b
-        tensors += [tensor for group in groups for linear in group.linears for tensor in linear[:2]]
-        self.trained = list({id(t): t for t in tensors if t is not None and t.requires_grad}.values())
+    @property
+    def draws(self) -> bool:
+        return any(linear.adapter and linear.adapter.dropout for group in self.groups for linear in group)
 
-    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], attention: Attention, recompute: bool) -> Tensor:
-        """`x` is [1, tokens, hidden], and each of the `angles` [1, tokens, rotated size]."""
-        call = _Call(self, angles[0].contiguous(), angles[1].contiguous(), attention)
-        if torch.is_grad_enabled() and (self.trained or x.requires_grad):
-            return _Function.apply(x, call, recompute, *self.trained)
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-            self.adapters.load()
-            return call.forward(x, _Discard())
+    def tensors(self) -> list[Tensor]:
+        found = [part.weight for part in self.shape.norms]
+        for group in self.groups:
+            for weight, bias, adapter in group:
+                found += (weight,) if bias is None else (weight, bias)
+                found += adapter[:2] if adapter else ()
+        return found
+
+    def over(self, tensors: Sequence[Tensor]) -> "Layer":
+        """The same layer, with these in the place of its `tensors`."""
+        new = iter(tensors).__next__
+
+        def linear(old: Linear) -> Linear:
+            weight, bias = new(), None if old.bias is None else new()
+            return Linear(weight, bias, old.adapter and Adapter(new(), new(), *old.adapter[2:]))
+
+        shape = Shape._make(Norm(new(), *field[1:]) if isinstance(field, Norm) else field for field in self.shape)
+        return Layer(shape, [list(map(linear, group)) for group in self.groups], self.dtype)
+
+    def kind(self, tensors: list[Tensor]) -> Hashable:
+        """Equal for layers that differ only in the values of their `tensors`."""
+        settings = [field[1:] if isinstance(field, Norm) else field for field in self.shape]
+        linears = [tuple((x.bias is None, x.adapter and x.adapter[2:]) for x in group) for group in self.groups]
+        return self.dtype, *settings, *linears, *[(t.shape, t.dtype, t.requires_grad) for t in tensors]
 
 
-class _Discard(Tape):
+class Discard(Tape):
     """A tape that keeps nothing alive."""
 
     def append(self, _: Tensor | None) -> None:
         pass
 
-    def __iadd__(self, _: Any) -> "_Discard":  # type: ignore[override, misc]
+    def __iadd__(self, _: Any) -> "Discard":  # type: ignore[override, misc]
         return self
 
 
-@dataclass
-class _Call:
-    layer: Layer
-    cos: Tensor
-    sin: Tensor
-    attention: Attention
+class Computation:
+    """One layer's forward or backward pass. The residual stream is [1, tokens, hidden]."""
 
-    def forward(self, x: Tensor, tape: Tape) -> Tensor:
-        h, product = self._up_to_the_last_product(x, tape)
-        branch = _optional_norm(self.layer.down.forward(product, tape), self.layer.shape.mlp_output, h.dtype, tape)
-        return torch.add(h.unsqueeze(0), branch, alpha=self.layer.shape.mlp_gain)
+    def __init__(self, layer: Layer, cos: Tensor, sin: Tensor, attention: Attention) -> None:
+        self.shape, self.dtype, self.angles, self.attention = layer.shape, layer.dtype, (cos, sin), attention
+        groups = [Linears(index, group, layer.dtype) for index, group in enumerate(layer.groups)]
+        self.qkv, self.out, self.gate_up, self.down = groups
+        self.adapters = Adapters(groups)
+        self.adapters.load()
 
-    def recompute(self, x: Tensor, tape: Tape) -> None:
+    def forward(self, x: Tensor, borrowed: Sequence[Tensor], tape: Tape) -> list[Tensor]:
+        """The output, and then any keys and values that the attention lends."""
+        lent: list[Tensor] = []
+        h, product = self._up_to_the_last_product(x, tape, borrowed, lent)
+        branch = _optional_norm(self.down.forward(product, tape), self.shape.mlp_output, h.dtype, tape)
+        return [torch.add(h.unsqueeze(0), branch, alpha=self.shape.mlp_gain), *lent]
+
+    def recomputed_backward(self, grad: Tensor, x: Tensor, trained: Sequence[Tensor]) -> list[Tensor | None]:
+        tape: Tape = []
         _, product = self._up_to_the_last_product(x, tape)
-        if self.layer.shape.mlp_output is None:
-            self.layer.down.record(product, tape)
+        if self.shape.mlp_output is None:
+            self.down.record(product, tape)
         else:
-            tape.append(self.layer.down.forward(product, tape))
+            tape.append(self.down.forward(product, tape))
+        del _, product
+        return self.backward(grad, tape, trained, overwrite=True)
 
-    def _up_to_the_last_product(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor]:
-        layer, shape, x = self.layer, self.layer.shape, x[0].contiguous()
+    def _up_to_the_last_product(
+        self, x: Tensor, tape: Tape, borrowed: Sequence[Tensor] = (), lent: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        shape, x = self.shape, x[0].contiguous()
         tape.append(x)
-        q, k, v = self._heads(layer.qkv.forward(norm.forward(x, shape.attention_input, layer.dtype)[0], tape))
-        q, k = _optional_norm(q, shape.query, layer.dtype, tape), _optional_norm(k, shape.key, layer.dtype, tape)
+        q, k, v = self._heads(self.qkv.forward(norm.forward(x, shape.attention_input, self.dtype)[0], tape))
+        q, k = _optional_norm(q, shape.query, self.dtype, tape), _optional_norm(k, shape.key, self.dtype, tape)
         if shape.rotary:  # in place: backward needs neither input
-            rope.rotate(q, k, self.cos, self.sin, q, k, backward=False)
-        branch = layer.out.forward(self.attention.forward(q, k, v, tape).flatten(1), tape)
+            rope.rotate(q, k, *self.angles, q, k, backward=False)
+        if lent is not None and self.attention.lent is not None:
+            lent += k.index_select(0, self.attention.lent), v.index_select(0, self.attention.lent)
+        if borrowed:
+            k, v = torch.cat([k, borrowed[0]]), torch.cat([v, borrowed[1]])
+        branch = self.out.forward(self.attention.forward(q, k, v, tape).flatten(1), tape)
         del q, k, v
         branch = _optional_norm(branch, shape.attention_output, x.dtype, tape)
 
-        branch, h = norm.forward(branch, shape.mlp_input, layer.dtype, x, shape.attention_gain)
+        branch, h = norm.forward(branch, shape.mlp_input, self.dtype, x, shape.attention_gain)
         tape.append(h)
-        gate, up = layer.gate_up.forward(branch, tape).chunk(2, 1)
-        tape += gate, up
+        joined = self.gate_up.forward(branch, tape)
+        tape.append(joined)
+        gate, up = joined.chunk(2, 1)
         return h, glu.launch(gate, up, shape.activation, gate.new_empty(gate.shape))
 
     def _heads(self, joined: Tensor) -> tuple[Tensor, ...]:
-        heads = self.layer.shape.heads
-        return joined.view(joined.shape[0], sum(heads), -1).split_with_sizes(heads, 1)
+        return joined.view(joined.shape[0], sum(self.shape.heads), -1).split_with_sizes(self.shape.heads, 1)
 
-    def backward(self, grad: Tensor, tape: Tape, found: Gradients) -> Tensor:
-        layer, shape, grad = self.layer, self.layer.shape, grad[0].contiguous()
-        branch = layer.down.backward(
-            self._into_branch(grad, shape.mlp_gain, shape.mlp_output, tape, found), tape, found
-        )
-        up, gate = pop(tape), pop(tape)
-        joined = gate.new_empty(gate.shape[0], 2 * gate.shape[1])
-        gate_grad, up_grad = joined.chunk(2, 1)
-        glu.launch(gate, up, shape.activation, gate_grad, branch, up_grad)
-        del gate, up, gate_grad, up_grad
-        branch = layer.gate_up.backward(joined, tape, found)
+    def backward(
+        self, grad: Tensor, tape: Tape, trained: Sequence[Tensor], overwrite: bool = False
+    ) -> list[Tensor | None]:
+        """The input's gradient, and then those of `trained`. Only with `overwrite` is the tape spoilt."""
+        shape, grad, found = self.shape, grad[0].contiguous(), Gradients(trained)
+        branch = self.down.backward(self._into_branch(grad, shape.mlp_gain, shape.mlp_output, tape, found), tape, found)
+        branch = self.gate_up.backward(self._through_glu(branch, pop(tape), overwrite), tape, found)
         grad = _norm_backward(branch, shape.mlp_input, tape, found, carried=grad)
 
         branch = self._into_branch(grad, shape.attention_gain, shape.attention_output, tape, found)
-        joined = branch.new_empty(branch.shape[0], sum(layer.qkv.sizes))
+        joined = branch.new_empty(branch.shape[0], sum(self.qkv.sizes))
         q_out, k_out, v_out = self._heads(joined)
-        q, k = self.attention.backward(layer.out.backward(branch, tape, found).view(q_out.shape), tape, v_out)
+        q, k = self.attention.backward(self.out.backward(branch, tape, found).view(q_out.shape), tape, v_out)
         if shape.rotary:
             targets = q if shape.query else q_out, k if shape.key else k_out
-            rope.rotate(q, k, self.cos, self.sin, *targets, backward=True)
+            rope.rotate(q, k, *self.angles, *targets, backward=True)
         for head_grad, head_norm, out in (k, shape.key, k_out), (q, shape.query, q_out):
             if head_norm:
                 _norm_backward(head_grad, head_norm, tape, found, out=out)
             elif not shape.rotary:
                 out.copy_(head_grad)
-        branch = layer.qkv.backward(joined, tape, found)
-        return _norm_backward(branch, shape.attention_input, tape, found, carried=grad).unsqueeze(0)
+        grad = _norm_backward(self.qkv.backward(joined, tape, found), shape.attention_input, tape, found, carried=grad)
+        self.adapters.collect(found)
+        return [grad.unsqueeze(0), *map(found.take, trained)]
+
+    def _through_glu(self, grad: Tensor, joined: Tensor, overwrite: bool) -> Tensor:
+        out = joined if overwrite else torch.empty_like(joined)
+        (gate, up), (gate_out, up_out) = joined.chunk(2, 1), out.chunk(2, 1)
+        glu.launch(gate, up, self.shape.activation, gate_out, grad, up_out)
+        return out
 
     def _into_branch(self, grad: Tensor, gain: float, after: Norm | None, tape: Tape, found: Gradients) -> Tensor:
         """From the residual stream's gradient, that of a branch's last product."""
         grad = grad if gain == 1 else grad * gain
-        return _norm_backward(grad, after, tape, found) if after else grad.to(self.layer.dtype)
+        return _norm_backward(grad, after, tape, found) if after else grad.to(self.dtype)
 
 
 def _optional_norm(x: Tensor, part: Norm | None, dtype: torch.dtype, tape: Tape) -> Tensor:
@@ -160,43 +186,6 @@ def _norm_backward(
     grad: Tensor, part: Norm, tape: Tape, found: Gradients, carried: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     out, sums = norm.backward(grad, pop(tape), part, found.wants(part.weight), carried, out)
-    if sums is not None:
+    if sums:
         found.add(part.weight, sums[0])
     return out
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call, recompute: bool, *_trained: Tensor) -> Tensor:
-        ctx.call, ctx.recompute = call, recompute
-        ctx.random_state = _generator(x.device).get_state() if recompute and call.layer.adapters.draw else None
-        tape: Tape = _Discard() if recompute else []
-        with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-            call.layer.adapters.load()
-            out = call.forward(x, tape)
-        ctx.save_for_backward(*([x] if recompute else tape))
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, tape = ctx.call, list(ctx.saved_tensors)
-        found, generator = Gradients(call.layer.trained), _generator(grad.device)
-        with torch.autocast(grad.device.type, enabled=False), torch.cuda.device_of(grad):
-            call.layer.adapters.load()
-            if ctx.random_state is not None:
-                present = generator.get_state()
-                generator.set_state(ctx.random_state)
-                try:
-                    call.recompute(pop(tape), tape)
-                finally:
-                    generator.set_state(present)
-            elif ctx.recompute:
-                call.recompute(pop(tape), tape)
-            grad = call.backward(grad, tape, found)
-            call.layer.adapters.collect(found)
-        return grad, None, None, *found.by_id.values()

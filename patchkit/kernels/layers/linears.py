@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchkit.kernels.copying import copy_all
+
 Tape = list[Tensor | None]  # forward appends what backward needs, and backward pops it
 
 
@@ -30,15 +32,14 @@ class Linear(NamedTuple):
 
 
 class _Buffers(NamedTuple):
-    """For adapters that act as one: the whole A and B, and each adapter's block of them."""
+    """For adapters that act as one: the whole A and B, and each adapter's block of A and then of B."""
 
     a: Tensor
     b: Tensor
-    a_blocks: Sequence[Tensor]
-    b_blocks: Sequence[Tensor]
+    blocks: Sequence[Tensor]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # never dropped, because a CUDA graph may still use them
 def _buffers(
     _use: object, shapes: tuple[torch.Size, ...], width: int, dtype: torch.dtype, device: torch.device
 ) -> _Buffers:
@@ -49,7 +50,8 @@ def _buffers(
             torch.zeros(shape, dtype=dtype, device=device)
             for shape in ((sum(ranks), width), (sum(outputs), sum(ranks)))
         )
-        return _Buffers(a, b, a.split(ranks), [rows.split(ranks, 1)[i] for i, rows in enumerate(b.split(outputs))])
+        diagonal = [rows.split(ranks, 1)[i] for i, rows in enumerate(b.split(outputs))]
+        return _Buffers(a, b, [block for pair in zip(a.split(ranks), diagonal, strict=True) for block in pair])
 
 
 class _Bundle(NamedTuple):
@@ -150,27 +152,26 @@ class Gradients:
             known = self.by_id[id(parameter)]
             self.by_id[id(parameter)] = gradient if known is None else known + gradient
 
+    def take(self, parameter: Tensor) -> Tensor | None:
+        """None the second time, for a parameter that has two places in the layer."""
+        return self.by_id.pop(id(parameter), None)
+
 
 class Adapters:
     """All of a layer's adapters, which move to and from their shared buffers together."""
 
     def __init__(self, groups: Sequence[Linears]) -> None:
         self._bundles = [bundle for group in groups for bundle in group.bundles]
-        self.a = [adapter.a for bundle in self._bundles for adapter in bundle.adapters]
-        self.b = [adapter.b for bundle in self._bundles for adapter in bundle.adapters]
-        self.draw = any(bundle.adapters[0].dropout for bundle in self._bundles)
+        self._parameters = [x for bundle in self._bundles for adapter in bundle.adapters for x in adapter[:2]]
 
     def load(self) -> None:
-        if self._bundles:  # two calls, because the A blocks are contiguous and so take a single launch
-            torch._foreach_copy_([block for bundle in self._bundles for block in bundle.weights.a_blocks], self.a)
-            torch._foreach_copy_([block for bundle in self._bundles for block in bundle.weights.b_blocks], self.b)
+        if self._bundles:
+            blocks = [block for bundle in self._bundles for block in bundle.weights.blocks]
+            copy_all([parameter.contiguous() for parameter in self._parameters], blocks, matrices=True)
 
     def collect(self, found: Gradients) -> None:
-        a_blocks = [block for bundle in self._bundles for block in bundle.gradients.a_blocks]
-        b_blocks = [block for bundle in self._bundles for block in bundle.gradients.b_blocks]
-        for parameters, blocks in (self.a, a_blocks), (self.b, b_blocks):
-            if parameters:
-                copies = list(map(torch.empty_like, parameters))
-                torch._foreach_copy_(copies, blocks)
-                for parameter, gradient in zip(parameters, copies, strict=True):
-                    found.add(parameter, gradient)
+        if self._bundles:
+            copies = [parameter.new_empty(parameter.shape) for parameter in self._parameters]
+            copy_all([block for bundle in self._bundles for block in bundle.gradients.blocks], copies, matrices=True)
+            for parameter, gradient in zip(self._parameters, copies, strict=True):
+                found.add(parameter, gradient)

@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
 
-FORWARD_TILE = {"elements": 4096, "per_thread": 16}
+FORWARD_TILE = {"elements": 2048, "per_thread": 16}
 BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
 BACKWARD_WAVES = 2  # programs for each multiprocessor; each sums the parameters' gradients over its rows
 
@@ -159,17 +160,20 @@ def forward(
 
 def backward(
     grad: Tensor, x: Tensor, norm: Norm, trained: bool, carried: Tensor | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The gradient of what was normalised, plus `carried`; and if `trained`, the weight's and the bias's, stacked."""
+) -> tuple[Tensor, list[Tensor]]:
+    """The gradient of what was normalised, plus `carried`; and if `trained`, the weight's and any bias's."""
     width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
     out = x.new_empty(x.shape) if out is None else out
     rows, tile = x.shape[0] * group, row_tile(width, **BACKWARD_TILE)
     programs = min(blocks(rows, tile["ROWS"]), BACKWARD_WAVES * multiprocessors(x.device))
-    count = trained * (1 + (norm.bias is not None))
+    found = [torch.empty_like(parameter) for parameter in norm[:2] if trained and parameter is not None]
+    count = len(found)
     sums = x.new_empty(programs, count, width, dtype=torch.float32) if trained else None
     pointers = grad, x, x.stride(0), norm.weight, carried, out, out.stride(0), sums
     norm_backward_kernel[(programs,)](*pointers, rows, norm.eps, norm.offset, width, group, norm.centred, count, **tile)
-    return out, None if sums is None else sums.sum(0)
+    if sums is not None:
+        finish_sums(sums, found)
+    return out, found
 
 
 class Function(torch.autograd.Function):
@@ -205,7 +209,7 @@ class Function(torch.autograd.Function):
         with torch.cuda.device_of(total):
             trained = any(ctx.needs_input_grad[2:4])
             out, sums = backward(grad, as_rows(total), Norm(weight, bias, *ctx.rest), trained, carried)
-        out, parameters = _shaped(ctx, out), [None, None] if sums is None else [*sums, None][:2]
+        out, parameters = _shaped(ctx, out), [*sums, None, None][:2]
         return out, out if ctx.needs_input_grad[1] else None, *parameters, None, *(None for _ in ctx.rest)
 
 

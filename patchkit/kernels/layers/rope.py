@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.layers.tiling import blocks, row_tile
 
-TILE = {"elements": 1024, "per_thread": 8}  # of each half
+TILE = {"elements": 1024, "per_thread": 16}  # of each half
 
 
 @triton.jit

@@ -4,83 +4,106 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.layers.lean import Layer, Shape
-from patchkit.kernels.layers.linears import Linear, Linears
+from patchkit.kernels.layers.linears import Linear
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.layers.operations import has_global_hooks
 from patchkit.replacements.layers.reading import read_linear, survey
 from patchkit.replacements.layers.tracing import Form, NotDense, trace
 from patchkit.replacements.planning.decoder import Decoder, LayerCall
 from patchkit.replacements.planning.redirection import Mask
-from patchkit.replacements.scoring.eligibility import Decline
 from patchkit.replacements.scoring.interception import overridden
 
-# Given a layer's mask and what it passes to its attention, with the default `scaling` and `head_size` added.
-AttentionFor = Callable[[Mask, dict[str, Any]], Attention]
-
+# TRL sets these anew around each round of sampling. They do not change what a layer computes.
+_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
 # For each layer: everything that its trace rested on, and the form or the reason why there is none.
 _TRACES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Form | str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class _Lean:
+class Lean:
     shape: Shape
     linears: list[list[Linear]]
-    options: dict[str, Any]
+    options: dict[str, Any]  # what the layer passes to its attention, with the default `scaling` and `head_size` added
     recompute: bool
 
-    def forward(self, attention_for: AttentionFor, x: Tensor, /, **kwargs: Any) -> Tensor:
-        if any(angles.requires_grad for angles in kwargs["position_embeddings"]):
-            raise PatchkitError("this model trains its rotary angles. Call patch_all(skip='layers').")
-        attention = attention_for(kwargs["attention_mask"], self.options)
-        dtype = autocast_dtype(x.device.type) or self.linears[0][0].weight.dtype
-        layer = Layer(self.shape, *(Linears(index, group, dtype) for index, group in enumerate(self.linears)))
-        return layer(x, kwargs["position_embeddings"], attention, self.recompute)
+    def layer(self, x: Tensor) -> Layer:
+        return Layer(self.shape, self.linears, autocast_dtype(x.device.type) or self.linears[0][0].weight.dtype)
+
+
+Run = Callable[[Lean, Tensor, Mask, Sequence[Tensor]], Tensor]  # the last are the rotary angles
 
 
 class LeanLayers:
     """Those of a decoder's layers that can be lean as they now stand, and why the others cannot."""
 
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        self._layers: dict[nn.Module, _Lean] = {}
-        reasons: dict[str, None] = {}
-        wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers)
-        for module, call in decoder.layer_calls.items():
+        self._decoder, self._device = decoder, device
+        self._wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers) or has_global_hooks()
+        # Noted now, because a pass wraps them.
+        self._checkpoints = {m: vars(m).get("_gradient_checkpointing_func") for m in decoder.layer_calls}
+        self._read: dict[nn.Module, Lean | None] = {}
+        self.reasons: dict[str, None] = {}
+        self.ran = False
+
+    def _lean(self, module: nn.Module) -> Lean | None:
+        if module not in self._read:
             try:
-                if wrapped or has_global_hooks():
+                if self._wrapped:
                     raise NotDense("it is under a checkpoint wrapper or a global hook")
-                self._layers[module] = _lean(module, call, decoder, device)
+                self._read[module] = _lean(module, self._checkpoints[module], self._decoder, self._device)
             except NotDense as reason:
-                reasons[f"{type(module).__name__} is not lean: {reason}"] = None
-        self.outcomes: list[Decline | str] = [Decline(reason, by_request=True) for reason in reasons]
-        self.outcomes += ["lean layer"] * bool(self._layers)
+                self._read[module] = self.reasons[f"{type(module).__name__} is not lean: {reason}"] = None
+        return self._read[module]
 
     @contextlib.contextmanager
-    def substituted(self, attention_for: AttentionFor) -> Iterator[None]:
+    def substituted(self, run: Run) -> Iterator[None]:
+        """Each layer is read only once the one before is launched, so that the GPU does not wait for the reading."""
         with contextlib.ExitStack() as stack:
-            for module, lean in self._layers.items():
-                stack.enter_context(overridden(module, "gradient_checkpointing", False))
-                stack.enter_context(overridden(module, "forward", functools.partial(lean.forward, attention_for)))
+            substitution = _Substitution(((m, self._lean(m)) for m in self._decoder.layer_calls), stack, run)
+            substitution.advance()
             yield
+            self.ran |= substitution.ran
 
 
-def _lean(module: nn.Module, call: LayerCall | None, decoder: Decoder, device: torch.device) -> _Lean:
-    state = vars(module)
+@dataclass
+class _Substitution:
+    layers: Iterator[tuple[nn.Module, Lean | None]]
+    stack: contextlib.ExitStack
+    run: Run
+    ran: bool = False
+
+    def advance(self) -> None:
+        """Take over the next layer that can be lean."""
+        for module, lean in self.layers:
+            if lean is not None:
+                self.stack.enter_context(overridden(module, "gradient_checkpointing", False))
+                self.stack.enter_context(overridden(module, "forward", functools.partial(self._forward, lean)))
+                return
+
+    def _forward(self, lean: Lean, x: Tensor, /, **kwargs: Any) -> Tensor:
+        if any(angles.requires_grad for angles in kwargs["position_embeddings"]):
+            raise PatchkitError("this model trains its rotary angles. Call patch_all(skip='layers').")
+        out, self.ran = self.run(lean, x, kwargs["attention_mask"], kwargs["position_embeddings"]), True
+        self.advance()
+        return out
+
+
+def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch.device) -> Lean:
+    state, call = vars(module), decoder.layer_calls[module]
     if call is None:
         raise NotDense("it takes more, or less, than hidden states, a mask and rotary angles")
     if "forward" in state or state.get("_compiled_call_impl"):
         raise NotDense("something has replaced or compiled its forward")
     if recompute := bool(module.gradient_checkpointing and module.training):
-        checkpoint = state.get("_gradient_checkpointing_func")
         plain = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
         if not plain or "context_fn" in getattr(checkpoint, "keywords", {}):
             raise NotDense("its checkpointing offloads or selects activations")
@@ -95,7 +118,7 @@ def _lean(module: nn.Module, call: LayerCall | None, decoder: Decoder, device: t
     linears = [[read_linear(projection, device) for projection in group] for group in form.projections]
     scale = form.options.get("scaling")
     options = form.options | {"scaling": form.head_size**-0.5 if scale is None else scale, "head_size": form.head_size}
-    return _Lean(form.shape, linears, options, recompute)
+    return Lean(form.shape, linears, options, recompute)
 
 
 def _form(module: nn.Module, call: LayerCall, decoder: Decoder) -> Form:
@@ -103,7 +126,7 @@ def _form(module: nn.Module, call: LayerCall, decoder: Decoder) -> Form:
     projections: list[nn.Module] = []
     others: list[nn.Module] = []
     survey(module, projections, others)
-    basis: list[Any] = [call, *projections, *vars(module).values()]
+    basis: list[Any] = [call, *projections, *(v for name, v in vars(module).items() if name not in _CHECKPOINTING)]
     for other in others:
         basis += (other, type(other).forward.__code__, *vars(other).values(), *other._parameters.values())
     known, form = _TRACES.get(module, ([], ""))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,8 +16,8 @@ from patchkit.replacements.planning.plan import Pass
 from patchkit.replacements.planning.redirection import Mask
 
 if TYPE_CHECKING:
-    from patchkit.kernels.attention.by_hand import Attention
-    from patchkit.replacements.layers.substitution import LeanLayers
+    from patchkit.kernels.layers.running import Runner
+    from patchkit.replacements.layers.substitution import Lean, LeanLayers
 
 
 class PackedRun:
@@ -25,15 +25,11 @@ class PackedRun:
 
     def __init__(self, decoder: Decoder, lean: "LeanLayers | None") -> None:
         self._decoder, self._lean = decoder, lean
-        self._lent: deque[tuple[Tensor, Tensor]] = deque()  # keys and values, by layer, from one pass for the next
+        self._lent: deque[Sequence[Tensor]] = deque()  # keys and values, by layer, from one pass for the next
         self._current: Pass | None = None
         self.backend = ""  # one of the implementations that ran
-        self._by_hand: dict[object, Attention] = {}
-
-    def _end_pass(self) -> None:
-        self._current = None
-        while self._by_hand:
-            self.backend = self._by_hand.popitem()[1].backend
+        self.replayed = False  # whether any lean layer ran as a CUDA graph
+        self._runners: dict[object, Runner] = {}
 
     @contextlib.contextmanager
     def running(self, step: Pass, backbone: nn.Module, padded_mask: Tensor | None) -> Iterator[dict[str, Any]]:
@@ -41,14 +37,18 @@ class PackedRun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._decoder.switches.redirected(functools.partial(self._attend, step)))
             if self._lean is not None:
-                stack.enter_context(self._lean.substituted(functools.partial(self._attention_by_hand, step)))
-            stack.callback(self._end_pass)
+                stack.enter_context(self._lean.substituted(functools.partial(self._run_lean, step)))
+            stack.callback(setattr, self, "_current", None)
             self._current = step
             if step.origins is None:
                 yield step.inputs
             else:
                 stack.enter_context(_routing_as_padded(backbone, step))
                 yield step.inputs | {"attention_mask": padded_mask}
+        while self._runners:
+            _, runner = self._runners.popitem()
+            runner.finish()
+            self.backend, self.replayed = runner.attention.backend, self.replayed or runner.replays > 0
 
     def _settings(self, mask: Mask, options: dict[str, Any]) -> dict[str, Any]:
         if unknown := mask.unknown_terms:
@@ -59,13 +59,16 @@ class PackedRun:
         softcap = options.get("softcap") if self._decoder.applies_softcap else None
         return {"scale": options.get("scaling"), "window": mask.window, "softcap": softcap}
 
+    def _borrowed(self, step: Pass) -> Sequence[Tensor]:
+        return self._lent.popleft() if step.layout is not None and len(step.layout.columns) > step.tokens else ()
+
     def _exchange(self, step: Pass, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Keep what the next pass borrows, or add what this one does."""
-        if step is self._current and step.layout is not None:  # and so not when a layer is recomputed
+        if step is self._current:  # and so not when a layer is recomputed
             if step.lent is not None:
                 self._lent.append((key.detach()[step.lent], value.detach()[step.lent]))
-            elif len(step.layout.columns) > step.tokens:
-                key, value = map(torch.cat, zip((key, value), self._lent.popleft(), strict=True))
+            elif borrowed := self._borrowed(step):
+                key, value = map(torch.cat, zip((key, value), borrowed, strict=True))
         return key, value
 
     def _attend(
@@ -77,14 +80,18 @@ class PackedRun:
         mixed, self.backend = packed_attention(query, *self._exchange(step, key, value), step.layout, **settings)
         return mixed[None]
 
-    def _attention_by_hand(self, step: Pass, mask: Mask, options: dict[str, Any]) -> "Attention":
-        from patchkit.kernels.attention.by_hand import Attention  # needs Triton
+    def _run_lean(self, step: Pass, lean: "Lean", x: Tensor, mask: Mask, angles: Sequence[Tensor]) -> Tensor:
+        settings = self._settings(mask, lean.options)
+        if (kind := (*settings.values(), lean.options["head_size"])) not in self._runners:
+            from patchkit.kernels.attention.by_hand import Attention  # these need Triton
+            from patchkit.kernels.layers.running import Runner
 
-        assert step.layout is not None
-        settings = self._settings(mask, options)
-        if (kind := (*settings.values(), options["head_size"])) not in self._by_hand:
-            self._by_hand[kind] = Attention(step.layout, extend=functools.partial(self._exchange, step), **settings)
-        return self._by_hand[kind]
+            assert step.layout is not None
+            self._runners[kind] = Runner(Attention(step.layout, lent=step.lent, **settings))
+        out, *lent = self._runners[kind](lean.layer(x), x, angles, self._borrowed(step), lean.recompute)
+        if lent:
+            self._lent.append(lent)
+        return out
 
 
 @contextlib.contextmanager

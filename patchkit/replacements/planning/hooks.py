@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from patchkit.replacements.walking import all_modules
+
 _TRUSTED = ("transformers.", "peft.", "accelerate.", "trl.", "torch.")
 
 
@@ -17,14 +19,11 @@ def attachments(decoder: nn.Module) -> tuple[list[int], list[int]]:
 
     This runs on every call, so it goes straight to each module's dictionaries.
     """
-    hooked, replaced, queue = [], [], [vars(decoder)]
-    while queue:
-        state = queue.pop()
+    hooked, replaced = [], []
+    for state in map(vars, all_modules(decoder)):
         if state["_forward_hooks"] or state["_forward_pre_hooks"]:
             hooks = *state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()
             hooked += [id(state) for hook in hooks if is_foreign(hook)]
         if "forward" in state:
             replaced.append(id(state))
-        if children := state["_modules"]:
-            queue += [vars(child) for child in children.values() if child is not None]
     return hooked, replaced

@@ -7,10 +7,11 @@ from torch import nn
 
 from patchkit.replacements.scoring.eligibility import Decline, Parts
 from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
+from patchkit.replacements.walking import all_modules
 
 
 def has_dropout(model: nn.Module) -> bool:
-    return model.training and any(map(_drops, model.modules()))
+    return model.training and any(map(_drops, all_modules(model)))
 
 
 def _drops(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.planning.losses import reaches_zero_rows
 from patchkit.replacements.scoring.eligibility import Decline, Parts
 from patchkit.replacements.scoring.probe import states_of
+from patchkit.replacements.walking import trained_parameters
 
 # While GRPO or RLOO scores a micro-batch for its loss: which rows have no gradient, or why none can be said to.
 IDLE_ROWS: ContextVar[Tensor | Decline | None] = ContextVar("idle_rows", default=None)
@@ -31,7 +32,7 @@ def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: A
 
 def reached_parameters(parts: Parts, inputs: dict[str, Any]) -> list[nn.Parameter]:
     """The trained parameters that inputs of this kind reach. Stock leaves the rest None, which spares them decay."""
-    trained = [parameter for parameter in parts.root.parameters() if parameter.requires_grad]
+    trained = trained_parameters(parts.root)
     kind = *map(id, trained), *(name for name, value in inputs.items() if value is not None)
     known = _REACHED.setdefault(parts.root, {})
     if kind not in known:
@@ -64,6 +65,9 @@ class _NoGradient(torch.autograd.Function):
                 "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
                 "Call patch_all(skip='skip-zero')."
             )
+        alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        if alone and all(p.grad is not None for p in ctx.parameters):
+            return (None,) * (2 + len(ctx.parameters))  # there is nothing to add, and nobody to tell
         zeros = {kind: torch.zeros((), dtype=kind[0], device=kind[1]) for kind in set(map(_kind, ctx.parameters))}
         return None, None, *(zeros[_kind(parameter)].expand(parameter.shape) for parameter in ctx.parameters)
 

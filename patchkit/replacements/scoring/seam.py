@@ -60,9 +60,8 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     plan = make_plan(trainer, parts, inputs, request.targets.to(device))
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
-    packed = (
-        None if plan.decoder is None else PackedRun(plan.decoder, _lean_layers(trainer, stage, plan.decoder, parts))
-    )
+    lean = None if plan.decoder is None else _lean_layers(plan.decoder, device)
+    packed = None if plan.decoder is None else PackedRun(plan.decoder, lean)
     results: list[Any] = []
     for step in plan.passes:
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
@@ -82,6 +81,11 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     _record_rivals(trainer, model)
     if packed is not None:
         record("packing", trainer, stage, f"{packed.backend} attention")
+    if packed is not None and lean is not None:
+        for reason in lean.reasons:
+            record("layers", trainer, stage, Decline(reason, by_request=True))
+        if lean.ran:
+            record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
     count_tokens(
         stock=request.targets.numel(),
         run=sum(step.tokens for step in plan.passes),
@@ -102,16 +106,12 @@ def _record_rivals(trainer: Any, model: nn.Module) -> None:
         record("layers", trainer, stage_of(trainer, model), reason)
 
 
-def _lean_layers(trainer: Any, stage: str, decoder: Decoder, parts: Parts) -> "LeanLayers | None":
-    device = parts.head.weight.device
+def _lean_layers(decoder: Decoder, device: torch.device) -> "LeanLayers | None":
     if "layers" not in ACTIVE or backend_for(device.type) != "triton":
         return None
     from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
 
-    lean = LeanLayers(decoder, device)
-    for outcome in lean.outcomes:
-        record("layers", trainer, stage, outcome)
-    return lean
+    return LeanLayers(decoder, device)
 
 
 def _recognise(

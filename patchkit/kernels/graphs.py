@@ -1,0 +1,101 @@
+"""Capture a function of tensors as a CUDA graph, and call it on other tensors of the same shapes.
+
+Arguments are copied in and results out, so a graph keeps nothing between calls. That lets every graph on a device
+work in one pool, which is reserved once and is then of no use to anything else.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.copying import copy_all
+
+Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+@functools.cache
+def pool_bytes(device: torch.device) -> int:
+    """0 where graphs are not to be used."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_allocator_backend() != "native":
+        return 0
+    return min(768 * 2**20, torch.cuda.get_device_properties(device).total_memory // 100)
+
+
+class _Pool(NamedTuple):
+    stream: torch.cuda.Stream
+    anchor: torch.cuda.CUDAGraph  # a pool lasts only as long as one of its graphs
+
+
+@functools.cache
+def _pool(device: torch.device) -> _Pool:
+    """One segment, which graphs of any size then divide. Left to itself, the pool would grow with each new size."""
+
+    def reserve() -> Sequence[Tensor]:
+        torch.empty(pool_bytes(device), dtype=torch.uint8, device=device)[:1].zero_()
+        return ()
+
+    pool = _Pool(torch.cuda.Stream(device), torch.cuda.CUDAGraph())
+    _record(pool.anchor, reserve, pool.stream, None, torch.Generator(device))
+    return pool
+
+
+def _record(
+    graph: torch.cuda.CUDAGraph,
+    work: Callable[[], Sequence[Tensor]],
+    stream: torch.cuda.Stream,
+    pool: "torch.cuda._POOL_HANDLE | None",
+    generator: torch.Generator,
+) -> Sequence[Tensor]:
+    """As `torch.cuda.graph`, but it neither waits for the device nor empties the allocator's cache."""
+    # Graphs that are captured under one generator share its tensors, and vLLM's cannot be written outside inference.
+    default, current = torch.cuda.default_generators[stream.device.index], torch.cuda.current_stream(stream.device)
+    shared = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # other threads may pin memory meanwhile
+            try:
+                return work()
+            finally:
+                graph.capture_end()
+    finally:
+        default.graphsafe_set_state(shared)
+        current.wait_stream(stream)
+
+
+def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: bool) -> Callable[[], Sequence[Tensor]]:
+    """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
+    graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device), torch.Generator(device)
+    results = _record(graph, work, pool.stream, pool.anchor.pool(), generator)
+    default = torch.cuda.default_generators[device.index]
+
+    def replay() -> Sequence[Tensor]:
+        if draws:
+            generator.set_state(default.get_state())
+        graph.replay()
+        if draws:
+            default.set_state(generator.get_state())
+        return results
+
+    return replay
+
+
+class Graph:
+    def __init__(self, function: Function, examples: Sequence[Tensor], draws: bool) -> None:
+        """`function` must not wait for the device, nor copy from the host. Its results are contiguous."""
+        self._function = function  # and so every other tensor that it reads
+        self._arguments = [example.new_empty(example.shape) for example in examples]
+        self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws)
+
+    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        copy_all([argument.contiguous() for argument in arguments], self._arguments)
+        results = self._replay()
+        if len(results) == 1:
+            return [results[0].clone()]
+        copies = list(map(torch.empty_like, results))
+        copy_all(results, copies)
+        return copies

@@ -1,0 +1,158 @@
+"""Run lean layers under autograd, replaying one CUDA graph for all that are alike.
+
+Even by hand, a layer's hundred launches take a host longer than a fast GPU takes to run them on a few thousand tokens.
+But within a pass, layers differ only in their weights. So one layer is captured on stand-ins for those, and each layer
+copies its own in and replays it. The kernels, and so the results, are the same either way.
+"""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from patchkit.kernels import graphs
+from patchkit.kernels.attention.by_hand import Attention
+from patchkit.kernels.layers.lean import Computation, Discard, Layer
+
+# Tokens times a layer's weights, beyond which the GPU is the limit anyway, and copying the weights is a loss.
+MOST_REPLAYED_WORK = 4e11
+_LIVE_SHARE = 2.25  # the most that backward holds at once, as a multiple of the outputs of a layer's products
+
+
+def _worth_replaying(layer: Layer, x: Tensor, attention: Attention) -> bool:
+    if attention.backend != "flash" or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see every operation
+        return False
+    weights = [linear.weight for group in layer.groups for linear in group]
+    room, size, tokens = graphs.pool_bytes(x.device), sum(weight.nbytes for weight in weights), x.shape[1]
+    working = tokens * _LIVE_SHARE * layer.dtype.itemsize * sum(len(weight) for weight in weights)
+    return tokens * sum(map(Tensor.numel, weights)) <= MOST_REPLAYED_WORK and max(4 * size, working + size) <= room
+
+
+@contextlib.contextmanager
+def _by_hand(x: Tensor) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+        yield
+
+
+def _forward(layer: Layer, attention: Attention, count: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`tensors` are the `count` inputs, and then what stands in for the layer's own."""
+    x, cos, sin, *borrowed = tensors[:count]
+    return Computation(layer.over(tensors[count:]), cos, sin, attention).forward(x, borrowed, Discard())
+
+
+def _backward(layer: Layer, attention: Attention, trained: list[bool], tensors: Sequence[Tensor]) -> list[Any]:
+    grad, x, cos, sin, *own = tensors
+    computation = Computation(layer.over(own), cos, sin, attention)
+    return computation.recomputed_backward(grad, x, [t for t, wanted in zip(own, trained, strict=True) if wanted])
+
+
+class Runner:
+    """For the layers of one pass that attend in one way."""
+
+    def __init__(self, attention: Attention) -> None:
+        self.attention = attention
+        self.replays = 0
+        self._forward_graphs: dict[Hashable, graphs.Graph | None] = {}  # None after the first layer of a kind
+        self._owed: dict[Hashable, tuple[Layer, list[Tensor]]] = {}  # kinds whose backward pass is worth a graph
+        self._backward_graphs: dict[Hashable, graphs.Graph] = {}
+
+    def __call__(
+        self, layer: Layer, x: Tensor, angles: Sequence[Tensor], borrowed: Sequence[Tensor], recompute: bool
+    ) -> Sequence[Tensor]:
+        """The output, and then any keys and values that the attention lends.
+
+        `x` is [1, tokens, hidden], and each of the `angles` [1, tokens, rotated size]. `borrowed` is keys and values,
+        or empty; with any, there must be no backward pass.
+        """
+        inputs, own = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed], layer.tensors()
+        kind = x.dtype, angles[0].dtype, angles[0].shape, layer.kind(own)
+        trained = [tensor for tensor in own if tensor.requires_grad]
+        if torch.is_grad_enabled() and (trained or x.requires_grad):
+            return _Function.apply(x, self, layer, kind, inputs, recompute, *trained)
+        with _by_hand(x):
+            return self.forward(layer, kind, inputs, recomputed=False)
+
+    def forward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], recomputed: bool) -> list[Tensor]:
+        """Keeps nothing. The first layer of a kind runs as it is, which also readies what a capture could not."""
+        tensors, graph = inputs + layer.tensors(), self._forward_graphs.get(kind)
+        work = functools.partial(_forward, layer, self.attention, len(inputs))
+        if graph is None and kind in self._forward_graphs and _worth_replaying(layer, inputs[0], self.attention):
+            graph = graphs.Graph(work, tensors, layer.draws)
+            if recomputed:
+                self._owed[kind] = layer, [tensor.detach() for tensor in inputs]
+        self._forward_graphs[kind] = graph
+        self.replays += graph is not None
+        return work(tensors) if graph is None else graph(tensors)
+
+    def backward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool]) -> list[Any]:
+        tensors = inputs + layer.tensors()
+        if graph := self._backward_graphs.get(kind):
+            return graph(tensors)
+        return _backward(layer, self.attention, trained, tensors)
+
+    def finish(self) -> None:
+        """Call it after the pass's last launch, so that the GPU has work while the backward graphs are captured."""
+        self._forward_graphs.clear()
+        while self._owed:
+            kind, (layer, inputs) = self._owed.popitem()
+            own = layer.tensors()
+            work = functools.partial(_backward, layer, self.attention, [tensor.requires_grad for tensor in own])
+            self.attention.ready_backward()
+            with _by_hand(inputs[0]):
+                self._backward_graphs[kind] = graphs.Graph(work, [inputs[0], *inputs, *own], layer.draws)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def _drawing_from(state: Tensor | None, device: torch.device) -> Iterator[None]:
+    if state is None:
+        yield
+        return
+    present = _generator(device).get_state()
+    _generator(device).set_state(state)
+    try:
+        yield
+    finally:
+        _generator(device).set_state(present)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, runner: Runner, layer: Layer, kind: Any, inputs: list[Tensor], recompute: bool, *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call, ctx.angles, ctx.recompute = (runner, layer, kind), inputs[1:], recompute
+        ctx.trained = [tensor.requires_grad for tensor in layer.tensors()]
+        ctx.random_state = _generator(x.device).get_state() if recompute and layer.draws else None
+        tape: list[Tensor | None] = [x] if recompute else []
+        with _by_hand(x):
+            if recompute:
+                out, *lent = runner.forward(layer, kind, inputs, recomputed=True)
+            else:
+                out, *lent = Computation(layer, inputs[1], inputs[2], runner.attention).forward(x, (), tape)
+        ctx.save_for_backward(*tape)
+        ctx.mark_non_differentiable(*lent)
+        ctx.set_materialize_grads(False)
+        return out, *lent
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (runner, layer, kind), tape = ctx.call, list(ctx.saved_tensors)
+        with _by_hand(grad), _drawing_from(ctx.random_state, grad.device):
+            if ctx.recompute:
+                grad, *found = runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained)
+            else:
+                trained = [tensor for tensor, wanted in zip(layer.tensors(), ctx.trained, strict=True) if wanted]
+                cos, sin = ctx.angles
+                grad, *found = Computation(layer, cos, sin, runner.attention).backward(grad, tape, trained)
+        return grad, None, None, None, None, None, *found

@@ -1,0 +1,121 @@
+"""Lean layers that replay one CUDA graph, against the same layers launched one by one."""
+
+import gc
+
+import pytest
+import torch
+
+from patchkit.kernels import graphs
+from patchkit.kernels.layers import running
+
+from . import tiny
+from .test_lean import build, details, gradients, patched  # noqa: F401 - a fixture
+from .test_planner import DEVICE, planned
+
+pytestmark = pytest.mark.usefixtures("planner")
+GRAPHED = "lean layer, as a CUDA graph"
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    """Counts them. Without a GPU, a replay runs the captured function again, on the same stand-ins."""
+    calls, call = [], graphs.Graph.__call__
+    monkeypatch.setattr(graphs.Graph, "__call__", lambda *args: (calls.append(1), call(*args))[1])
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "capture", lambda work, *_: work)
+        monkeypatch.setattr(running, "_worth_replaying", lambda *_: running.MOST_REPLAYED_WORK > 0)
+    return calls
+
+
+def deep(name, **options):
+    """Flash attention, and so a graph, needs 16 bits."""
+    model = build(name, num_hidden_layers=4 if name == "gemma3" else 3, **options)
+    for label, parameter in model.named_parameters():
+        if DEVICE != "cpu" and "lora_" not in label:
+            parameter.data = parameter.data.bfloat16()
+    return model
+
+
+def batch(length=9):
+    """The last row is idle, and borrows its first tokens from the others' pass."""
+    ids = torch.randint(3, tiny.VOCABULARY, (3, length), generator=torch.Generator().manual_seed(length)).to(DEVICE)
+    ids[1:, :4] = ids[0, :4]
+    return {"input_ids": ids}, ids.roll(-1, 1), torch.tensor([False, False, True])
+
+
+def outcome(model, *batches):
+    """Every forward pass comes before any backward one."""
+    torch.manual_seed(0)
+    scores = [planned(model, *each) for each in batches]
+    gc.collect()
+    torch.cuda.empty_cache()
+    found = [gradients(model, score, idle) for score, (*_, idle) in zip(scores, batches, strict=True)]
+    return scores, torch.rand(3, device=DEVICE), found
+
+
+def assert_like_eager(model, monkeypatch, *batches):
+    *ours, mine = outcome(model, *batches)
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "MOST_REPLAYED_WORK", 0)
+        *theirs, expected = outcome(model, *batches)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    for a, b in zip(sum(mine, ()), sum(expected, ()), strict=True):  # flash attention's backward adds in any order
+        assert (a - b).norm() <= (1e-6 if DEVICE == "cpu" else 1e-2) * b.norm()
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"name": "tied"}, 2 + 2 + 3),
+        ({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 2 + 3),
+        ({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 2 + 3),
+        ({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 2 + 4),
+        ({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 1 + 2),
+        ({"name": "llama", "checkpointing": False}, 2),  # only the idle pass
+    ],
+    ids=str,
+)
+def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, journal):
+    assert_like_eager(deep(**options), monkeypatch, batch())
+    assert GRAPHED in details(journal) and len(replays) == count
+
+
+def test_passes_of_different_sizes_share_the_pool(replays, monkeypatch):
+    assert_like_eager(deep("tied", lora={}), monkeypatch, batch(7), batch(12))
+    assert len(replays) == 2 * 7
+
+
+def test_a_layer_that_differs_does_not_replay_anothers_graph(replays, monkeypatch):
+    model = deep("llama")
+    first, second, third = model.model.layers
+    first.input_layernorm.variance_epsilon = 0.5
+    second.mlp.up_proj.weight, third.mlp.up_proj.weight = second.mlp.gate_proj.weight, first.mlp.up_proj.weight
+    assert_like_eager(model, monkeypatch, batch())
+    assert len(replays) == 1 + 1 + 2
+
+
+@pytest.mark.gpu
+def test_graphs_give_their_memory_back_without_the_collector():
+    model, used = deep("tied", lora={}), []
+    gc.collect()
+    gc.disable()
+    try:
+        for length in [40, 9, 25, 31] * 3:
+            inputs, targets, idle = batch(length)
+            planned(model, inputs, targets, idle)[:2].sum().backward()
+            used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    finally:
+        gc.enable()
+    assert used[7] == used[11], used
+
+
+@pytest.mark.gpu
+def test_beside_a_graph_that_was_captured_for_inference(monkeypatch):
+    """As vLLM's are."""
+    with torch.inference_mode(), torch.cuda.graph(theirs := torch.cuda.CUDAGraph()):
+        torch.rand(3, device=DEVICE)
+    model = deep("tied", lora={"lora_dropout": 0.3})
+    with torch.inference_mode():
+        planned(model, *batch()[:2])
+        theirs.replay()
+    assert_like_eager(model, monkeypatch, batch())
