@@ -5,6 +5,8 @@ work in one pool, which is reserved once and is then of no use to anything else.
 """
 
 import functools
+import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from torch import Tensor
 from patchkit.kernels.copying import copy_all
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_STAND_INS: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -70,6 +74,7 @@ def _record(
 def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: bool) -> Callable[[], Sequence[Tensor]]:
     """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
     graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device), torch.Generator(device)
+    torch.cuda.current_blas_handle()  # a thread's first call allocates
     results = _record(graph, work, pool.stream, pool.anchor.pool(), generator)
     default = torch.cuda.default_generators[device.index]
 
@@ -84,11 +89,23 @@ def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: b
     return replay
 
 
+def _stand_ins(examples: Sequence[Tensor]) -> list[Tensor]:
+    """Graphs that are alive together share them."""
+    found, counts = [], Counter[object]()
+    for example in examples:
+        kind = example.shape, example.dtype, example.device, torch.is_inference_mode_enabled()
+        counts[kind] += 1
+        if (tensor := _STAND_INS.get((kind, counts[kind]))) is None:
+            tensor = _STAND_INS[kind, counts[kind]] = example.new_empty(example.shape)
+        found.append(tensor)
+    return found
+
+
 class Graph:
     def __init__(self, function: Function, examples: Sequence[Tensor], draws: bool) -> None:
         """`function` must not wait for the device, nor copy from the host. Its results are contiguous."""
         self._function = function  # and so every other tensor that it reads
-        self._arguments = [example.new_empty(example.shape) for example in examples]
+        self._arguments = _stand_ins(examples)
         self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws)
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:

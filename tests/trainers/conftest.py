@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import patchkit.replacements
 from patchkit.patcher.report import Journal
 from patchkit.replacements.layers import operations
 from patchkit.replacements.scoring import recording
@@ -16,6 +17,7 @@ def journal(monkeypatch):
 @pytest.fixture
 def planner(monkeypatch):
     """Switches the planner on for direct calls of the seam."""
-    monkeypatch.setattr("patchkit.replacements.planning.choice.ACTIVE", {"packing", "shared-prompt", "skip-zero"})
+    features = {"packing", "shared-prompt", "skip-zero"}
+    monkeypatch.setattr("patchkit.replacements.planning.choice.ACTIVE", features | patchkit.replacements.ACTIVE)
     if not torch.cuda.is_available():  # the interpreter would take minutes
         monkeypatch.setattr("patchkit.kernels.head.chunking.backend_for", lambda _: "torch")

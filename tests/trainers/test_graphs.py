@@ -21,6 +21,7 @@ def replays(monkeypatch):
     """Counts them. Without a GPU, a replay runs the captured function again, on the same stand-ins."""
     calls, call = [], graphs.Graph.__call__
     monkeypatch.setattr(graphs.Graph, "__call__", lambda *args: (calls.append(1), call(*args))[1])
+    monkeypatch.setattr(running, "_REPEATED", set())
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda work, *_: work)
         monkeypatch.setattr(running, "_worth_replaying", lambda *_: running.MOST_REPLAYED_WORK > 0)
@@ -64,13 +65,13 @@ def assert_like_eager(model, monkeypatch, *batches):
 
 
 @pytest.mark.parametrize(
-    ("options", "count"),
+    ("options", "count"),  # in the live pass, the idle one, and backward
     [
-        ({"name": "tied"}, 2 + 2 + 3),
-        ({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 2 + 3),
-        ({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 2 + 3),
-        ({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 2 + 4),
-        ({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 1 + 2),
+        ({"name": "tied"}, 2 + 3 + 3),
+        ({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
+        ({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
+        ({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
+        ({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
         ({"name": "llama", "checkpointing": False}, 2),  # only the idle pass
     ],
     ids=str,
@@ -82,7 +83,7 @@ def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, j
 
 def test_passes_of_different_sizes_share_the_pool(replays, monkeypatch):
     assert_like_eager(deep("tied", lora={}), monkeypatch, batch(7), batch(12))
-    assert len(replays) == 2 * 7
+    assert len(replays) == 8 + 9
 
 
 def test_a_layer_that_differs_does_not_replay_anothers_graph(replays, monkeypatch):
@@ -91,7 +92,7 @@ def test_a_layer_that_differs_does_not_replay_anothers_graph(replays, monkeypatc
     first.input_layernorm.variance_epsilon = 0.5
     second.mlp.up_proj.weight, third.mlp.up_proj.weight = second.mlp.gate_proj.weight, first.mlp.up_proj.weight
     assert_like_eager(model, monkeypatch, batch())
-    assert len(replays) == 1 + 1 + 2
+    assert len(replays) == 1 + 2 + 2
 
 
 @pytest.mark.gpu

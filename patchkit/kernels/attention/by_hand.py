@@ -1,5 +1,6 @@
 """Packed attention without dropout, for a caller that writes its own backward pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,12 +22,17 @@ class Attention:
     window: int | None
     softcap: float | None
     lent: Tensor | None  # the tokens whose keys and values a later pass needs
-    backend: str = ""  # chosen at the first call
+    backend: str = ""  # `ready` chooses it
+
+    def ready(self, heads: Sequence[int], size: int, dtype: torch.dtype) -> None:
+        """Call it first, and not while a CUDA graph is captured. `heads` are those of queries, keys and values."""
+        q, k, v = (torch.empty(1, count, size, dtype=dtype, device=self.layout.device) for count in heads)
+        suits = self.softcap is None and flash.supports(q, k, v, self.layout, self.window, 0.0)
+        self.backend = "flash" if suits else "dense"
+        if suits:
+            _ = self.layout.varlen
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
-        if not self.backend:
-            suits = self.softcap is None and flash.supports(query, key, value, self.layout, self.window, 0.0)
-            self.backend = "flash" if suits else "dense"
         if self.backend == "dense":
             tape += query, key, value
             return self._dense(query, key, value)

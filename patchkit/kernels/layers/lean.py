@@ -7,7 +7,9 @@ Stock builds a graph node, and pays for a Python module call, at each of some si
 Here the launches follow one another with little between them, and recomputation leaves out the last product.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,15 +41,17 @@ class Shape(NamedTuple):
         return [field for field in self if isinstance(field, Norm)]
 
 
-class Layer(NamedTuple):
+@dataclass(eq=False)
+class Layer:
     shape: Shape
     groups: Sequence[Sequence[Linear]]  # q, k and v; o; gate and up; down
     dtype: torch.dtype  # of the products
 
-    @property
+    @functools.cached_property
     def draws(self) -> bool:
         return any(linear.adapter and linear.adapter.dropout for group in self.groups for linear in group)
 
+    @functools.cached_property
     def tensors(self) -> list[Tensor]:
         found = [part.weight for part in self.shape.norms]
         for group in self.groups:
@@ -67,11 +71,12 @@ class Layer(NamedTuple):
         shape = Shape._make(Norm(new(), *field[1:]) if isinstance(field, Norm) else field for field in self.shape)
         return Layer(shape, [list(map(linear, group)) for group in self.groups], self.dtype)
 
-    def kind(self, tensors: list[Tensor]) -> Hashable:
-        """Equal for layers that differ only in the values of their `tensors`."""
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for layers that differ only in `dtype` and the values of their `tensors`."""
         settings = [field[1:] if isinstance(field, Norm) else field for field in self.shape]
         linears = [tuple((x.bias is None, x.adapter and x.adapter[2:]) for x in group) for group in self.groups]
-        return self.dtype, *settings, *linears, *[(t.shape, t.dtype, t.requires_grad) for t in tensors]
+        return *settings, *linears, *[(t.shape, t.dtype, t.requires_grad) for t in self.tensors]
 
 
 class Discard(Tape):

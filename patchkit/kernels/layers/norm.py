@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm, with an optional residual add in front. Backward works the statistics out again."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from torch.autograd.function import once_differentiable
 from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
 
-FORWARD_TILE = {"elements": 2048, "per_thread": 16}
 BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
 BACKWARD_WAVES = 2  # programs for each multiprocessor; each sums the parameters' gradients over its rows
 
@@ -140,6 +140,12 @@ def norm_backward_kernel(
             tl.store(own + WIDTH, tl.sum(bias_sum, 0, keep_dims=True), column < WIDTH)
 
 
+@functools.cache
+def _forward_tile(width: int, centred: bool) -> dict[str, int]:
+    """Two wide rows share one read of the weight. With LayerNorm's two reductions, one row is faster."""
+    return row_tile(width, min(max(triton.next_power_of_2(width) * (1 if centred else 2), 2048), 8192), 16)
+
+
 def forward(
     x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None, gain: float = 1.0
 ) -> tuple[Tensor, Tensor]:
@@ -150,7 +156,7 @@ def forward(
     width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
     out = x.new_empty(x.shape, dtype=dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
-    rows, tile = x.shape[0] * group, row_tile(width, **FORWARD_TILE)
+    rows, tile = x.shape[0] * group, _forward_tile(width, norm.centred)
     pointers = x, x.stride(0), residual, total, norm.weight, norm.bias, out
     norm_forward_kernel[(blocks(rows, tile["ROWS"]),)](
         *pointers, rows, norm.eps, norm.offset, gain, width, group, norm.centred, **tile

@@ -22,6 +22,8 @@ from patchkit.kernels.layers.lean import Computation, Discard, Layer
 MOST_REPLAYED_WORK = 4e11
 _LIVE_SHARE = 2.25  # the most that backward holds at once, as a multiple of the outputs of a layer's products
 
+_REPEATED: set[Hashable] = set()  # the kinds of layer that have run twice in one pass
+
 
 def _worth_replaying(layer: Layer, x: Tensor, attention: Attention) -> bool:
     if attention.backend != "flash" or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see every operation
@@ -56,7 +58,7 @@ class Runner:
     def __init__(self, attention: Attention) -> None:
         self.attention = attention
         self.replays = 0
-        self._forward_graphs: dict[Hashable, graphs.Graph | None] = {}  # None after the first layer of a kind
+        self._forward_graphs: dict[Hashable, graphs.Graph | None] = {}  # for each kind of layer so far
         self._owed: dict[Hashable, tuple[Layer, list[Tensor]]] = {}  # kinds whose backward pass is worth a graph
         self._backward_graphs: dict[Hashable, graphs.Graph] = {}
 
@@ -68,19 +70,25 @@ class Runner:
         `x` is [1, tokens, hidden], and each of the `angles` [1, tokens, rotated size]. `borrowed` is keys and values,
         or empty; with any, there must be no backward pass.
         """
-        inputs, own = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed], layer.tensors()
-        kind = x.dtype, angles[0].dtype, angles[0].shape, layer.kind(own)
-        trained = [tensor for tensor in own if tensor.requires_grad]
+        if not self.attention.backend:
+            heads = layer.shape.heads
+            size = sum(len(linear.weight) for linear in layer.groups[0]) // sum(heads)
+            self.attention.ready(heads, size, layer.dtype)
+        inputs = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed]
+        kind = x.device, x.dtype, angles[0].dtype, angles[0].shape[2], layer.dtype, layer.kind
+        trained = [tensor for tensor in layer.tensors if tensor.requires_grad]
         if torch.is_grad_enabled() and (trained or x.requires_grad):
             return _Function.apply(x, self, layer, kind, inputs, recompute, *trained)
         with _by_hand(x):
             return self.forward(layer, kind, inputs, recomputed=False)
 
     def forward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], recomputed: bool) -> list[Tensor]:
-        """Keeps nothing. The first layer of a kind runs as it is, which also readies what a capture could not."""
-        tensors, graph = inputs + layer.tensors(), self._forward_graphs.get(kind)
+        """Keeps nothing. The very first layer of a kind runs as it is, which readies what a capture could not."""
+        tensors, graph = inputs + layer.tensors, self._forward_graphs.get(kind)
         work = functools.partial(_forward, layer, self.attention, len(inputs))
-        if graph is None and kind in self._forward_graphs and _worth_replaying(layer, inputs[0], self.attention):
+        if graph is None and kind in self._forward_graphs:
+            _REPEATED.add(kind)
+        if graph is None and kind in _REPEATED and _worth_replaying(layer, inputs[0], self.attention):
             graph = graphs.Graph(work, tensors, layer.draws)
             if recomputed:
                 self._owed[kind] = layer, [tensor.detach() for tensor in inputs]
@@ -89,7 +97,7 @@ class Runner:
         return work(tensors) if graph is None else graph(tensors)
 
     def backward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool]) -> list[Any]:
-        tensors = inputs + layer.tensors()
+        tensors = inputs + layer.tensors
         if graph := self._backward_graphs.get(kind):
             return graph(tensors)
         return _backward(layer, self.attention, trained, tensors)
@@ -99,7 +107,7 @@ class Runner:
         self._forward_graphs.clear()
         while self._owed:
             kind, (layer, inputs) = self._owed.popitem()
-            own = layer.tensors()
+            own = layer.tensors
             work = functools.partial(_backward, layer, self.attention, [tensor.requires_grad for tensor in own])
             self.attention.ready_backward()
             with _by_hand(inputs[0]):
@@ -129,7 +137,7 @@ class _Function(torch.autograd.Function):
         ctx: Any, x: Tensor, runner: Runner, layer: Layer, kind: Any, inputs: list[Tensor], recompute: bool, *_: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.call, ctx.angles, ctx.recompute = (runner, layer, kind), inputs[1:], recompute
-        ctx.trained = [tensor.requires_grad for tensor in layer.tensors()]
+        ctx.trained = [tensor.requires_grad for tensor in layer.tensors]
         ctx.random_state = _generator(x.device).get_state() if recompute and layer.draws else None
         tape: list[Tensor | None] = [x] if recompute else []
         with _by_hand(x):
@@ -152,7 +160,7 @@ class _Function(torch.autograd.Function):
             if ctx.recompute:
                 grad, *found = runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained)
             else:
-                trained = [tensor for tensor, wanted in zip(layer.tensors(), ctx.trained, strict=True) if wanted]
+                trained = [tensor for tensor, wanted in zip(layer.tensors, ctx.trained, strict=True) if wanted]
                 cos, sin = ctx.angles
                 grad, *found = Computation(layer, cos, sin, runner.attention).backward(grad, tape, trained)
         return grad, None, None, None, None, None, *found

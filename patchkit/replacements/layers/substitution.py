@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
-from patchkit.kernels.layers.lean import Layer, Shape
-from patchkit.kernels.layers.linears import Linear
+from patchkit.kernels.layers.lean import Layer
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.layers.operations import has_global_hooks
 from patchkit.replacements.layers.reading import read_linear, survey
@@ -30,13 +29,9 @@ _TRACES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Form | str]] = we
 
 @dataclass(frozen=True)
 class Lean:
-    shape: Shape
-    linears: list[list[Linear]]
+    layer: Layer
     options: dict[str, Any]  # what the layer passes to its attention, with the default `scaling` and `head_size` added
     recompute: bool
-
-    def layer(self, x: Tensor) -> Layer:
-        return Layer(self.shape, self.linears, autocast_dtype(x.device.type) or self.linears[0][0].weight.dtype)
 
 
 Run = Callable[[Lean, Tensor, Mask, Sequence[Tensor]], Tensor]  # the last are the rotary angles
@@ -64,9 +59,17 @@ class LeanLayers:
                 self._read[module] = self.reasons[f"{type(module).__name__} is not lean: {reason}"] = None
         return self._read[module]
 
+    def read_ahead(self) -> None:
+        """Use the time for which the host would otherwise wait for the device."""
+        for module in self._decoder.layer_calls if self._device.type == "cuda" else ():
+            if torch.cuda.current_stream(self._device).query():
+                return
+            if lean := self._lean(module):
+                _ = lean.layer.kind
+
     @contextlib.contextmanager
     def substituted(self, run: Run) -> Iterator[None]:
-        """Each layer is read only once the one before is launched, so that the GPU does not wait for the reading."""
+        """A layer that is still unread is read once the one before is launched, so that the GPU has work."""
         with contextlib.ExitStack() as stack:
             substitution = _Substitution(((m, self._lean(m)) for m in self._decoder.layer_calls), stack, run)
             substitution.advance()
@@ -92,6 +95,7 @@ class _Substitution:
     def _forward(self, lean: Lean, x: Tensor, /, **kwargs: Any) -> Tensor:
         if any(angles.requires_grad for angles in kwargs["position_embeddings"]):
             raise PatchkitError("this model trains its rotary angles. Call patch_all(skip='layers').")
+        lean.layer.dtype = autocast_dtype(x.device.type) or lean.layer.groups[0][0].weight.dtype
         out, self.ran = self.run(lean, x, kwargs["attention_mask"], kwargs["position_embeddings"]), True
         self.advance()
         return out
@@ -118,7 +122,7 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
     linears = [[read_linear(projection, device) for projection in group] for group in form.projections]
     scale = form.options.get("scaling")
     options = form.options | {"scaling": form.head_size**-0.5 if scale is None else scale, "head_size": form.head_size}
-    return Lean(form.shape, linears, options, recompute)
+    return Lean(Layer(form.shape, linears, linears[0][0].weight.dtype), options, recompute)
 
 
 def _form(module: nn.Module, call: LayerCall, decoder: Decoder) -> Form:

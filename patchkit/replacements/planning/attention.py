@@ -82,13 +82,13 @@ class PackedRun:
 
     def _run_lean(self, step: Pass, lean: "Lean", x: Tensor, mask: Mask, angles: Sequence[Tensor]) -> Tensor:
         settings = self._settings(mask, lean.options)
-        if (kind := (*settings.values(), lean.options["head_size"])) not in self._runners:
+        if (kind := (*settings.values(), lean.options["head_size"], lean.layer.dtype)) not in self._runners:
             from patchkit.kernels.attention.by_hand import Attention  # these need Triton
             from patchkit.kernels.layers.running import Runner
 
             assert step.layout is not None
             self._runners[kind] = Runner(Attention(step.layout, lent=step.lent, **settings))
-        out, *lent = self._runners[kind](lean.layer(x), x, angles, self._borrowed(step), lean.recompute)
+        out, *lent = self._runners[kind](lean.layer, x, angles, self._borrowed(step), lean.recompute)
         if lent:
             self._lent.append(lent)
         return out

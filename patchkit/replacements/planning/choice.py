@@ -1,12 +1,13 @@
 """Pick the savings that are switched on and exact for this call, and say why the others are not made."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from patchkit.kernels.backend import backend_for
 from patchkit.replacements import ACTIVE
 from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
@@ -17,6 +18,9 @@ from patchkit.replacements.planning.zero_rows import IDLE_ROWS
 from patchkit.replacements.rules import SFT
 from patchkit.replacements.scoring.eligibility import Decline, Parts
 
+if TYPE_CHECKING:
+    from patchkit.replacements.layers.substitution import LeanLayers
+
 _SETTINGS = ("use_cache", "output_router_logits", "return_dict")
 # What TRL's packing adds for flash attention and recurrent layers. The other back ends go by the positions.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -26,6 +30,7 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k",
 class Plan:
     passes: list[Pass] = field(default_factory=list)
     decoder: Decoder | None = None  # if the passes are packed
+    lean: "LeanLayers | None" = None  # if they are, and Triton can run the layers
     outcomes: dict[str, Decline | str] = field(default_factory=dict)  # by feature: why not, or else what it does
 
 
@@ -35,10 +40,12 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
     decoder = _packable(trainer, parts, inputs, targets) if "packing" in ACTIVE else None
     idle = _idle_rows(trainer, parts, inputs, len(targets)) if torch.is_grad_enabled() else None
     read = inputs if isinstance(decoder, Decoder) else {}
+    lean = _lean_layers(decoder, targets.device) if isinstance(decoder, Decoder) else None
     batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.head.out_features)
 
     if isinstance(decoder, Decoder):
         _pack(plan, trainer, parts, decoder, batch, inputs)
+        plan.lean = lean if plan.passes else None
     elif decoder is not None:
         plan.outcomes["packing"] = decoder
     if not plan.passes:
@@ -55,6 +62,16 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
         nothing = Decline("no row has an advantage of 0", by_request=True)
         plan.outcomes["skip-zero"] = "forward only" if batch.idle.any() else nothing
     return plan
+
+
+def _lean_layers(decoder: Decoder, device: torch.device) -> "LeanLayers | None":
+    if "layers" not in ACTIVE or backend_for(device.type) != "triton":
+        return None
+    from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
+
+    lean = LeanLayers(decoder, device)
+    lean.read_ahead()
+    return lean
 
 
 def _idle_rows(trainer: Any, parts: Parts, inputs: dict[str, Any], rows: int) -> Tensor | Decline | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.planning.attention import PackedRun
 from patchkit.replacements.planning.choice import make_plan
-from patchkit.replacements.planning.decoder import Decoder
 from patchkit.replacements.planning.noise import separate_random_state
 from patchkit.replacements.planning.plan import Pass
 from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
@@ -22,9 +21,6 @@ from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts
 from patchkit.replacements.scoring.interception import intercepted
 from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
 from patchkit.replacements.scoring.recording import count_tokens, record, stage_of
-
-if TYPE_CHECKING:
-    from patchkit.replacements.layers.substitution import LeanLayers
 
 
 @dataclass(frozen=True)
@@ -60,8 +56,7 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     plan = make_plan(trainer, parts, inputs, request.targets.to(device))
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
-    lean = None if plan.decoder is None else _lean_layers(plan.decoder, device)
-    packed = None if plan.decoder is None else PackedRun(plan.decoder, lean)
+    packed = None if plan.decoder is None else PackedRun(plan.decoder, plan.lean)
     results: list[Any] = []
     for step in plan.passes:
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
@@ -81,10 +76,10 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     _record_rivals(trainer, model)
     if packed is not None:
         record("packing", trainer, stage, f"{packed.backend} attention")
-    if packed is not None and lean is not None:
-        for reason in lean.reasons:
+    if packed is not None and plan.lean is not None:
+        for reason in plan.lean.reasons:
             record("layers", trainer, stage, Decline(reason, by_request=True))
-        if lean.ran:
+        if plan.lean.ran:
             record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
     count_tokens(
         stock=request.targets.numel(),
@@ -104,14 +99,6 @@ def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
 def _record_rivals(trainer: Any, model: nn.Module) -> None:
     for reason in owned_elsewhere(model) if "layers" in ACTIVE else ():
         record("layers", trainer, stage_of(trainer, model), reason)
-
-
-def _lean_layers(decoder: Decoder, device: torch.device) -> "LeanLayers | None":
-    if "layers" not in ACTIVE or backend_for(device.type) != "triton":
-        return None
-    from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
-
-    return LeanLayers(decoder, device)
 
 
 def _recognise(
