@@ -4,6 +4,7 @@ import pty
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 from click.testing import CliRunner
@@ -17,6 +18,7 @@ APPLIED = {
     OLD: {"grpo-logits", "rloo-logits", "dpo-logits", "dpo-reference-logits", "sft-chunked"}
     | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward"},
 }
+PLANNER = {"grpo-regroup", "grpo-zero-rows", "rloo-regroup", "rloo-zero-rows"}
 
 
 def patchkit(*arguments, status=0):
@@ -37,15 +39,30 @@ def test_check(release):
         ("rule", "feature", "package", "version", "module", "status", "reason")
     }
     assert {outcome["version"] for outcome in outcomes} == {release}
-    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release]
-    assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["rule"] not in APPLIED[release])
+    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release] | PLANNER
+    assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["status"] != "applied")
+
+
+def test_the_layer_rules_reach_most_of_transformers():
+    applied = defaultdict(set)
+    for outcome in json.loads(patchkit("check", "transformers", "--json").stdout):
+        if outcome["status"] == "applied":
+            applied[outcome["module"]].add(outcome["rule"])
+    assert applied.pop("transformers.trainer") == {
+        "trainer-loss",
+        "trainer-evaluation",
+        "trainer-mode",
+        "trainer-filter",
+    }
+    assert len(applied) >= 100
+    assert sum(rules >= {"rms-norm", "rope", "gated-mlp"} for rules in applied.values()) >= 75
 
 
 def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
     path = copy_of(OLD, tmp_path) / "trl" / "trainer" / "rloo_trainer.py"
     path.write_text(path.read_text().replace("logits.div_(self.temperature)", "logits.mul_(self.temperature)"))
     assert "declined" in patchkit("check", "--path", tmp_path, status=1).stdout
-    result = patchkit("diff", "--stat", "--path", tmp_path)
+    result = patchkit("diff", "--stat", "--feature", "head", "--path", tmp_path)
     assert "rloo" not in result.stdout
     assert "rloo_trainer.py: expected `$logits.div_(self.temperature)` once, but the closest is line" in result.stderr
 
@@ -59,7 +76,7 @@ def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_p
     python(
         "import patchkit; patchkit.patch_all(strict=True)", trl_release(release), PATCHKIT_CACHE_DIR=tmp_path / "cache"
     )
-    (entry,) = (tmp_path / "cache").iterdir()
+    (entry,) = (path.parent for path in (tmp_path / "cache").glob("*/trl"))
     cached = list(entry.rglob("*.py"))
     assert len(cached) == 4
     assert all(path.read_bytes() == (tmp_path / "copy" / path.relative_to(entry)).read_bytes() for path in cached)
@@ -77,12 +94,12 @@ def test_diff_and_check_import_neither_torch_nor_trl():
 
 def test_diff_of_one_module_one_feature_or_as_counts():
     path = ["--path", trl_release(NEW)]
-    assert (
-        patchkit("diff", "trl.trainer.grpo_trainer", "--stat", *path).stdout == "trl/trainer/grpo_trainer.py | +2 -1\n"
-    )
+    counts = patchkit("diff", "trl.trainer.grpo_trainer", "--stat", "--feature", "head", *path).stdout
+    assert counts == "trl/trainer/grpo_trainer.py | +2 -1\n"
     assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 4
     assert patchkit("diff", "--feature", "dataset", *path).stdout == ""
-    assert patchkit("diff", "transformers").stdout == ""
+    layers = patchkit("diff", "transformers.models.qwen3").stdout
+    assert layers.count("+++ b/") == 1 and all(name in layers for name in ("fused_rms_norm", "fused_rope", "gated("))
 
 
 def test_diff_is_coloured_on_a_terminal():
@@ -97,9 +114,9 @@ def test_diff_is_coloured_on_a_terminal():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["diff", "numpy"], "No rule changes numpy. There are rules for: trl."),
+        (["diff", "numpy"], "No rule changes numpy. There are rules for: transformers."),
         (["diff", "--feature", "haed"], "--feature names an unknown feature: 'haed'"),
-        (["check", "--path", "."], "holds no trl folder"),
+        (["check", "--path", "."], "holds no transformers folder"),
         (["check", "--path", "nowhere"], "does not exist"),
     ],
 )
@@ -113,7 +130,7 @@ def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
     (tmp_path / "notes").mkdir()
     python("import patchkit; patchkit.patch_all(strict=True)")
     shown = patchkit("cache").stdout
-    assert shown.startswith(f"{tmp_path}: 1 entry")
+    assert shown.startswith(f"{tmp_path}: 2 entries")
     assert "trl/trainer/grpo_trainer.py" in shown
-    assert "removed 1 entry" in patchkit("cache", "--clear").stdout
+    assert "removed 2 entries" in patchkit("cache", "--clear").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]

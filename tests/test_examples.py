@@ -19,7 +19,8 @@ def model_folder(tmp_path_factory):
 def assert_trained(output):
     assert "step   2/2" in output
     assert "grad norm 0.00" not in output
-    assert [line.split()[3:5] for line in output.splitlines() if "GRPOTrainer" in line] == [["ran", "2"]]
+    rows = [line.split() for line in output.splitlines() if "GRPOTrainer" in line]
+    assert [row[3:5] for row in rows if row[0] in ("head", "packing")] == [["ran", "2"]] * 2
 
 
 def test_grpo_on_a_local_model(model_folder, tmp_path):

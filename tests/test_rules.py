@@ -23,13 +23,15 @@ def test_cases(rule):
 
 
 def rewritten(release, alter):
-    """The trainers that are rewritten once `alter(file name, text)` has had each file."""
+    """The trainers that are rewritten in full once `alter(file name, text)` has had each file."""
     tree, files = SourceTree(trl_release(release)), {}
-    for rule in RL_REPLACEMENTS.rules:
+    rules = [rule for rule in RL_REPLACEMENTS.rules if rule.module.startswith("trl.")]
+    for rule in rules:
         file = tree.read(rule.module)
         files[rule.module] = SourceFile(file.path, alter(rule.module.split(".")[-1], file.content.decode()).encode())
-    results = rewrite([resolve(RL_REPLACEMENTS, rule) for rule in RL_REPLACEMENTS.rules], files)
-    return {module.split(".")[-1] for module, result in results.items() if result.built}
+    results = rewrite([resolve(RL_REPLACEMENTS, rule) for rule in rules], files)
+    declined = {module for module, result in results.items() if any(v.status == "declined" for v in result.verdicts)}
+    return {module.split(".")[-1] for module, result in results.items() if result.built and module not in declined}
 
 
 @pytest.mark.parametrize("release", RELEASES)

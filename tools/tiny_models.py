@@ -22,14 +22,25 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
 }
-_LAYERS = 4
+_IMAGE = VOCABULARY - 1
+_SIGLIP = {"image_size": 8, "patch_size": 4}
+_QWEN_TOKENS = {"image_token_id": _IMAGE, "video_token_id": _IMAGE - 1, "vision_start_token_id": _IMAGE - 2}
+_QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+_QWEN_VISION = {"patch_size": 2, "out_hidden_size": 64, "fullatt_block_indexes": [1], "window_size": 4}
+# Those that `batch` gives an image of four tokens, and what else they need: at the top, in the tower, and in the text.
+_WITH_IMAGES: dict[str, tuple[dict[str, Any], ...]] = {
+    "gemma3": ({"image_token_index": _IMAGE, "mm_tokens_per_image": 4}, _SIGLIP, {}),
+    "paligemma": ({"image_token_index": _IMAGE, "projection_dim": 64}, _SIGLIP, {}),
+    "qwen2_vl": (_QWEN_TOKENS, _QWEN_VISION, _QWEN_ROPE),
+    "qwen2_5_vl": (_QWEN_TOKENS, _QWEN_VISION, _QWEN_ROPE),
+}
 
 
-def causal_model_types() -> list[str]:
-    return sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def model_types() -> list[str]:
+    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WITH_IMAGES})
 
 
-def _shrunk(config: Any) -> Any:
+def _shrunk(config: Any, layers: int, changes: dict[str, Any]) -> Any:
     fields = config.to_dict()
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
     small: dict[str, Any] = {name: size for name, size in sizes.items() if type(fields.get(name)) is int}
@@ -40,22 +51,42 @@ def _shrunk(config: Any) -> Any:
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in fields.items():
         if name in ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth", "decoder_layers"):
-            small[name] = _LAYERS
+            small[name] = layers
         elif isinstance(value, list) and len(value) == depth:  # one entry a layer: keep every kind
             kinds = [kind for i, kind in enumerate(value) if kind not in value[:i]]
-            small[name] = (kinds * _LAYERS)[-_LAYERS:]
+            small[name] = (kinds * layers)[-layers:]
         elif isinstance(nested := getattr(config, name, None), transformers.PretrainedConfig):
-            small[name] = _shrunk(nested)
+            small[name] = _shrunk(nested, layers, changes.get(name, {}))
     fields = {name: value for name, value in fields.items() if name not in ("model_type", "transformers_version")}
-    return type(config)(**copy.deepcopy(fields | small | {"initializer_range": 0.1}))
+    return type(config)(**copy.deepcopy(fields | changes | small | {"initializer_range": 0.1}))
 
 
-def build(model_type: str) -> Any:
+def build(model_type: str, layers: int = 4) -> Any:
     """Raises whatever the model does if this recipe does not suit it."""
-    config = _shrunk(transformers.AutoConfig.for_model(model_type))
+    top, vision, text = _WITH_IMAGES.get(model_type, ({}, {}, {}))
+    changes = top | {"vision_config": vision, "text_config": text} if top else {}
+    config = _shrunk(transformers.AutoConfig.for_model(model_type), layers, changes)
+    auto = transformers.AutoModelForImageTextToText if top else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+        size = auto.from_config(copy.deepcopy(config)).num_parameters()
     if size > _MOST_PARAMETERS:
         raise ValueError(f"{model_type} still has {size:,} parameters")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return auto.from_config(config)
+
+
+def batch(model_type: str) -> dict[str, Any]:
+    """Two labelled rows, one of them padded. If the model takes images, the first has one."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, _IMAGE - 2, (2, 9), generator=generator)
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(9) < torch.tensor([[9], [6]])).long()}
+    if model_type in _WITH_IMAGES:
+        ids[0, 1], ids[0, 2:6] = _IMAGE - 2, _IMAGE
+        is_image = (ids == _IMAGE).long()
+        if model_type.startswith("qwen"):
+            inputs |= {"pixel_values": torch.randn(16, 24, generator=generator), "mm_token_type_ids": is_image}
+            inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
+        else:
+            inputs["pixel_values"] = torch.randn(1, 3, 8, 8, generator=generator)
+            inputs["token_type_ids"] = is_image if model_type == "gemma3" else (torch.arange(9) > 5).long().repeat(2, 1)
+    return inputs | {"labels": ids.masked_fill((inputs["attention_mask"] == 0) | (ids == _IMAGE), -100)}

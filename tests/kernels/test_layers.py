@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from patchkit import kernels
+from patchkit.kernels.attention.sums import sum_repeats
+from patchkit.kernels.copying import copy_all
 from patchkit.kernels.layers import api
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -249,3 +251,22 @@ def test_the_last_rows_of_more_than_2_to_the_31_elements(name, by_stride):
         (grad,) = torch.autograd.grad(out, inputs[0], inputs[0].detach())
         results.append([out[:, :, -8:].clone(), grad[:, :, -8:].clone()])
     torch.testing.assert_close(*results)
+
+
+def test_copies_are_summed_for_each_token():
+    tokens, (copies,) = torch.tensor([2, 0, 2, 3, 2, 0], device=DEVICE), drawn(torch.float32, (6, 3, 400))
+    out = torch.full((4, 5, 400), torch.nan, device=DEVICE)
+    sum_repeats(copies, tokens.argsort(), functional.pad(tokens.bincount().cumsum(0), (1, 0)), out[:, 1:4])
+    torch.testing.assert_close(out[:, 1:4], torch.zeros_like(out[:, 1:4]).index_add(0, tokens, copies))
+    assert out[:, ::4].isnan().all()
+
+
+@pytest.mark.parametrize("matrices", [False, True])
+def test_many_tensors_are_copied_and_cast_in_one_launch(matrices):
+    sources = drawn(torch.float32, (1, 1), (90, 97), (64, 64), (3, 5))
+    frames = [torch.full((len(x) + 1, x.shape[1] + 2 * matrices), torch.nan, device=DEVICE) for x in sources]
+    frames[1] = frames[1].bfloat16()
+    targets = [frame[:-1, : x.shape[1]] for frame, x in zip(frames, sources, strict=True)]
+    copy_all(sources, targets, matrices)
+    for source, target, frame in zip(sources, targets, frames, strict=True):
+        assert torch.equal(target, source.to(target.dtype)) and frame.isfinite().sum() == source.numel()

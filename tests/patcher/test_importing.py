@@ -272,3 +272,28 @@ def test_cold_processes_at_once(toy):
     processes = [subprocess.Popen([sys.executable, "-c", PRELUDE + WORKS], env=variables) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
     assert sorted(path.name for path in toy.cache.rglob("*") if path.is_file()) == ["manifest.json", "things.py"]
+
+
+SWEEP = """
+    RL_REPLACEMENTS.add_rule(Sweep(name="all", feature="swept", module="toy.*s", uses=("fast",),
+                                   patch="- slow($x)\\n+ fast($x)"))
+"""
+
+
+@pytest.mark.parametrize("first", ["", "values()"], ids=["on import", "grafted"])
+def test_a_sweep_reaches_each_module_that_its_glob_names(toy, first):
+    for name in "others", "unnamed":
+        toy.source.with_name(f"{name}.py").write_text(TOY)
+    toy.source.with_name("needless.py").write_text("def f():\n    return 1\n")
+    toy(f"""
+    from patchkit.patcher.registry import Sweep
+    {SWEEP}
+    {first}
+    patch_all(only="swept", strict=True)
+    from toy import needless, others, unnamed
+    assert values() == PATCHED and (others.Thing().value(), unnamed.Thing().value()) == (1001, 11)
+    found = {{outcome.module: outcome.status for outcome in report().rules}}
+    assert found == {{"toy.things": "applied", "toy.others": "applied", "toy.needless": "not-needed"}}
+    patch_all(only=())
+    assert values() == STOCK
+    """)

@@ -85,6 +85,15 @@ def assert_head_ran(patched, scenario, backend):
     assert set(paths_of(patched, "head")) == {(stage, "ran", backend) for stage in stages}
 
 
+def assert_lean(patched):
+    """In every pass."""
+    stages = {stage for stage, status, _ in paths_of(patched, "head") if status == "ran"}
+    paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
+    assert {stage for stage, *_ in paths} == stages and all(detail.startswith("lean layer") for *_, detail in paths), (
+        paths
+    )
+
+
 def paths_of(patched, feature):
     return [path[1:] for path in patched["paths"] if path[0] == feature]
 

@@ -39,14 +39,21 @@ def test_a_feature_whose_need_is_skipped_says_so():
 
 
 def test_with_a_warm_cache_it_imports_no_libcst_and_touches_no_gpu():
-    python("import patchkit, sys; patchkit.patch_all(strict=True); assert 'torch' not in sys.modules")
+    python("""
+        import patchkit, sys
+        patchkit.patch_all(strict=True)
+        assert "torch" not in sys.modules
+        from trl import DPOTrainer, GRPOTrainer, RLOOTrainer, SFTTrainer
+    """)
     python("""
         import patchkit, sys
         patchkit.patch_all()
         from trl import DPOTrainer, GRPOTrainer, RLOOTrainer, SFTTrainer
         import torch
         assert "libcst" not in sys.modules and not torch.cuda.is_initialized()
-        assert len({outcome.module for outcome in patchkit.report().rules if outcome.status == "applied"}) == 5
+        applied = {outcome.module for outcome in patchkit.report().rules if outcome.status == "applied"}
+        assert len({module for module in applied if module.startswith("trl.")}) == 5
+        assert "transformers.trainer" in applied
     """)
 
 
@@ -58,3 +65,22 @@ def test_the_head_works_without_triton():
         scores = patchkit.kernels.linear_logprobs(torch.zeros(1, 2), torch.zeros(4, 2), torch.tensor([3]))
         assert torch.allclose(scores.logprobs.exp(), torch.tensor(0.25))
     """)
+
+
+def test_the_layer_kernels_take_effect_on_a_model_that_already_exists_and_never_on_a_cpu():
+    code = """
+        import os, torch
+        from tests.trainers import tiny
+        model, ids = tiny.model("gemma3"), torch.arange(3, 9)[None]
+        stock = model(ids).logits
+
+        import patchkit
+        patchkit.patch_all(strict=True)
+        logits, ran = model(ids).logits, {path.stage for path in patchkit.report().paths}
+        if os.environ["TRITON_INTERPRET"] == "1":
+            assert ran == {"rms_norm", "rope", "glu"} and torch.allclose(logits, stock, atol=1e-4)
+        else:
+            assert not ran and torch.equal(logits, stock)
+    """
+    for interpreted in 0, 1:
+        python(code, TRITON_INTERPRET=interpreted)

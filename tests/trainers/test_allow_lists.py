@@ -160,3 +160,64 @@ def test_under_dropout_only_a_sum_over_rows_shares_its_prompt(trainer, journal):
         trainer.top_entropy_quantile = quantile
         scores = seam.score(trainer, model, seam.Request({"input_ids": ids}, next_tokens(ids))).tokens.logprobs
         assert torch.allclose(*scores, atol=1e-5) == shared
+
+
+def test_a_hook_never_meets_the_probes_nan(journal):
+    model = tiny.model("llama").to(DEVICE)
+    model.model.layers[0].register_forward_hook(lambda _module, _args, out: torch._assert(out.isfinite().all(), "NaN"))
+    assert_like_padded(model, *random_batch(5))
+    assert outcomes(journal, "packing") == {("ran", "")}
+
+
+def steer_the_last_columns(layer):
+    steering = torch.tensor([0.0] * 99 + [1.0] * 3, device=DEVICE)[:, None]
+    layer.register_forward_hook(lambda _module, _args, out: out + steering[-out.shape[1] :])
+
+
+def checkpoint_attention(layer):
+    layer.self_attn.forward = lambda *args, **kwargs: type(layer.self_attn).forward(layer.self_attn, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("attach", "reason"),
+    [(steer_the_last_columns, "mixes tokens outside attention"), (checkpoint_attention, "forward has been replaced")],
+)
+def test_what_is_attached_after_the_first_batch_is_noticed(attach, reason):
+    model = tiny.model("llama").to(DEVICE)
+    assert_like_padded(model, *random_batch(5))
+    attach(model.model.layers[0])
+    with pytest.warns(patchkit.PatchkitWarning, match=reason):
+        assert_like_padded(model, *random_batch(5))
+
+
+def test_an_overridden_loss_may_read_a_hooks_rows_so_they_stay_padded(trainer):
+    model, seen, (inputs, targets, _) = trainer.model.to(DEVICE), [], random_batch(5)
+    model.model.layers[0].register_forward_hook(lambda _module, _args, out: seen.append(out))
+    trainer.compute_loss = lambda *_: 0
+    with pytest.warns(patchkit.PatchkitWarning, match="may read the padded layout"), torch.no_grad():
+        seam.score(trainer, model, seam.Request(inputs, targets))
+    assert seen[-1].shape[:2] == targets.shape
+
+
+class Counting(torch.nn.SiLU):
+    """As a quantiser's observer keeps statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def test_the_probes_leave_a_models_statistics_alone(journal):
+    model = tiny.model("llama")
+    counter = model.model.layers[0].mlp.act_fn = Counting()
+    seam.score(TRAINER, model.to(DEVICE).train(), seam.Request(*random_batch(5)[:2]))
+    assert counter.calls == 1 and outcomes(journal, "packing") == {("ran", "")}
+
+
+def test_a_router_that_samples_keeps_its_rows_in_place(journal):
+    seam.score(TRAINER, tiny.model("sampling-router").to(DEVICE).train(), seam.Request(*random_batch(5)[:2]))
+    assert "draws random numbers" in str(outcomes(journal, "packing"))

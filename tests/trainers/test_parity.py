@@ -8,7 +8,7 @@ import torch
 
 from tests.support import RELEASES
 
-from .contract import Workers, assert_head_ran, assert_same_training, assert_savings, paths_of, whole
+from .contract import Workers, assert_head_ran, assert_lean, assert_same_training, assert_savings, paths_of, whole
 from .scenarios import NEW, PRECISIONS, SCENARIOS
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
@@ -74,6 +74,8 @@ def test_half_precision(runs, release, name):
     assert_savings(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
+    if BACKEND == "triton":
+        assert_lean(patched)
     assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
     for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
         ours, theirs, truth = map(whole, steps)
@@ -82,12 +84,13 @@ def test_half_precision(runs, release, name):
 
 
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
-@pytest.mark.parametrize(("release", "name"), [(NEW, "grpo-lora"), (NEW, "sft")])
+@pytest.mark.parametrize(("release", "name"), [(NEW, "grpo-plain-on-policy-lora"), (NEW, "trainer-gemma3")])
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     with Workers(tmp_path, release, "patched", [name], [{"TRITON_INTERPRET": 1}]) as interpreted:
         patched = interpreted.result(name)
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
+    assert_lean(patched)
 
 
 def two_ranks():
@@ -101,6 +104,7 @@ def two_ranks():
 @pytest.mark.parametrize("release", RELEASES)
 def test_two_ranks_under_ddp(release, tmp_path_factory):
     names = ["grpo", "grpo-plain-zero-rank", "grpo-plain-zero-rank-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
+    names += ["grpo-plain-stream"]
     results = {}
     for mode in "stock", "patched":
         with Workers(tmp_path_factory.mktemp(mode), release, mode, names, two_ranks()) as workers:

@@ -33,6 +33,7 @@ MODELS = {
     "dropout": ("gpt2", {}),
     "bare-decoder": ("opt", {"ffn_dim": 48}),  # its forward skips its base model
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "sampling-router": ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0, "input_jitter_noise": 0.0}),
     # Has a scale in its config that its forward never applies.
     "unused-scale": ("llama", {"logit_scale": 0.5}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),

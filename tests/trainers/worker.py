@@ -138,6 +138,32 @@ def prompt_tuning(setup):
     setup["peft_config"] = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 
 
+def plain_trainer(setup):
+    """transformers' own, on the same data."""
+
+    def build(model, processing_class, peft_config=None, **rest):
+        def tokenise(row):
+            prompt, completion = (processing_class(row[name])["input_ids"] for name in ("prompt", "completion"))
+            ids = prompt + completion
+            return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(prompt) + completion}
+
+        rest |= {name: rest[name].map(tokenise) for name in ("train_dataset", "eval_dataset")}
+        model = model if peft_config is None else peft.get_peft_model(model, peft_config)
+        return transformers.Trainer(model, data_collator=transformers.DataCollatorForSeq2Seq(processing_class), **rest)
+
+    setup["class"] = build
+
+
+def plain_trainer_with_router_loss(setup):
+    plain_trainer(setup)
+    setup["model"].config.output_router_logits, setup["model"].router_aux_loss_coef = True, 0.5
+
+
+def stream(setup):
+    """On several ranks, its loader has `__len__` but no length."""
+    setup["train_dataset"] = tiny.dataset("GRPO", 60).to_iterable_dataset()
+
+
 def save_model(scenario, folder):
     model = tiny.model(scenario.model)
     if scenario.precision:

@@ -154,8 +154,9 @@ RULES = (
                 'patchkit_fused("fused_layer_norm", $x, $weight, None, $eps)'  # Cohere
             ),
             "= $norm = nn.LayerNorm($$_)\n- $norm($x)": "patchkit_normed($norm, $x)",
+            "= $norm = LayerNorm($$_)\n- $norm($x)": "patchkit_normed($norm, $x)",
         },
-        (_CENTRED_CASE, _MODULE_CASE),
+        (_CENTRED_CASE, _MODULE_CASE, _MODULE_CASE.replace("nn.", "")),
         (_CENTRED_CASE.replace("wide - wide", "wide + wide"), _MODULE_CASE.replace("LayerNorm", "GroupNorm")),
     ),
     _sweep(

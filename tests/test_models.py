@@ -1,0 +1,26 @@
+"""A representative part of what tools/check_models.py compares with stock."""
+
+import pytest
+
+from tests.support import ROOT, run
+
+pytest.importorskip("triton")
+LEAN = {"llama", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3", "phi3", "granite"}
+OTHERS = {"mixtral", "qwen3_moe", "olmo2", "paligemma", "qwen2_vl", "qwen2_5_vl"}
+
+
+def rows(table):
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if line.startswith("| `")]
+    return {row[0].split("`")[1]: row[1:] for row in cells}
+
+
+def test_the_named_families_match_stock_and_the_docs():
+    found = rows(run([ROOT / "tools" / "check_models.py", *sorted(LEAN | OTHERS)]).stdout)
+    assert found.keys() == LEAN | OTHERS
+    for name, (kernels, head, _packed, lean) in found.items():
+        assert {"RMSNorm", "RoPE", "GLU"} <= set(kernels.split(", ")) and head, name
+        assert bool(lean) == (name in LEAN), name
+    assert "LayerNorm" in found["paligemma"][0]
+    documented = rows((ROOT / "docs" / "models.md").read_text())
+    assert found.items() <= documented.items()
+    assert sum(bool(kernels) for kernels, *_ in documented.values()) >= 60

@@ -1,0 +1,133 @@
+"""transformers' own Trainer: who gets logits, and what it does between micro-batches. test_parity has whole runs."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+import patchkit
+from patchkit.replacements.layers.loop import start_training
+
+from . import tiny
+from .test_planner import DEVICE
+
+IDS = torch.randint(3, tiny.VOCABULARY, (4, 6), generator=torch.Generator().manual_seed(0))
+BATCH = {"input_ids": IDS.to(DEVICE), "labels": IDS.to(DEVICE)}
+
+
+@pytest.fixture(autouse=True)
+def patched(monkeypatch):
+    if DEVICE == "cpu":  # the interpreter has nothing to add here
+        for module in "kernels.head.chunking", "replacements.planning.choice", "replacements.layers.operations":
+            monkeypatch.setattr(f"patchkit.{module}.backend_for", lambda _: "torch")
+    patchkit.patch_all()
+    yield
+    patchkit.patch_all(only=())
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(model=None, kind=transformers.Trainer, options=None, **setup):
+        fixed = {"use_cpu": DEVICE == "cpu", "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+        args = transformers.TrainingArguments(str(tmp_path), **fixed | (options or {}))
+        rows = [{"input_ids": row, "labels": row} for row in IDS]
+        return kind(model or tiny.model("llama"), args, train_dataset=rows, eval_dataset=rows, **setup)
+
+    return build
+
+
+def statuses(journal):
+    return {path.status for path in journal.paths() if path.feature == "head"}
+
+
+def test_a_caller_that_asks_for_outputs_gets_real_logits(build, journal):
+    trainer = build()
+    loss, outputs = trainer.compute_loss(trainer.model, dict(BATCH), return_outputs=True)
+    assert outputs.logits.shape == (*IDS.shape, tiny.VOCABULARY) and statuses(journal) == {"not-needed"}
+    torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(BATCH)), loss)
+    assert "ran" in statuses(journal)
+
+
+def test_evaluation_builds_logits_only_for_metrics_or_predictions(build, journal):
+    fused = build().evaluate()["eval_loss"]
+    assert statuses(journal) == {"ran"}
+    metrics = build(compute_metrics=lambda prediction: {"size": prediction.predictions.shape[-1]}).evaluate()
+    assert metrics["eval_size"] == tiny.VOCABULARY and metrics["eval_loss"] == pytest.approx(fused, rel=1e-5)
+    trainer = build()
+    assert trainer.predict(trainer.eval_dataset).predictions.shape == (*IDS.shape, tiny.VOCABULARY)
+
+
+class ReadsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = loss + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def with_its_own_loss():
+    model = tiny.model("llama")
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    return model
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        lambda: {"kind": ReadsLogits},
+        lambda: {"options": {"label_smoothing_factor": 0.3}},
+        lambda: {"compute_loss_func": lambda outputs, *_, **__: outputs.logits.square().mean()},
+        lambda: {"model": with_its_own_loss()},
+    ],
+)
+def test_a_loss_that_needs_the_logits_is_stocks(setup, build, journal):
+    trainer = build(**setup())
+    ours = trainer.compute_loss(trainer.model, dict(BATCH)), trainer.evaluate()["eval_loss"]
+    assert statuses(journal) == {"not-needed"}
+    patchkit.patch_all(only=())
+    torch.testing.assert_close(
+        ours, (trainer.compute_loss(trainer.model, dict(BATCH)), trainer.evaluate()["eval_loss"])
+    )
+
+
+def test_a_classifier_is_no_news(build, journal):
+    trainer = build(transformers.AutoModelForSequenceClassification.from_config(tiny.model("llama").config))
+    assert trainer.compute_loss(trainer.model, BATCH | {"labels": BATCH["labels"][:, 0] % 2}).isfinite()
+    assert not statuses(journal)
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_a_loss_that_is_not_finite_is_logged_as_stock_logs_it(filtered, build):
+    def logged():
+        losses = iter([1.0, 3.0, math.nan, 5.0, math.inf, 2.0, 4.0, 6.0])
+
+        class Scripted(transformers.Trainer):
+            def training_step(self, *_):
+                return torch.tensor(next(losses), device=DEVICE)
+
+        sizes = {"max_steps": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "logging_steps": 2}
+        trainer = build(kind=Scripted, options=sizes | {"logging_nan_inf_filter": filtered})
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    ours = logged()
+    patchkit.patch_all(only=())
+    assert ours == pytest.approx(logged(), nan_ok=True) and all(map(math.isfinite, ours)) == filtered
+
+
+def test_train_is_called_unless_it_would_change_nothing(monkeypatch):
+    model, calls, train = tiny.model("llama").train(), [], transformers.PreTrainedModel.train
+    monkeypatch.setattr(transformers.PreTrainedModel, "train", lambda *args: (calls.append(1), train(*args))[1])
+    start_training(model)
+    assert not calls
+    model.model.layers[1].mlp.eval()
+    start_training(model)
+    assert all(module.training for module in model.modules())
+
+    class Frozen(torch.nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model.extra = Frozen()
+    start_training(model)
+    assert not model.extra.training

@@ -1,0 +1,139 @@
+"""Compare tiny models of transformers' architectures with stock, under Triton's interpreter. Needs no GPU.
+
+    python tools/check_models.py llama qwen2_vl
+    python tools/check_models.py --write docs/models.md
+
+Each model's float32 loss and gradients are taken twice, from a plain call and from `Trainer.compute_loss`, in a stock
+process and in a patched one. Exits with 1 if any breaks the contract.
+"""
+
+import argparse
+import importlib.metadata
+import multiprocessing
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+import patchkit
+
+KERNELS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "rope": "RoPE", "glu": "GLU"}
+PAGE = """\
+# Models
+
+No code in patchkit names a model, so this list is not a limit. It is what `python tools/check_models.py --write
+docs/models.md` found on transformers {version}: {summary}.
+
+Each architecture is shrunk to two layers with random weights, and run in float32 under Triton's interpreter. Its loss
+and every parameter's gradient are compared with stock's under the [contract](contract.md), once from a plain call and
+once from `Trainer.compute_loss`. The columns say what ran. A model marked "image" had one in its batch, which keeps the
+batch padded; on text alone it may be packed and lean.
+
+{table}
+
+Not compared, because the stock model does not run at that size: {unbuilt}.
+"""
+
+
+def start(patched: bool) -> None:
+    os.environ.update(
+        TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error"
+    )
+    warnings.simplefilter("ignore")
+    if patched:
+        patchkit.patch_all()
+
+
+def model_types() -> list[str]:
+    import tiny_models
+
+    return tiny_models.model_types()
+
+
+def calls() -> Counter[tuple[str, str]]:
+    ran = [path for path in patchkit.report().paths if path.status == "ran"]
+    return Counter({(path.feature, path.stage): path.calls for path in ran})
+
+
+def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """The loss and the gradients from each kind of call, and the table's row."""
+    import tiny_models
+    import torch
+    import transformers
+
+    model, inputs = tiny_models.build(model_type, layers=2).float().eval(), tiny_models.batch(model_type)
+    for parameter in model.parameters():  # norms start at 1 or 0, and biases at 0
+        if parameter.ndim == 1 or not parameter.any():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    inputs["use_cache"] = False
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True, report_to="none"))
+    results, counts = [], [calls()]
+    for call in lambda: model(**inputs).loss, lambda: trainer.compute_loss(model, dict(inputs)):
+        model.zero_grad()
+        (loss := call()).backward()
+        gradients = {name: p.grad.numpy() for name, p in model.named_parameters() if p.grad is not None}
+        results.append(gradients | {"loss": loss.detach().numpy()})
+        counts.append(calls())
+    plain, trained = counts[1] - counts[0], counts[2] - counts[1]
+    row = {"Model": f"`{model_type}`" + " (image)" * ("pixel_values" in inputs)}
+    row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
+    for title, feature in ("Head", "head"), ("Packed", "packing"), ("Lean", "layers"):
+        row[title] = "yes" * bool(trained[feature, "training"])
+    return results, row
+
+
+def differences(ours: dict[str, Any], stock: dict[str, Any]) -> list[str]:
+    def norm(values: Any) -> float:
+        return float((values.astype("float64") ** 2).sum() ** 0.5)
+
+    if ours.keys() != stock.keys():
+        return sorted(ours.keys() ^ stock.keys())
+    floor = 1e-6 * sum(norm(values) ** 2 for name, values in stock.items() if name != "loss") ** 0.5
+    return [name for name, values in stock.items() if not norm(ours[name] - values) <= 1e-4 * norm(values) + floor]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", help="model types; by default, every language model")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="write the table as this page of the docs")
+    args, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    rows, unbuilt, wrong = [], [], []
+    with (
+        ProcessPoolExecutor(1, context, start, (False,)) as stock,
+        ProcessPoolExecutor(1, context, start, (True,)) as patched,
+    ):
+        for name in args.models or stock.submit(model_types).result():
+            if error := (expected := stock.submit(run, name)).exception():
+                print(f"{name}: stock fails: {error!r:.100}", file=sys.stderr)
+                unbuilt.append(name)
+            elif error := (found := patched.submit(run, name)).exception():
+                print(f"{name}: WRONG: {error!r}", file=sys.stderr)
+                wrong.append(name)
+            else:
+                results, row = found.result()
+                names = [n for pair in zip(results, expected.result()[0], strict=True) for n in differences(*pair)]
+                print(f"{name}: {'WRONG: ' + ', '.join(names) if names else 'as stock'}", file=sys.stderr)
+                wrong.append(name) if names else rows.append(row)
+
+    table = tabulate(rows, "keys", "github")
+    summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
+    summary += (
+        f"{sum(bool(row['Kernels']) for row in rows)}, and the lean layer in {sum(bool(r['Lean']) for r in rows)}"
+    )
+    print(f"{table}\n\n{summary}.")
+    if wrong or (args.models and unbuilt):
+        sys.exit(1)
+    if args.write:
+        version, names = importlib.metadata.version("transformers"), ", ".join(f"`{name}`" for name in unbuilt)
+        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, unbuilt=names))
+
+
+if __name__ == "__main__":
+    main()
