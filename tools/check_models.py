@@ -89,6 +89,13 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     return results, row
 
 
+def attempt(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]] | str:
+    try:
+        return run(model_type)
+    except Exception as error:  # noqa: BLE001 - as text, because not every exception can be sent to another process
+        return repr(error)
+
+
 def differences(ours: dict[str, Any], stock: dict[str, Any]) -> list[str]:
     def norm(values: Any) -> float:
         return float((values.astype("float64") ** 2).sum() ** 0.5)
@@ -110,15 +117,15 @@ def main() -> None:
         ProcessPoolExecutor(1, context, start, (True,)) as patched,
     ):
         for name in args.models or stock.submit(model_types).result():
-            if error := (expected := stock.submit(run, name)).exception():
-                print(f"{name}: stock fails: {error!r:.100}", file=sys.stderr)
+            if isinstance(expected := stock.submit(attempt, name).result(), str):
+                print(f"{name}: stock fails: {expected:.100}", file=sys.stderr)
                 unbuilt.append(name)
-            elif error := (found := patched.submit(run, name)).exception():
-                print(f"{name}: WRONG: {error!r}", file=sys.stderr)
+            elif isinstance(found := patched.submit(attempt, name).result(), str):
+                print(f"{name}: WRONG: {found}", file=sys.stderr)
                 wrong.append(name)
             else:
-                results, row = found.result()
-                names = [n for pair in zip(results, expected.result()[0], strict=True) for n in differences(*pair)]
+                results, row = found
+                names = [n for pair in zip(results, expected[0], strict=True) for n in differences(*pair)]
                 print(f"{name}: {'WRONG: ' + ', '.join(names) if names else 'as stock'}", file=sys.stderr)
                 wrong.append(name) if names else rows.append(row)
 

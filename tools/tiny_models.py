@@ -15,7 +15,7 @@ _SIZES = {
     96: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
     16: "head_dim global_head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size mamba_d_state ssm_state_size",
     4: "num_attention_heads n_head num_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     3: "sliding_window",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",

@@ -168,7 +168,9 @@ vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))
 vary("sft", "metrics", twist="compute_metrics", moves=False, releases=(NEW,))
 vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("virtual tokens"))
 vary("sft-lora", "saved-head", moves=False, lora={"modules_to_save": ["lm_head"]}, stock_runs=declined("ModulesToSave"))
-vary("grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved("NEFTune", "NEFTune", "stay padded", "NEFTune"))
+vary(
+    "grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved("NEFTune", "stay padded", "stay padded", "NEFTune")
+)
 vary("grpo-plain-on-policy-lora", "embeddings", moves=False, lora={"target_modules": ["q_proj", "embed_tokens"]})
 vary("grpo-plain", "stream", moves=False, twist="stream")
 
