@@ -6,7 +6,7 @@ from tests.support import ROOT, run
 
 pytest.importorskip("triton")
 LEAN = {"llama", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3", "phi3", "granite"}
-OTHERS = {"mixtral", "qwen3_moe", "olmo2", "paligemma", "qwen2_vl", "qwen2_5_vl"}
+OTHERS = {"mixtral", "qwen3_moe", "olmo2", "gemma3", "paligemma", "qwen2_vl", "qwen2_5_vl"}
 
 
 def rows(table):

@@ -138,8 +138,8 @@ def main() -> None:
     if wrong or (args.models and unbuilt):
         sys.exit(1)
     if args.write:
-        version, names = importlib.metadata.version("transformers"), ", ".join(f"`{name}`" for name in unbuilt)
-        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, unbuilt=names))
+        version, left = importlib.metadata.version("transformers"), ", ".join(f"`{name}`" for name in unbuilt)
+        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, unbuilt=left))
 
 
 if __name__ == "__main__":

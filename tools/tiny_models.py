@@ -22,6 +22,7 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
 }
+_OPTIONAL = ("head_dim", "num_key_value_heads", "num_experts_per_tok")  # None by default, which some models cannot run
 _IMAGE = VOCABULARY - 1
 _SIGLIP = {"image_size": 8, "patch_size": 4}
 _QWEN_TOKENS = {"image_token_id": _IMAGE, "video_token_id": _IMAGE - 1, "vision_start_token_id": _IMAGE - 2}
@@ -44,6 +45,8 @@ def _shrunk(config: Any, layers: int, changes: dict[str, Any]) -> Any:
     fields = config.to_dict()
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
     small: dict[str, Any] = {name: size for name, size in sizes.items() if type(fields.get(name)) is int}
+    if fields.get("num_attention_heads"):
+        small |= {name: sizes[name] for name in _OPTIONAL if name in fields and fields[name] is None}
     if "qk_rope_head_dim" in small:  # latent attention derives the rest
         small |= {"num_key_value_heads": 4}
         small.pop("head_dim", None)
@@ -55,9 +58,10 @@ def _shrunk(config: Any, layers: int, changes: dict[str, Any]) -> Any:
         elif isinstance(value, list) and len(value) == depth:  # one entry a layer: keep every kind
             kinds = [kind for i, kind in enumerate(value) if kind not in value[:i]]
             small[name] = (kinds * layers)[-layers:]
-        elif isinstance(nested := getattr(config, name, None), transformers.PretrainedConfig):
+        elif isinstance(nested := vars(config).get(name), transformers.PretrainedConfig):
             small[name] = _shrunk(nested, layers, changes.get(name, {}))
-    fields = {name: value for name, value in fields.items() if name not in ("model_type", "transformers_version")}
+    dropped = "model_type", "transformers_version", "per_layer_config"
+    fields = {name: value for name, value in fields.items() if name not in dropped}
     return type(config)(**copy.deepcopy(fields | changes | small | {"initializer_range": 0.1}))
 
 

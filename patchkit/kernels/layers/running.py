@@ -7,6 +7,7 @@ copies its own in and replays it. The kernels, and so the results, are the same 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -34,22 +35,22 @@ def _worth_replaying(layer: Layer, x: Tensor, attention: Attention) -> bool:
     return tokens * sum(map(Tensor.numel, weights)) <= MOST_REPLAYED_WORK and max(4 * size, working + size) <= room
 
 
-@contextlib.contextmanager
-def _by_hand(x: Tensor) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-        yield
+def _without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def _forward(layer: Layer, attention: Attention, count: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     """`tensors` are the `count` inputs, and then what stands in for the layer's own."""
     x, cos, sin, *borrowed = tensors[:count]
-    return Computation(layer.over(tensors[count:]), cos, sin, attention).forward(x, borrowed, Discard())
+    with torch.no_grad(), _without_autocast(x):
+        return Computation(layer.over(tensors[count:]), cos, sin, attention).forward(x, borrowed, Discard())
 
 
 def _backward(layer: Layer, attention: Attention, trained: list[bool], tensors: Sequence[Tensor]) -> list[Any]:
     grad, x, cos, sin, *own = tensors
-    computation = Computation(layer.over(own), cos, sin, attention)
-    return computation.recomputed_backward(grad, x, [t for t, wanted in zip(own, trained, strict=True) if wanted])
+    with torch.no_grad(), _without_autocast(x):
+        computation = Computation(layer.over(own), cos, sin, attention)
+        return computation.recomputed_backward(grad, x, list(itertools.compress(own, trained)))
 
 
 class Runner:
@@ -77,9 +78,9 @@ class Runner:
         inputs = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed]
         kind = x.device, x.dtype, angles[0].dtype, angles[0].shape[2], layer.dtype, layer.kind
         trained = [tensor for tensor in layer.tensors if tensor.requires_grad]
-        if torch.is_grad_enabled() and (trained or x.requires_grad):
-            return _Function.apply(x, self, layer, kind, inputs, recompute, *trained)
-        with _by_hand(x):
+        with torch.cuda.device_of(x):
+            if torch.is_grad_enabled() and (trained or x.requires_grad):
+                return _Function.apply(x, self, layer, kind, inputs, recompute, *trained)
             return self.forward(layer, kind, inputs, recomputed=False)
 
     def forward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], recomputed: bool) -> list[Tensor]:
@@ -110,7 +111,7 @@ class Runner:
             own = layer.tensors
             work = functools.partial(_backward, layer, self.attention, [tensor.requires_grad for tensor in own])
             self.attention.ready_backward()
-            with _by_hand(inputs[0]):
+            with torch.cuda.device_of(inputs[0]):
                 self._backward_graphs[kind] = graphs.Graph(work, [inputs[0], *inputs, *own], layer.draws)
 
 
@@ -140,10 +141,10 @@ class _Function(torch.autograd.Function):
         ctx.trained = [tensor.requires_grad for tensor in layer.tensors]
         ctx.random_state = _generator(x.device).get_state() if recompute and layer.draws else None
         tape: list[Tensor | None] = [x] if recompute else []
-        with _by_hand(x):
-            if recompute:
-                out, *lent = runner.forward(layer, kind, inputs, recomputed=True)
-            else:
+        if recompute:
+            out, *lent = runner.forward(layer, kind, inputs, recomputed=True)
+        else:
+            with _without_autocast(x):
                 out, *lent = Computation(layer, inputs[1], inputs[2], runner.attention).forward(x, (), tape)
         ctx.save_for_backward(*tape)
         ctx.mark_non_differentiable(*lent)
@@ -156,11 +157,11 @@ class _Function(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         (runner, layer, kind), tape = ctx.call, list(ctx.saved_tensors)
-        with _by_hand(grad), _drawing_from(ctx.random_state, grad.device):
+        with _drawing_from(ctx.random_state, grad.device):
             if ctx.recompute:
                 grad, *found = runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained)
             else:
-                trained = [tensor for tensor, wanted in zip(layer.tensors, ctx.trained, strict=True) if wanted]
-                cos, sin = ctx.angles
-                grad, *found = Computation(layer, cos, sin, runner.attention).backward(grad, tape, trained)
+                trained, (cos, sin) = list(itertools.compress(layer.tensors, ctx.trained)), ctx.angles
+                with _without_autocast(grad):
+                    grad, *found = Computation(layer, cos, sin, runner.attention).backward(grad, tape, trained)
         return grad, None, None, None, None, None, *found

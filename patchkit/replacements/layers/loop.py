@@ -1,21 +1,25 @@
 """What Trainer does between micro-batches, without leaving the GPU idle."""
 
+import operator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from patchkit.replacements.walking import all_modules
+from patchkit.replacements.walking import all_modules, having
 
 
 def start_training(model: nn.Module) -> None:
     """`model.train()`, unless that would certainly change nothing."""
     modules = all_modules(model)
-    unusual = {kind for kind in {type(module) for module in modules} if kind.train is not nn.Module.train}
+    kinds: set[Any] = set(map(type, modules))
+    known = nn.Module.train, PreTrainedModel.train, DistributedDataParallel.train
     if (
-        any(not module.training or "train" in vars(module) for module in modules)
-        or any(kind.train not in (PreTrainedModel.train, DistributedDataParallel.train) for kind in unusual)
-        or any(getattr(module, "use_kernels", False) for module in modules if type(module) in unusual)
+        not all(map(operator.attrgetter("training"), modules))
+        or any(kind.train not in known for kind in kinds)
+        or next(having(modules, "train", "_use_kernels"), None) is not None
     ):
         model.train()
 

@@ -16,6 +16,8 @@ from patchkit.replacements import JOURNAL
 # While a layer is traced, its operations are noted here and not run.
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
 
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+ATTACHMENTS = *_HOOKS, "forward", "_compiled_call_impl"
 _ACTIVATIONS = {
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUActivation": "gelu",
@@ -28,9 +30,7 @@ _ACTIVATIONS = {
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module runs its class's forward and nothing else."""
-    state = vars(module)
-    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-    return not (hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl"))
+    return not any(map(vars(module).get, ATTACHMENTS))
 
 
 def has_global_hooks() -> bool:

@@ -10,16 +10,16 @@ from torch import nn
 
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.layers.linears import Adapter, Linear
-from patchkit.replacements.layers.operations import is_plain
+from patchkit.replacements.layers.operations import ATTACHMENTS
 from patchkit.replacements.layers.tracing import NotDense
+from patchkit.replacements.walking import all_modules, having
 
 
 def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Module]) -> None:
-    """Sort the modules inside `module` into those two lists. Raises NotDense if any does more than its forward."""
+    """Sort the modules inside `module` into those two lists."""
     for child in module._modules.values():
         if child is None:
             continue
-        _check_plain(child)
         if isinstance(child, nn.Linear) or "base_layer" in child._modules:
             projections.append(child)
         else:
@@ -27,8 +27,9 @@ def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Modu
             survey(child, projections, others)
 
 
-def _check_plain(module: nn.Module) -> None:
-    if not is_plain(module):
+def check_plain(layer: nn.Module) -> None:
+    """Raises NotDense if any module inside does more than its class's forward."""
+    for module in having(all_modules(layer)[1:], *ATTACHMENTS):
         raise NotDense(f"its {type(module).__name__} has hooks, or a forward that something has replaced")
 
 
@@ -39,7 +40,6 @@ def _describe(module: nn.Module) -> str:
 def _weights(module: Any, device: torch.device) -> tuple[nn.Parameter, nn.Parameter | None]:
     if type(module) is not nn.Linear:
         raise NotDense(f"it has a {_describe(module)}, not a plain nn.Linear")
-    _check_plain(module)
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     if (
         type(weight) is not nn.Parameter
@@ -56,7 +56,7 @@ def read_linear(module: Any, device: torch.device) -> Linear:
     parts = module._modules
     if "base_layer" not in parts:
         return Linear(*_weights(module, device), None)
-    if _describe(module) != "peft.tuners.lora.layer.Linear":
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         raise NotDense(f"it has a {_describe(module)}, not LoRA on a plain nn.Linear")
     base = _weights(parts["base_layer"], device)
     if module.merged:
@@ -71,7 +71,6 @@ def read_linear(module: Any, device: torch.device) -> Linear:
         raise NotDense(f"its adapters are of the variant {type(variant).__name__}")
     (a, a_bias), (b, b_bias) = (_weights(parts[side]._modules[name], device) for side in ("lora_A", "lora_B"))
     dropout = parts["lora_dropout"]._modules[name]
-    _check_plain(dropout)
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     if a_bias is not None or b_bias is not None or type(dropout) not in (nn.Dropout, nn.Identity) or rate >= 1:
         raise NotDense("its adapters have a bias, or dropout of their own")

@@ -15,7 +15,7 @@ from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.layers.lean import Layer
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.layers.operations import has_global_hooks
-from patchkit.replacements.layers.reading import read_linear, survey
+from patchkit.replacements.layers.reading import check_plain, read_linear, survey
 from patchkit.replacements.layers.tracing import Form, NotDense, trace
 from patchkit.replacements.planning.decoder import Decoder, LayerCall
 from patchkit.replacements.planning.redirection import Mask
@@ -111,6 +111,7 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
         plain = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
         if not plain or "context_fn" in getattr(checkpoint, "keywords", {}):
             raise NotDense("its checkpointing offloads or selects activations")
+    check_plain(module)
     form = _form(module, call, decoder)
     if form.options.get("dropout"):
         raise NotDense("it has attention dropout")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from patchkit.replacements.walking import all_modules
+from patchkit.replacements.walking import all_modules, having
 
 _TRUSTED = ("transformers.", "peft.", "accelerate.", "trl.", "torch.")
 
@@ -15,15 +15,8 @@ def is_foreign(function: Any) -> bool:
 
 
 def attachments(decoder: nn.Module) -> tuple[list[int], list[int]]:
-    """A mark for each foreign hook, and for each module whose forward has been replaced.
-
-    This runs on every call, so it goes straight to each module's dictionaries.
-    """
-    hooked, replaced = [], []
-    for state in map(vars, all_modules(decoder)):
-        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
-            hooks = *state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values()
-            hooked += [id(state) for hook in hooks if is_foreign(hook)]
-        if "forward" in state:
-            replaced.append(id(state))
-    return hooked, replaced
+    """A mark for each foreign hook, and for each module whose forward has been replaced."""
+    modules, hooked = all_modules(decoder), []
+    for kind in "_forward_hooks", "_forward_pre_hooks":
+        hooked += [id(m) for m in having(modules, kind) for hook in vars(m)[kind].values() if is_foreign(hook)]
+    return hooked, list(map(id, having(modules, "forward")))

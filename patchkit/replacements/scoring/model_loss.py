@@ -1,5 +1,7 @@
 """The seam, for transformers' own Trainer, whose model takes the labels and returns the loss."""
 
+import dis
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +85,14 @@ def _recognise(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> _Loss 
     return _loss_of(parts)
 
 
+def _ignores(module: nn.Module, argument: int | str) -> bool:
+    """Whether its forward has a parameter of that name and never mentions it, as with Gemma 3's labels."""
+    code = inspect.unwrap(type(module).forward).__code__
+    operands = [instruction.argval for instruction in dis.get_instructions(code)]
+    mentioned = any(argument in (operand if isinstance(operand, tuple) else (operand,)) for operand in operands)
+    return argument in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] and not mentioned
+
+
 @once_per_model
 def _loss_of(parts: Parts) -> _Loss | Decline:
     """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
@@ -91,14 +101,14 @@ def _loss_of(parts: Parts) -> _Loss | Decline:
     given = {"labels": ids.clone(), "shift_labels": ids.clone(), "num_items_in_batch": torch.tensor(7, device=device)}
     routed = {"output_router_logits": True} if hasattr(model.config.get_text_config(), "output_router_logits") else {}
     calls: list[dict[str, Any]] = []
-    backbone_inputs: list[Any] = []
+    backbone_inputs: dict[int | str, Any] = {}
 
     def loss_function(*args: Any, **kwargs: Any) -> Tensor:
         calls.append(dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs)
         return torch.ones((), device=device)
 
     def on_backbone(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        backbone_inputs.extend([*args, *kwargs.values()])
+        backbone_inputs.update([*enumerate(args), *kwargs.items()])
 
     try:
         with (
@@ -116,7 +126,8 @@ def _loss_of(parts: Parts) -> _Loss | Decline:
 
     if len(calls) != 1 or calls[0].get("labels") is not given["labels"] or "ignore_index" in calls[0]:
         return Decline(f"{name}'s forward computes its loss in a way of its own")
-    if model.base_model is not model and any(value is given["labels"] for value in backbone_inputs):
+    handed = [key for key, value in backbone_inputs.items() if value is given["labels"]]
+    if model.base_model is not model and not all(_ignores(model.base_model, key) for key in handed):
         return Decline(f"{name}'s backbone reads the labels")
     aux_loss, weight = outputs.get("aux_loss"), getattr(model, "router_aux_loss_coef", 0.0)
     expected = torch.ones((), device=device) + (0 if aux_loss is None else weight * aux_loss)
