@@ -20,12 +20,20 @@ Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _STAND_INS: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
+_WORKSPACE = 32 * 2**20  # cuBLAS's, which comes out of the pool
+_CROWDED: set[torch.device] = set()  # those on which a capture has run out of memory
+
+
 @functools.cache
-def pool_bytes(device: torch.device) -> int:
-    """0 where graphs are not to be used."""
+def _pool_bytes(device: torch.device) -> int:
+    return min(768 * 2**20, torch.cuda.get_device_properties(device).total_memory // 100)
+
+
+def room(device: torch.device) -> int:
+    """The bytes that a graph may work in. 0 where graphs are not to be used."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_allocator_backend() != "native":
         return 0
-    return min(768 * 2**20, torch.cuda.get_device_properties(device).total_memory // 100)
+    return 0 if device in _CROWDED else _pool_bytes(device) - _WORKSPACE
 
 
 class _Pool(NamedTuple):
@@ -38,9 +46,11 @@ def _pool(device: torch.device) -> _Pool:
     """One segment, which graphs of any size then divide. Left to itself, the pool would grow with each new size."""
 
     def reserve() -> Sequence[Tensor]:
-        torch.empty(pool_bytes(device), dtype=torch.uint8, device=device)[:1].zero_()
-        return ()
+        torch.zeros(1, device=device)  # a graph should not be empty
+        return [torch.empty(_pool_bytes(device), dtype=torch.uint8, device=device)]
 
+    if torch.cuda.mem_get_info(device)[0] < 2 * _pool_bytes(device):
+        torch.cuda.empty_cache()  # as the allocator would, but not during a capture
     pool = _Pool(torch.cuda.Stream(device), torch.cuda.CUDAGraph())
     _record(pool.anchor, reserve, pool.stream, None, torch.Generator(device))
     return pool
@@ -116,3 +126,13 @@ class Graph:
         copies = list(map(torch.empty_like, results))
         copy_all(results, copies)
         return copies
+
+
+def try_graph(function: Function, examples: Sequence[Tensor], draws: bool) -> Graph | None:
+    """None if memory is short, and then there is no more `room` on that device. A capture has run nothing."""
+    try:
+        return Graph(function, examples, draws)
+    except torch.OutOfMemoryError:
+        _CROWDED.add(examples[0].device)
+        _pool.cache_clear()
+        return None

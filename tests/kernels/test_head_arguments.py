@@ -57,3 +57,11 @@ def test_the_error_names_the_argument(argument, spoil, error, message):
     inputs = problem(bias=True)
     with pytest.raises(error, match=message):
         linear_logprobs(**inputs | {argument: spoil(inputs.get(argument))})
+
+
+def test_a_second_derivative_is_an_error_and_not_a_wrong_answer():
+    hidden, weight = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4)
+    loss = linear_logprobs(hidden, weight, torch.arange(3)).logprobs.sum() + hidden.pow(3).sum()
+    (gradient,) = torch.autograd.grad(loss, hidden, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.square().sum(), hidden)

@@ -270,3 +270,27 @@ def test_many_tensors_are_copied_and_cast_in_one_launch(matrices):
     copy_all(sources, targets, matrices)
     for source, target, frame in zip(sources, targets, frames, strict=True):
         assert torch.equal(target, source.to(target.dtype)) and frame.isfinite().sum() == source.numel()
+
+
+@pytest.mark.parametrize("layout", ["transposed-heads", "sliced"])
+@pytest.mark.parametrize("name", CASES)
+def test_second_derivatives(path, name, layout):
+    def gradients(function, *inputs):
+        outputs = function(*(LAYOUTS[layout](x) if x.ndim == 4 else x for x in inputs))
+        loss = sum(y.sin().sum() for y in (outputs if isinstance(outputs, tuple) else [outputs]))
+        return torch.autograd.grad(loss, [x for x in inputs if x.requires_grad], create_graph=True)
+
+    inputs, frozen = inputs_for(name)
+    found = []
+    for function, dtype in zip(CASES[name][:2], (torch.float32, torch.float64), strict=True):
+        own = [x.to(dtype, copy=True).requires_grad_(i not in frozen) for i, x in enumerate(inputs)]
+        penalty = sum(gradient.square().sum() for gradient in gradients(function, *own))
+        found.append(torch.autograd.grad(penalty, [x for x in own if x.requires_grad]))
+    assert all((ours - truth).norm() <= 1e-4 * truth.norm() for ours, truth in zip(*found, strict=True))
+
+
+def test_layer_norm_is_contiguous_as_torchs_is(path):
+    x, weight = drawn(torch.float32, (2, 3, 5, 8), (8,))
+    out = kernels.layer_norm(x.transpose(1, 2), weight)
+    assert out.is_contiguous() or api.backend_for(DEVICE) == "torch"
+    torch.testing.assert_close(out, functional.layer_norm(x.transpose(1, 2), (8,), weight))

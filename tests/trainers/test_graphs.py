@@ -120,3 +120,17 @@ def test_beside_a_graph_that_was_captured_for_inference(monkeypatch):
         planned(model, *batch()[:2])
         theirs.replay()
     assert_like_eager(model, monkeypatch, batch())
+
+
+def test_a_capture_that_runs_out_of_memory_leaves_the_layers_to_run_one_by_one(replays, monkeypatch):
+    def exhausting(work, *options):
+        return capture(lambda: (work(), torch.empty(2**50, dtype=torch.uint8, device=DEVICE)), *options)
+
+    def failing(*_):
+        raise torch.OutOfMemoryError
+
+    capture = graphs.capture
+    monkeypatch.setattr(graphs, "capture", failing if DEVICE == "cpu" else exhausting)
+    monkeypatch.setattr(graphs, "_CROWDED", set())
+    assert_like_eager(deep("llama"), monkeypatch, batch())
+    assert graphs._CROWDED and not replays

@@ -8,6 +8,7 @@ import pickle
 import peft
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import patchkit
 from patchkit.replacements.layers import operations
@@ -202,6 +203,27 @@ def test_a_layer_that_cannot_be_lean_keeps_the_kernels_packing_and_the_head(make
     assert_like_stock(make(), seeds=[5])
     assert details(journal) > KERNELS and reason in str(details(journal)) and "lean layer" not in details(journal)
     assert {path.feature for path in journal.paths() if path.status == "ran"} >= {"head", "packing"}
+
+
+def test_float32_adapters_on_a_float16_base_are_lean_only_under_autocast(journal):
+    model, (inputs, targets, _) = build("llama", lora={}), random_batch(5)
+    for label, parameter in model.named_parameters():
+        parameter.data = parameter.data if "lora_" in label else parameter.data.half()
+    with torch.no_grad():
+        with torch.autocast(DEVICE, torch.float16):
+            planned(model, inputs, targets)
+        assert_lean(journal)
+        planned(model, inputs, targets)
+    assert "need float32" in str(details(journal))
+
+
+def test_forward_mode_and_tracing_see_the_stock_code(journal):
+    norm, x = build("llama").model.norm, torch.randn(2, 3, 32, device=DEVICE)
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.autograd.forward_ad.unpack_dual(norm(torch.autograd.forward_ad.make_dual(x, x))).tangent.any()
+    traced = make_fx(norm)(x)
+    assert not journal.paths()
+    torch.testing.assert_close(traced(2 * x + 1), norm(2 * x + 1))
 
 
 def test_a_changed_layer_is_traced_again(journal):

@@ -90,6 +90,22 @@ def test_a_loss_that_needs_the_logits_is_stocks(setup, build, journal):
     )
 
 
+class Regularised(transformers.LlamaForCausalLM):
+    def forward(self, **inputs):
+        outputs = super().forward(**inputs)
+        outputs.loss += self.training * outputs.logits.square().mean()
+        return outputs
+
+
+def test_a_forward_or_a_column_that_may_add_to_the_loss_is_left_alone(build, journal):
+    trainer = build()
+    trainer.compute_loss(trainer.model, BATCH | {"weights": torch.ones(4)})
+    assert statuses(journal) == {"not-needed"}
+    trainer = build(Regularised(trainer.model.config).train())
+    with pytest.warns(patchkit.PatchkitWarning, match="may add to its loss"):
+        torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(BATCH)), trainer.model(**BATCH).loss)
+
+
 def test_a_classifier_is_no_news(build, journal):
     trainer = build(transformers.AutoModelForSequenceClassification.from_config(tiny.model("llama").config))
     assert trainer.compute_loss(trainer.model, BATCH | {"labels": BATCH["labels"][:, 0] % 2}).isfinite()

@@ -261,3 +261,11 @@ def test_a_planned_forward_waits_for_the_device_once():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def test_an_idle_batch_gives_a_parameters_hook_a_zero():
+    model, seen, (inputs, targets, idle) = tiny.model("llama").to(DEVICE), [], random_batch(5)
+    model.model.norm.weight.register_hook(lambda gradient: seen.append(gradient.abs().sum()))
+    for _ in range(2):  # the second time, there are gradients already
+        (0 * planned(model, inputs, targets, torch.ones_like(idle))).sum().backward()
+    assert seen == [0, 0]

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.backend import backend_for
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.second_order import first_order_only
 
 # The most that a tile may take. The torch path makes several float32 temporaries of its tile, so it gets less.
 TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
@@ -230,7 +230,7 @@ class ChunkedHead(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(
         ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None, *_: Tensor | None
     ) -> tuple[Tensor | None, ...]:

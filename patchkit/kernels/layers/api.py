@@ -1,4 +1,4 @@
-"""The layer kernels' public functions: argument checks, the torch paths, and the choice between them and Triton."""
+"""The layer kernels' public functions: argument checks, and the choice between Triton and torch."""
 
 import functools
 import importlib
@@ -7,16 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from patchkit.kernels.backend import FLOAT_DTYPES, backend_for
+from patchkit.kernels.layers import formulas
 
 WIDEST_NORM = 16384  # a row must fit in one program's registers
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 
 
 @functools.cache
@@ -67,10 +62,7 @@ def _norm(
         bias = None if bias is None else bias.contiguous()
         return _triton("norm")(x, residual, weight.contiguous(), bias, dtype, float(eps), float(offset), centred)
     total = x if residual is None else x + residual
-    wide = total.float()
-    wide = wide - wide.mean(-1, keepdim=True) if centred else wide
-    out = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
-    return (out if bias is None else out + bias).to(dtype), total
+    return formulas.norm(total, weight, bias, dtype, eps, offset, centred), total
 
 
 def rms_norm(
@@ -144,14 +136,7 @@ def rope(
         raise ValueError(mismatch)
     if _on_triton(q) and not (cos.requires_grad or sin.requires_grad):
         return _triton("rope")(q, k, cos, sin, (dtype or q.dtype, dtype or k.dtype))
-
-    def rotated(x: Tensor) -> Tensor:
-        half = cos.shape[2] // 2
-        low, high, rest = x.float().split([half, half, x.shape[3] - 2 * half], dim=3)
-        turned = torch.cat([low, high], dim=3) * cos[:, None] + torch.cat([-high, low], dim=3) * sin[:, None]
-        return torch.cat([turned, rest], dim=3).to(dtype or x.dtype)
-
-    return rotated(q), rotated(k)
+    return formulas.rotated(q, cos, sin, dtype or q.dtype), formulas.rotated(k, cos, sin, dtype or k.dtype)
 
 
 def _by_axis(angles: Tensor, sections: Sequence[int]) -> Tensor:
@@ -165,14 +150,13 @@ def glu(gate: Tensor, up: Tensor | None = None, activation: str = "silu") -> Ten
     Without `up`, the last dimension of `gate` holds the gate and then up.
     """
     _check(gate=(gate, None), up=(up, getattr(gate, "shape", None)))
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}")
+    if activation not in formulas.ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(formulas.ACTIVATIONS)}, not {activation!r}")
     if up is None and (gate.ndim == 0 or gate.shape[-1] % 2):
         raise ValueError(f"without up, gate's last dimension must be even, but its shape is {list(gate.shape)}")
     if _on_triton(gate) and gate.ndim and (up is None or up.dtype == gate.dtype):
         return _triton("glu")(gate, up, activation)
-    gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
-    return (_ACTIVATIONS[activation](gate.float()) * up).to(torch.promote_types(gate.dtype, up.dtype))
+    return formulas.glu(gate, up, activation)
 
 
 def dynamic_tanh(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -182,8 +166,7 @@ def dynamic_tanh(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None =
         raise ValueError(f"alpha must have one element, but has shape {list(alpha.shape)}")
     if _on_triton(x):
         return _triton("dyt")(x, alpha, weight.contiguous(), None if bias is None else bias.contiguous())
-    out = weight * (alpha.reshape(()).float() * x.float()).tanh()
-    return (out if bias is None else out + bias).to(x.dtype)
+    return formulas.dynamic_tanh(x, alpha, weight, bias)
 
 
 class DynamicTanh(nn.Module):

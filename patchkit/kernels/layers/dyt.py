@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.head.triton_tiles import tanh
+from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
+from patchkit.kernels.second_order import by_formula
 
 FORWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 256}
 BACKWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 1024}
@@ -94,8 +95,7 @@ def dyt_backward_kernel(
 class Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, alpha, weight)
-        ctx.dtype = (weight if bias is None else bias).dtype
+        ctx.save_for_backward(x, alpha, weight, bias)
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **FORWARD_TILE)
         with torch.cuda.device_of(x):
@@ -105,18 +105,16 @@ class Function(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, alpha, weight = ctx.saved_tensors
+        x, alpha, weight, bias = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return by_formula(formulas.dynamic_tanh, (x, alpha, weight, bias), [grad])
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **BACKWARD_TILE)
         across = blocks(width, tile["BLOCK"])
         down = min(blocks(rows, tile["ROWS"]), max(BACKWARD_WAVES * multiprocessors(x.device) // across, 1))
         sums, alphas = (x.new_empty(shape, dtype=torch.float32) for shape in ((down, 2, width), (down, across)))
-        alpha_grad, found = (
-            torch.empty_like(alpha),
-            [torch.empty_like(weight), weight.new_empty(width, dtype=ctx.dtype)],
-        )
+        alpha_grad, *found = map(torch.empty_like, (alpha, weight, weight if bias is None else bias))
         with torch.cuda.device_of(x):
             dyt_backward_kernel[(across, down)](
                 grad.contiguous(), flat, flat.stride(0), alpha, weight, out, sums, alphas, rows, width, **tile

@@ -1,14 +1,16 @@
 """activation(gate) * up, for SwiGLU and GeGLU. Gate and up may be the halves of one buffer."""
 
+import functools
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.tiling import as_rows, blocks, row_tile
+from patchkit.kernels.second_order import by_formula
 
 TILE = {"elements": 2048, "per_thread": 8, "widest": 1024}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
@@ -88,9 +90,10 @@ class Function(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *by_formula(functools.partial(formulas.glu, activation=ctx.activation), (gate, up), [grad]), None
         grads = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
         (gates, ups), (gate_out, up_out) = _halves(gate, up), _halves(*grads)
         with torch.cuda.device_of(gate):

@@ -47,6 +47,10 @@ class Layer:
     groups: Sequence[Sequence[Linear]]  # q, k and v; o; gate and up; down
     dtype: torch.dtype  # of the products
 
+    @property
+    def head_size(self) -> int:
+        return sum(len(linear.weight) for linear in self.groups[0]) // sum(self.shape.heads)
+
     @functools.cached_property
     def draws(self) -> bool:
         return any(linear.adapter and linear.adapter.dropout for group in self.groups for linear in group)

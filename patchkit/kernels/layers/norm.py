@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
+from patchkit.kernels.second_order import by_formula
 
 BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
 BACKWARD_WAVES = 2  # programs for each multiprocessor; each sums the parameters' gradients over its rows
@@ -195,27 +196,32 @@ class Function(torch.autograd.Function):
         dtype: torch.dtype,
         *rest: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        norm = Norm(weight, bias, *rest)
         # Heads often arrive transposed. Going by memory order saves a copy, and gives the result stock's layout.
-        ctx.swapped = x.ndim == 4 and x.stride(1) < x.stride(2) and residual is None
-        x = x.transpose(1, 2) if ctx.swapped else x
+        ctx.swapped = x.ndim == 4 and x.stride(1) < x.stride(2) and residual is None and not norm.centred
+        given, x = x, x.transpose(1, 2) if ctx.swapped else x
         with torch.cuda.device_of(x):
             added = None if residual is None else residual.contiguous()
-            out, total = forward(as_rows(x), Norm(weight, bias, *rest), dtype, added)
+            out, total = forward(as_rows(x), norm, dtype, added)
         ctx.rest, ctx.shape = rest, x.shape
-        out, total = _shaped(ctx, out), total.view(x.shape)
+        total = given if residual is None else total.view(x.shape).detach()
         ctx.save_for_backward(total, weight, bias)
-        return out.detach(), None if residual is None else total
+        return _shaped(ctx, out).detach(), None if residual is None else total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, carried: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight, bias = ctx.saved_tensors
-        grad = (grad.transpose(1, 2) if ctx.swapped else grad).contiguous()
-        carried = None if carried is None else carried.contiguous()
-        with torch.cuda.device_of(total):
-            trained = any(ctx.needs_input_grad[2:4])
-            out, sums = backward(grad, as_rows(total), Norm(weight, bias, *ctx.rest), trained, carried)
-        out, parameters = _shaped(ctx, out), [*sums, None, None][:2]
+        norm = Norm(weight, bias, *ctx.rest)
+        if torch.is_grad_enabled():
+            options = {"dtype": grad.dtype, "eps": norm.eps, "offset": norm.offset, "centred": norm.centred}
+            out, *parameters = by_formula(functools.partial(formulas.norm, **options), (total, weight, bias), [grad])
+            out = out if out is None or carried is None else out + carried
+        else:
+            grad, total = (x.transpose(1, 2) if ctx.swapped else x for x in (grad, total))
+            carried, trained = None if carried is None else carried.contiguous(), any(ctx.needs_input_grad[2:4])
+            with torch.cuda.device_of(total):
+                rows, sums = backward(grad.contiguous(), as_rows(total), norm, trained, carried)
+            out, parameters = _shaped(ctx, rows), [*sums, None, None][:2]
         return out, out if ctx.needs_input_grad[1] else None, *parameters, None, *(None for _ in ctx.rest)
 
 

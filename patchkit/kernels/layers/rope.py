@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from patchkit.kernels.layers.tiling import blocks, row_tile
 
@@ -123,14 +122,17 @@ def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any, backwa
 
 
 class Function(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any) -> tuple[Tensor, Tensor]:
-        cos, sin, ctx.dtypes = cos.contiguous(), sin.contiguous(), (q.dtype, k.dtype)
-        ctx.save_for_backward(cos, sin)
-        return _rotated(q, k, cos, sin, dtypes, backward=False)
+    """A rotation's backward pass is another, so it has derivatives of any order."""
 
     @staticmethod
-    @once_differentiable
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any, backward: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        cos, sin, ctx.dtypes, ctx.reverse = cos.contiguous(), sin.contiguous(), (q.dtype, k.dtype), not backward
+        ctx.save_for_backward(cos, sin)
+        return _rotated(q, k, cos, sin, dtypes, backward)
+
+    @staticmethod
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return *_rotated(q_grad, k_grad, cos, sin, ctx.dtypes, backward=True), None, None, None
+        (cos, sin), rotate_back = ctx.saved_tensors, Function.apply if torch.is_grad_enabled() else _rotated
+        return *rotate_back(q_grad, k_grad, cos, sin, ctx.dtypes, ctx.reverse), None, None, None, None

@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from patchkit.kernels import graphs
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers.lean import Computation, Discard, Layer
+from patchkit.kernels.second_order import first_order_only
 
 # Tokens times a layer's weights, beyond which the GPU is the limit anyway, and copying the weights is a loss.
 MOST_REPLAYED_WORK = 4e11
-_LIVE_SHARE = 2.25  # the most that backward holds at once, as a multiple of the outputs of a layer's products
 
 _REPEATED: set[Hashable] = set()  # the kinds of layer that have run twice in one pass
 
@@ -30,9 +29,14 @@ def _worth_replaying(layer: Layer, x: Tensor, attention: Attention) -> bool:
     if attention.backend != "flash" or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see every operation
         return False
     weights = [linear.weight for group in layer.groups for linear in group]
-    room, size, tokens = graphs.pool_bytes(x.device), sum(weight.nbytes for weight in weights), x.shape[1]
-    working = tokens * _LIVE_SHARE * layer.dtype.itemsize * sum(len(weight) for weight in weights)
-    return tokens * sum(map(Tensor.numel, weights)) <= MOST_REPLAYED_WORK and max(4 * size, working + size) <= room
+    size, room = sum(weight.nbytes for weight in weights), graphs.room(x.device)
+    if x.shape[1] * sum(map(Tensor.numel, weights)) > MOST_REPLAYED_WORK or 4 * size > room:
+        return False
+    # Backward holds most either in the MLP, or in attention, where each sequence has its own copy of shared keys.
+    (queries, keys, _), outputs = layer.shape.heads, x.shape[1] * sum(map(len, weights))
+    copies = sum(map(len, attention.layout.keys)) * layer.head_size
+    held = max(2.25 * outputs + 2 * keys * copies, 1.25 * outputs + (2 * queries + 4 * keys) * copies)
+    return held * layer.dtype.itemsize + sum(weight.nbytes for weight in weights if weight.requires_grad) <= room
 
 
 def _without_autocast(x: Tensor) -> torch.autocast:
@@ -61,7 +65,7 @@ class Runner:
         self.replays = 0
         self._forward_graphs: dict[Hashable, graphs.Graph | None] = {}  # for each kind of layer so far
         self._owed: dict[Hashable, tuple[Layer, list[Tensor]]] = {}  # kinds whose backward pass is worth a graph
-        self._backward_graphs: dict[Hashable, graphs.Graph] = {}
+        self._backward_graphs: dict[Hashable, graphs.Graph | None] = {}
 
     def __call__(
         self, layer: Layer, x: Tensor, angles: Sequence[Tensor], borrowed: Sequence[Tensor], recompute: bool
@@ -72,9 +76,7 @@ class Runner:
         or empty; with any, there must be no backward pass.
         """
         if not self.attention.backend:
-            heads = layer.shape.heads
-            size = sum(len(linear.weight) for linear in layer.groups[0]) // sum(heads)
-            self.attention.ready(heads, size, layer.dtype)
+            self.attention.ready(layer.shape.heads, layer.head_size, layer.dtype)
         inputs = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed]
         kind = x.device, x.dtype, angles[0].dtype, angles[0].shape[2], layer.dtype, layer.kind
         trained = [tensor for tensor in layer.tensors if tensor.requires_grad]
@@ -90,8 +92,8 @@ class Runner:
         if graph is None and kind in self._forward_graphs:
             _REPEATED.add(kind)
         if graph is None and kind in _REPEATED and _worth_replaying(layer, inputs[0], self.attention):
-            graph = graphs.Graph(work, tensors, layer.draws)
-            if recomputed:
+            graph = graphs.try_graph(work, tensors, layer.draws)
+            if graph and recomputed:
                 self._owed[kind] = layer, [tensor.detach() for tensor in inputs]
         self._forward_graphs[kind] = graph
         self.replays += graph is not None
@@ -112,7 +114,7 @@ class Runner:
             work = functools.partial(_backward, layer, self.attention, [tensor.requires_grad for tensor in own])
             self.attention.ready_backward()
             with torch.cuda.device_of(inputs[0]):
-                self._backward_graphs[kind] = graphs.Graph(work, [inputs[0], *inputs, *own], layer.draws)
+                self._backward_graphs[kind] = graphs.try_graph(work, [inputs[0], *inputs, *own], layer.draws)
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -152,7 +154,7 @@ class _Function(torch.autograd.Function):
         return out, *lent
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)

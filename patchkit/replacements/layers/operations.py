@@ -49,12 +49,18 @@ def _is_generating(states: Tensor) -> bool:
     return frame is not None
 
 
+def _is_transformed() -> bool:
+    """Tracers, `torch.func` and forward-mode differentiation cannot see into a kernel."""
+    traced = torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def _suits_triton(states: Tensor, *others: Tensor) -> bool:
     if type(states) is not Tensor or backend_for(states.device.type) != "triton":
         return False
     if not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or _is_generating(states)):
         return False
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or not states.ndim or not states.numel():
+    if _is_transformed() or not states.ndim or not states.numel():
         return False
     return all(
         type(x) in (Tensor, nn.Parameter) and x.dtype in FLOAT_DTYPES and x.device == states.device and not x.is_nested

@@ -40,8 +40,8 @@ Run = Callable[[Lean, Tensor, Mask, Sequence[Tensor]], Tensor]  # the last are t
 class LeanLayers:
     """Those of a decoder's layers that can be lean as they now stand, and why the others cannot."""
 
-    def __init__(self, decoder: Decoder, device: torch.device) -> None:
-        self._decoder, self._device = decoder, device
+    def __init__(self, decoder: Decoder, device: torch.device, autocasts: bool) -> None:
+        self._decoder, self._device, self._autocasts = decoder, device, autocasts
         self._wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers) or has_global_hooks()
         # Noted now, because a pass wraps them.
         self._checkpoints = {m: vars(m).get("_gradient_checkpointing_func") for m in decoder.layer_calls}
@@ -54,7 +54,10 @@ class LeanLayers:
             try:
                 if self._wrapped:
                     raise NotDense("it is under a checkpoint wrapper or a global hook")
-                self._read[module] = _lean(module, self._checkpoints[module], self._decoder, self._device)
+                lean = _lean(module, self._checkpoints[module], self._decoder, self._device)
+                if lean.layer.dtype == torch.float16 and not self._autocasts and _has_wider_adapters(lean.layer):
+                    raise NotDense("without autocast and a loss scale, its adapters' gradients need float32")
+                self._read[module] = lean
             except NotDense as reason:
                 self._read[module] = self.reasons[f"{type(module).__name__} is not lean: {reason}"] = None
         return self._read[module]
@@ -124,6 +127,10 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
     scale = form.options.get("scaling")
     options = form.options | {"scaling": form.head_size**-0.5 if scale is None else scale, "head_size": form.head_size}
     return Lean(Layer(form.shape, linears, linears[0][0].weight.dtype), options, recompute)
+
+
+def _has_wider_adapters(layer: Layer) -> bool:
+    return any(linear.adapter and linear.adapter.a.dtype != layer.dtype for group in layer.groups for linear in group)
 
 
 def _form(module: nn.Module, call: LayerCall, decoder: Decoder) -> Form:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchkit.kernels.backend import backend_for
+from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.replacements import ACTIVE
 from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
@@ -40,7 +40,7 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
     decoder = _packable(trainer, parts, inputs, targets) if "packing" in ACTIVE else None
     idle = _idle_rows(trainer, parts, inputs, len(targets)) if torch.is_grad_enabled() else None
     read = inputs if isinstance(decoder, Decoder) else {}
-    lean = _lean_layers(decoder, targets.device) if isinstance(decoder, Decoder) else None
+    lean = _lean_layers(trainer, decoder, targets.device) if isinstance(decoder, Decoder) else None
     batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.head.out_features)
 
     if isinstance(decoder, Decoder):
@@ -64,12 +64,13 @@ def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
     return plan
 
 
-def _lean_layers(decoder: Decoder, device: torch.device) -> "LeanLayers | None":
+def _lean_layers(trainer: Any, decoder: Decoder, device: torch.device) -> "LeanLayers | None":
     if "layers" not in ACTIVE or backend_for(device.type) != "triton":
         return None
     from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
 
-    lean = LeanLayers(decoder, device)
+    wrapped = getattr(getattr(trainer, "accelerator", None), "native_amp", False)  # autocast begins inside the model
+    lean = LeanLayers(decoder, device, autocasts=wrapped or autocast_dtype(device.type) is not None)
     lean.read_ahead()
     return lean
 

@@ -42,11 +42,20 @@ def _is_random(parts: Parts) -> bool:
     """With dropout on there is no telling, and no same random state to keep."""
     if has_dropout(parts.root):
         return False
-    device, inputs = parts.head.weight.device, {"input_ids": ordinary_ids(parts, 1, 32), "use_cache": False}
+    device = parts.head.weight.device
 
     def state() -> torch.Tensor:
         return torch.get_device_module(device).get_rng_state(device) if device.type != "cpu" else torch.get_rng_state()
 
+    def run(width: int) -> torch.Tensor:
+        return states_of(parts, {"input_ids": ordinary_ids(parts, 1, width), "use_cache": False}, evaluating=False)
+
     with separate_random_state(device), torch.no_grad():
-        before, first, second = state(), *(states_of(parts, inputs, evaluating=False) for _ in range(2))
-        return not torch.equal(before, state()) and not torch.equal(first, second)
+        before, first, after = state(), run(32), state()
+        if torch.equal(before, after):
+            return False
+        if not torch.equal(first, run(32)):
+            return True
+    with separate_random_state(device), torch.no_grad():  # the draws change nothing, but tokens may count
+        run(8)
+        return not torch.equal(after, state())

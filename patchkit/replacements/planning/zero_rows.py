@@ -66,10 +66,14 @@ class _NoGradient(torch.autograd.Function):
                 "Call patch_all(skip='skip-zero')."
             )
         alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        if alone and all(p.grad is not None for p in ctx.parameters):
+        if alone and all(p.grad is not None and not _is_hooked(p) for p in ctx.parameters):
             return (None,) * (2 + len(ctx.parameters))  # there is nothing to add, and nobody to tell
         zeros = {kind: torch.zeros((), dtype=kind[0], device=kind[1]) for kind in set(map(_kind, ctx.parameters))}
         return None, None, *(zeros[_kind(parameter)].expand(parameter.shape) for parameter in ctx.parameters)
+
+
+def _is_hooked(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:

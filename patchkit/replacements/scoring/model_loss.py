@@ -10,14 +10,22 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, Trainer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.planning.hooks import is_foreign
+from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.planning.plan import IGNORED, PER_TOKEN
 from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts
 from patchkit.replacements.scoring.interception import overridden
 from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
 from patchkit.replacements.scoring.seam import Request, declined, score
-from patchkit.replacements.scoring.stock_head import split_labels
+from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
 _LOGITS_WANTED = Decline("the caller asks for the logits", by_request=True)
+_FOR_THE_BACKBONE = """
+    use_cache return_dict output_attentions output_hidden_states output_router_logits cu_seq_lens_q cu_seq_lens_k
+    max_length_q max_length_k seq_idx pixel_values_videos video_grid_thw second_per_grid_ts input_features
+    input_features_mask feature_attention_mask
+"""
+_KNOWN_INPUTS = {*PER_TOKEN, *LOSS_ARGUMENTS, *MODEL_COLUMNS, *_FOR_THE_BACKBONE.split()}
 
 
 @dataclass(frozen=True)
@@ -72,8 +80,8 @@ def _recognise(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> _Loss 
         return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
     if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.ndim == 2 and ids.shape == labels.shape):
         return Decline("the batch does not have one label for each of its input_ids", by_request=True)
-    if given := [name for name in ("logits_to_keep", "ignore_index", "skip_logits") if name in inputs]:
-        return Decline(f"the batch has {', '.join(given)}", by_request=True)
+    if others := sorted(name for name, value in inputs.items() if value is not None and name not in _KNOWN_INPUTS):
+        return Decline(f"the batch has {', '.join(others)}, which may enter the model's loss", by_request=True)
     if inputs.get("return_dict") is False or not getattr(trainer.model.config, "return_dict", True):
         return Decline("the model returns a tuple", by_request=True)
     if isinstance(parts := find_parts(model), Decline):
@@ -82,6 +90,10 @@ def _recognise(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> _Loss 
     default = LOSS_MAPPING.get(getattr(inner, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
     if getattr(inner, "_loss_function", default) is not ForCausalLMLoss:
         return Decline("the model has a loss function of its own", by_request=True)
+    if any(map(is_foreign, (type(inner).forward, inner.forward))):
+        return Decline(f"{type(inner).__name__}'s forward is not transformers' own, and may add to its loss")
+    if "training" in inspect.unwrap(type(inner).forward).__code__.co_names:
+        return Decline(f"{type(inner).__name__}'s loss may differ in training")
     return _loss_of(parts)
 
 
@@ -94,6 +106,7 @@ def _ignores(module: nn.Module, argument: int | str) -> bool:
 
 
 @once_per_model
+@torch.inference_mode(False)  # where tensors keep no version
 def _loss_of(parts: Parts) -> _Loss | Decline:
     """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
     model, name, device = parts.language_model, type(parts.language_model).__name__, parts.head.weight.device
@@ -126,6 +139,8 @@ def _loss_of(parts: Parts) -> _Loss | Decline:
 
     if len(calls) != 1 or calls[0].get("labels") is not given["labels"] or "ignore_index" in calls[0]:
         return Decline(f"{name}'s forward computes its loss in a way of its own")
+    if given["labels"]._version:
+        return Decline(f"{name}'s forward edits its labels")
     handed = [key for key, value in backbone_inputs.items() if value is given["labels"]]
     if model.base_model is not model and not all(_ignores(model.base_model, key) for key in handed):
         return Decline(f"{name}'s backbone reads the labels")
