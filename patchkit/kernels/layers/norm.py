@@ -213,7 +213,12 @@ class Function(torch.autograd.Function):
         total, weight, bias = ctx.saved_tensors
         norm = Norm(weight, bias, *ctx.rest)
         if torch.is_grad_enabled():
-            options = {"dtype": grad.dtype, "eps": norm.eps, "offset": norm.offset, "centred": norm.centred}
+            options: dict[str, Any] = {
+                "dtype": grad.dtype,
+                "eps": norm.eps,
+                "offset": norm.offset,
+                "centred": norm.centred,
+            }
             out, *parameters = by_formula(functools.partial(formulas.norm, **options), (total, weight, bias), [grad])
             out = out if out is None or carried is None else out + carried
         else:
