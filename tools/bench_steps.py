@@ -14,6 +14,7 @@ import os
 import statistics
 import time
 import warnings
+from collections import defaultdict
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -74,9 +75,12 @@ def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent
     result["tokens"] = patchkit.report().tokens
     if profiled:  # the same steps again, because the profiler slows the host
         train(Profile())
-        events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
-        result["gpu_s"] = round(sum(event.self_device_time_total for event in events) / 1e6 / options.steps, 3)
-        rows = [(e.self_device_time_total / 1e3 / options.steps, e.count // options.steps, e.key[:90]) for e in events]
+        kernels = defaultdict(list)
+        for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]  # key_averages is slow
+            if event.device_type().name == "CUDA":
+                kernels[event.name()[:90]].append(event.duration_ns() / 1e6 / options.steps)
+        rows = sorted(((sum(ms), len(ms) // options.steps, name) for name, ms in kernels.items()), reverse=True)
+        result["gpu_s"] = round(sum(row[0] for row in rows) / 1e3, 3)
         print(tabulate(rows[: options.profile], ("ms a step", "calls", "kernel"), floatfmt=".1f"))
     parent.send(result)
 
