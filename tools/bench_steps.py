@@ -33,15 +33,15 @@ def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent
         patchkit.patch_all(only=None if stack == "patchkit" else stack.split("+"), strict=True)
     import torch
     import transformers
-    import trl
     import workloads
 
-    getattr(trl, f"{workloads.JOBS[job].trainer}Trainer")
+    cuda, ticks, timed = torch.cuda.is_available(), [], WARM_UP + options.steps
+    dtype = torch.bfloat16 if cuda else torch.float32
+    workloads.build(job, "tiny", tune, 1, dtype)  # for the imports and the CUDA context
     torch.backends.cuda.enable_cudnn_sdp(stack != "no-cudnn")
     parent.send("imported")
     parent.recv()  # the GPU and the host are ours
 
-    cuda, ticks, timed = torch.cuda.is_available(), [], WARM_UP + options.steps
     kind = torch.profiler.ProfilerActivity.CUDA if cuda else torch.profiler.ProfilerActivity.CPU
     profiler, profiled = torch.profiler.profile(activities=[kind]), options.profile and patched
 
@@ -54,7 +54,7 @@ def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent
                 torch.cuda.reset_peak_memory_stats()
 
     def train(*callbacks: Any) -> Any:
-        trainer = workloads.build(job, options.model, tune, timed, torch.bfloat16 if cuda else torch.float32)
+        trainer = workloads.build(job, options.model, tune, timed, dtype)
         for callback in callbacks:
             trainer.add_callback(callback)
         ticks.append(time.perf_counter())
