@@ -14,11 +14,12 @@ from tests.support import RELEASES, environment, python, run, trl_release
 
 NEW, OLD = RELEASES
 APPLIED = {
-    NEW: {"grpo-fused", "rloo-fused", "dpo-fused", "dpo-reference-fused", "sft-fused", "fused-head-interface"},
+    NEW: {"grpo-fused", "rloo-fused", "dpo-fused", "dpo-reference-fused", "sft-fused", "fused-head-interface"}
+    | {"grpo-table", "rloo-table"},
     OLD: {"grpo-logits", "rloo-logits", "dpo-logits", "dpo-reference-logits", "sft-chunked"}
     | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward"},
 }
-PLANNER = {"grpo-regroup", "grpo-zero-rows", "rloo-regroup", "rloo-zero-rows"}
+ON_BOTH = {f"{trainer}-{rule}" for trainer in ("grpo", "rloo") for rule in ("regroup", "zero-rows", "chores")}
 
 
 def patchkit(*arguments, status=0):
@@ -39,7 +40,7 @@ def test_check(release):
         ("rule", "feature", "package", "version", "module", "status", "reason")
     }
     assert {outcome["version"] for outcome in outcomes} == {release}
-    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release] | PLANNER
+    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release] | ON_BOTH
     assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["status"] != "applied")
 
 

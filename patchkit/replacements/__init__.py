@@ -39,6 +39,8 @@ RL_REPLACEMENTS.add_lazy("model_loss", "patchkit.replacements.scoring.model_loss
 RL_REPLACEMENTS.add_lazy("evaluation_loss", "patchkit.replacements.scoring.model_loss:evaluation_loss")
 RL_REPLACEMENTS.add_lazy("start_training", "patchkit.replacements.layers.loop:start_training")
 RL_REPLACEMENTS.add_lazy("finite_or", "patchkit.replacements.layers.loop:finite_or")
+RL_REPLACEMENTS.add_lazy("postponing", "patchkit.replacements.layers.postponing:postponing")
+RL_REPLACEMENTS.add_lazy("postpone", "patchkit.replacements.layers.postponing:postpone")
 RL_REPLACEMENTS["layer_calls"] = layers.CALLS
 for _name in "fused_rms_norm", "fused_layer_norm", "fused_layer_norm_module", "fused_rope", "fused_glu":
     RL_REPLACEMENTS.add_lazy(_name, f"patchkit.replacements.layers.operations:{_name}")

@@ -70,6 +70,7 @@ def assert_same_training(patched, stock):
                 assert math.isfinite(ours[key]) == math.isfinite(value), key  # scenarios that cannot regroup check more
             elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
+    assert patched["table"] == stock["table"]
     assert torch.equal(patched["random_state"], stock["random_state"])
     assert patched["checkpoint"] == stock["checkpoint"]
     assert not patched["checkpoint_names_patchkit"]

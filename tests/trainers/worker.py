@@ -241,6 +241,7 @@ def train(scenario, folder):
     return {
         "gradients": recorder.gradients,
         "logs": trainer.state.log_history,
+        "table": [list(getattr(trainer, "_logs", {}).get(column, ())) for column in ("prompt", "completion")],
         "random_state": torch.cuda.get_rng_state() if ON_GPU else torch.get_rng_state(),
         "checkpoint": {name: content if name.endswith(".safetensors") else None for name, content in saved.items()},
         "checkpoint_names_patchkit": any(b"patchkit." in content for content in saved.values()),

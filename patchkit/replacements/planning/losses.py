@@ -44,7 +44,7 @@ MODEL_COLUMNS = {"pixel_values", "pixel_attention_mask", "image_grid_thw", "imag
 MODEL_COLUMNS |= {"num_images", "num_tiles", "spatial_shapes", "token_type_ids", "mm_token_type_ids", "sampling_mask"}
 
 
-def _is_trls_own(trainer: Any, method: str) -> bool:
+def is_trls_own(trainer: Any, method: str) -> bool:
     function = getattr(trainer, method)
     while function is not None:
         home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__")
@@ -77,7 +77,7 @@ def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Decline |
     if not has_advantages(trainer):
         return Decline("the loss is not a sum over rows", by_request=True)
     for method in *_LOSS_METHODS, *sorted(_HELPERS):
-        if hasattr(trainer, method) and not _is_trls_own(trainer, method):
+        if hasattr(trainer, method) and not is_trls_own(trainer, method):
             return Decline(f"{method} is overridden")
     if getattr(trainer, "loss_type", "grpo") not in _LOSS_TYPES:
         return Decline(f"patchkit does not know loss_type={trainer.loss_type!r}")
@@ -126,7 +126,7 @@ def couples_rows(trainer: Any, batch: dict[str, Any] | None = None) -> Decline |
 
 def depends_on_grouping(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     """Unless rows can move between the micro-batches of an optimizer step and leave its gradient as it was."""
-    if not _is_trls_own(trainer, "training_step"):
+    if not is_trls_own(trainer, "training_step"):
         return Decline("training_step is overridden")
     return couples_rows(trainer, batch) or _first(
         (getattr(trainer, "loss_type", None) == "bnpo", "bnpo divides by each micro-batch's own token count"),

@@ -38,7 +38,8 @@ def reached_parameters(parts: Parts, inputs: dict[str, Any]) -> list[nn.Paramete
     if kind not in known:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # only the graph
             known[kind] = _leaves(states_of(parts, inputs)) | set(map(id, parts.head.parameters()))
-    return [parameter for parameter in trained if id(parameter) in known[kind]]
+    reached = known[kind]
+    return [parameter for parameter in trained if id(parameter) in reached]
 
 
 def _leaves(output: Tensor) -> set[int]:
