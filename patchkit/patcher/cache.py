@@ -2,9 +2,10 @@
 
     <folder>/<key>/manifest.json                     verdicts, and a checksum of each file
     <folder>/<key>/trl/trainer/grpo_trainer.py       mirrors the package path, from which transformers derives names
+    <folder>/<key>/trl/trainer/grpo_trainer.code     its bytecode behind a checksum, once it has been imported
 
-Each file appears by an atomic rename, and the manifest comes last. Concurrent writers write the same bytes, so there
-are no locks. The code that runs is the bytes that were checked; the file serves tracebacks and `inspect`.
+Each file appears by an atomic rename, and the manifest follows the source. Concurrent writers agree, so there are
+no locks. The code that runs is the bytes that were checked; the file serves tracebacks and `inspect`.
 """
 
 import atexit
@@ -12,6 +13,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import marshal
 import os
 import re
 import shutil
@@ -19,7 +21,9 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Mapping
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
+from types import CodeType
 
 import platformdirs
 
@@ -82,6 +86,24 @@ class Cache:
         """Remove the entries, and nothing else that the folder may hold."""
         for entry in self.entries():
             shutil.rmtree(entry)
+
+
+def compiled(content: bytes, entry: Path, path: str) -> CodeType:
+    """The code of `content`, which is that file of that entry. Compiling would be most of a warm start."""
+    source, store = entry / path, (entry / path).with_suffix(".code")
+
+    def seal(code: bytes) -> bytes:
+        return _digest(code, content, os.fsencode(source), MAGIC_NUMBER, bytes([sys.flags.optimize])).encode()
+
+    with contextlib.suppress(OSError):
+        checksum, _, stored = (store.read_bytes() if _is_private(entry) else b"").partition(b"\n")
+        if checksum == seal(stored):
+            return marshal.loads(stored)
+    code = compile(content, str(source), "exec", dont_inherit=True)
+    with contextlib.suppress(OSError):
+        if _is_private(entry):
+            _write_atomically(store, seal(stored := marshal.dumps(code)) + b"\n" + stored)
+    return code
 
 
 @functools.cache

@@ -11,13 +11,11 @@ from types import CodeType, ModuleType
 
 @dataclass(frozen=True)
 class Substitute:
-    """The source to run, and the file that shows it."""
+    """The source to run, the file that shows it, and a way to get its code."""
 
     content: bytes
     filename: str
-
-    def compile(self) -> CodeType:
-        return compile(self.content, self.filename, "exec", dont_inherit=True)
+    compile: Callable[[], CodeType]
 
 
 class SubstituteLoader(SourceFileLoader):

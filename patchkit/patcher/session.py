@@ -1,6 +1,7 @@
 """The patcher's state in this process: which features are on, and which code each module runs."""
 
 import fnmatch
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from types import CodeType
 
 from patchkit.patcher import graft
 from patchkit.patcher.building import Built
-from patchkit.patcher.cache import Cache
+from patchkit.patcher.cache import Cache, compiled
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.hook import Finder, Substitute, has_plain_source
 from patchkit.patcher.registry import Registry, Rule, Sweep, resolve, rules_for
@@ -76,8 +77,10 @@ class Session:
             return _Plan(tree, [])
         blocked = {name: reason for name, reason in self._blocked.items() if name in files}
         rewrites, folder = self._cache.rewrite([resolve(self._registry, r) for r in rules.values()], files, blocked)
-        built, file = rewrites[module].built, files[module]
-        substitute = Substitute(built.content, str(folder / file.path)) if built and file else None
+        built, file, substitute = rewrites[module].built, files[module], None
+        if built and file:
+            code = functools.partial(compiled, built.content, folder, file.path)
+            substitute = Substitute(built.content, str(folder / file.path), code)
         return _Plan(tree, [(rules[verdict.rule], verdict) for verdict in rewrites[module].verdicts], built, substitute)
 
     def _complain(self, plan: _Plan) -> None:

@@ -255,6 +255,27 @@ def test_a_damaged_entry_is_rebuilt_and_never_run(toy, file, damage):
     assert path.read_text() == good
 
 
+@pytest.mark.parametrize("damage", ["truncated", "edited", "moved"])
+def test_bytecode_is_reused_only_while_it_is_sound(toy, damage, tmp_path):
+    counted = "seen = []; sys.addaudithook(lambda event, args: event == 'compile' and seen.append(str(args[1])))"
+    check = f"{counted}; {WORKS}; import toy.things as t; assert t.slow.__code__.co_filename == t.__file__; "
+    compiles, reuses = check + "assert t.__file__ in seen", check + "assert t.__file__ not in seen"
+    toy(compiles)
+    toy(reuses)
+    (path,) = toy.cache.glob("*/toy/things.code")
+    if damage == "moved":
+        toy.cache.rename(tmp_path / "moved")
+        compiles, reuses = (
+            c.replace("all()", f"all(cache_dir={str(tmp_path / 'moved')!r})") for c in (compiles, reuses)
+        )
+    else:
+        path.write_bytes(
+            path.read_bytes()[:90] if damage == "truncated" else path.read_bytes().replace(b"fast", b"slow")
+        )
+    toy(compiles)
+    toy(reuses)
+
+
 @pytest.mark.parametrize("fault", ["unwritable", "open to others"])
 def test_an_unusable_cache_warns_once_and_still_patches(toy, fault):
     if fault == "unwritable":
@@ -271,7 +292,8 @@ def test_cold_processes_at_once(toy):
     variables = environment(toy.site, PATCHKIT_CACHE_DIR=toy.cache)
     processes = [subprocess.Popen([sys.executable, "-c", PRELUDE + WORKS], env=variables) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
-    assert sorted(path.name for path in toy.cache.rglob("*") if path.is_file()) == ["manifest.json", "things.py"]
+    files = sorted(path.name for path in toy.cache.rglob("*") if path.is_file())
+    assert files == ["manifest.json", "things.code", "things.py"]
 
 
 SWEEP = """
