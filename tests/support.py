@@ -1,7 +1,9 @@
 """Other TRL releases, and other processes."""
 
+import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +23,10 @@ def trl_release(version):
         staging = tempfile.mkdtemp(dir=folder.parent)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "--target", staging, f"trl=={version}"], check=True)
-        os.rename(staging, folder)
+        with contextlib.suppress(OSError):  # another test process got there first
+            os.rename(staging, folder)
+        shutil.rmtree(staging, ignore_errors=True)
+    assert folder.is_dir()
     return folder
 
 

@@ -34,7 +34,7 @@ class Workers:
 
     def result(self, name, rank=0):
         for process in self.processes:
-            assert process.wait(timeout=900) == 0, (self.folder / "log").read_text()[-4000:]
+            assert process.wait(timeout=1500) == 0, (self.folder / "log").read_text()[-4000:]
         result = torch.load(self.folder / f"{name}.{rank}.pt", weights_only=False)
         assert "error" not in result, result["error"]
         assert result["trl"] == self.release

@@ -6,6 +6,8 @@ The optimizer's steps are zero, and seeded noise moves the weights instead. So t
 very same weights, and the policy still drifts from the old policy and the reference.
 """
 
+import functools
+import gc
 import os
 import sys
 import tempfile
@@ -228,9 +230,14 @@ def tokens_so_far():
     return Counter(patchkit.report().tokens if PATCHED else {})
 
 
+@functools.lru_cache(maxsize=1)
+def switch_on(features):
+    patchkit.patch_all(only=features)
+
+
 def train(scenario, folder):
     if PATCHED:
-        patchkit.patch_all(only=scenario.only)
+        switch_on(scenario.only)
     before, tokens_before = paths_so_far(), tokens_so_far()
     trainer = build(scenario, folder)
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
@@ -256,6 +263,8 @@ def main(scratch):
     for name in names:  # first, because only rank 0 saves once a process group exists
         save_model(SCENARIOS[name], scratch / name)
     for name in names:
+        gc.collect()
+        gc.freeze()  # Trainer collects at each start, and going through all that is imported would take a third longer
         AcceleratorState._reset_state()  # it would hold every scenario to the first one's precision
         try:
             result = train(SCENARIOS[name], scratch / name)
