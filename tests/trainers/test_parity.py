@@ -67,7 +67,7 @@ def test_float32(runs, release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision in PRECISIONS))
-def test_half_precision(runs, release, name, request):
+def test_half_precision(runs, release, name):
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
     exact = runs[release, "stock"].result(float32_twin(name))
     assert_head_ran(patched, SCENARIOS[name], BACKEND)
@@ -77,12 +77,13 @@ def test_half_precision(runs, release, name, request):
     if BACKEND == "triton":
         assert_lean(patched)
     assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
-    if (BACKEND, release, name) == ("triton", NEW, "rloo-lora-bf16"):
-        request.applymarker(pytest.mark.xfail(reason="the known miss in docs/contract.md", strict=False))
-    for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
+    for number, steps in enumerate(zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True), 1):
         ours, theirs, truth = map(whole, steps)
         assert 0 < (theirs - truth).norm() < 0.5 * truth.norm(), "the runs are not comparable"
-        assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()
+        ratio = float((ours - truth).norm() / (theirs - truth).norm())
+        if (BACKEND, release, name, number) == ("triton", NEW, "rloo-lora-bf16", 3) and 1.5 < ratio < 1.6:
+            pytest.xfail(f"{ratio:.2f} times stock's error: the known miss in docs/contract.md")
+        assert ratio <= 1.5
 
 
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
