@@ -71,7 +71,7 @@ def main() -> None:
 
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
-        mock.patch("patchkit.kernels.head.chunking.backend_for", return_value="triton"),
+        mock.patch("patchkit.kernels.head.products.backend_for", return_value="triton"),
         mock.patch("patchkit.kernels.layers.api.backend_for", return_value="triton"),
     ):
         for name in TARGETS:

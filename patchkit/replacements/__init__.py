@@ -15,6 +15,7 @@ from patchkit.replacements.rules import (
     plain_trainer,
     planner,
     policy_logits,
+    sft_dataset,
     trainer_loop,
 )
 
@@ -45,7 +46,20 @@ RL_REPLACEMENTS["layer_calls"] = layers.CALLS
 for _name in "fused_rms_norm", "fused_layer_norm", "fused_layer_norm_module", "fused_rope", "fused_glu":
     RL_REPLACEMENTS.add_lazy(_name, f"patchkit.replacements.layers.operations:{_name}")
 
-for _file in fused_head, policy_logits, dpo_logits, chunked_loss, plain_trainer, planner, layers, trainer_loop:
+for _name, _target in sft_dataset.FUNCTIONS.items():
+    RL_REPLACEMENTS.add_lazy(_name, _target)
+
+for _file in (
+    fused_head,
+    policy_logits,
+    dpo_logits,
+    chunked_loss,
+    plain_trainer,
+    planner,
+    layers,
+    trainer_loop,
+    sft_dataset,
+):
     for _rule in _file.RULES:
         RL_REPLACEMENTS.add_rule(_rule)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from patchkit.kernels.head import chunking
+from patchkit.kernels.head import chunking, products
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -9,7 +9,7 @@ def backend(request, monkeypatch):
     tiles = pytest.importorskip(f"patchkit.kernels.head.{request.param}_tiles")
     summarise, calls = tiles.summarise, []
     monkeypatch.setattr(tiles, "summarise", lambda *args: (calls.append(1), summarise(*args)))
-    monkeypatch.setattr(chunking, "backend_for", lambda _: request.param)
+    monkeypatch.setattr(products, "backend_for", lambda _: request.param)
     yield request.param
     assert calls
 
@@ -17,9 +17,9 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Cut a 13-token, 300-word problem into several tiles along both axes, the last ones ragged."""
-    monkeypatch.setattr(chunking, "TILE_BYTES", dict.fromkeys(chunking.TILE_BYTES, 3000))
+    monkeypatch.setattr(products, "TILE_BYTES", dict.fromkeys(products.TILE_BYTES, 3000))
     monkeypatch.setattr(chunking, "VOCABULARY_SLICE", 128)
-    monkeypatch.setattr(chunking, "_MOST_ELEMENTS", 192 * 24)
+    monkeypatch.setattr(products, "_MOST_ELEMENTS", 192 * 24)
 
 
 @pytest.fixture

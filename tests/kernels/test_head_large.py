@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from patchkit.kernels import linear_logprobs
-from patchkit.kernels.head import chunking, layout, torch_tiles
+from patchkit.kernels.head import layout, products, torch_tiles
 
 from .reference import ALL_STATISTICS, DEVICE, assert_close, eager, error, exact, problem, random_weights, run, weighted
 
@@ -63,7 +63,7 @@ def test_logits_states_or_weights_past_two_to_the_31(shape, route):
 @pytest.mark.parametrize("chunks", [1, 16, 1024])
 def test_error_at_a_real_vocabulary_does_not_grow_with_the_chunks(chunks, dtype, route, monkeypatch):
     inputs = problem(tokens=2048, size=256, vocabulary=151936, dtype=dtype)
-    monkeypatch.setitem(chunking.TILE_BYTES, "triton", 2048 // chunks * 151936 * 2)
+    monkeypatch.setitem(products.TILE_BYTES, "triton", 2048 // chunks * 151936 * 2)
     weights = random_weights(inputs)
     options = {"frozen": {"train": ["hidden"]}, "expected": {"expected_grad": weights}, "trained": {}}[route]
     loss = weighted(weights * 65536 / 8192)  # a mean over 8,192 tokens, under a loss scaler

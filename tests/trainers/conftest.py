@@ -20,4 +20,4 @@ def planner(monkeypatch):
     features = {"packing", "shared-prompt", "skip-zero"}
     monkeypatch.setattr("patchkit.replacements.planning.choice.ACTIVE", features | patchkit.replacements.ACTIVE)
     if not torch.cuda.is_available():  # the interpreter would take minutes
-        monkeypatch.setattr("patchkit.kernels.head.chunking.backend_for", lambda _: "torch")
+        monkeypatch.setattr("patchkit.kernels.head.products.backend_for", lambda _: "torch")

@@ -1,0 +1,89 @@
+"""What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
+
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.backend import backend_for
+from patchkit.kernels.head import layout
+
+# The most that a tile may take. The torch path makes several float32 temporaries of its tile, so it gets less.
+TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
+# A small vocabulary would otherwise put, and under autocast copy, any number of hidden states in one product.
+_MOST_ROWS = 16384
+# With more elements than this in one operand, torch 2.11's cuBLAS silently gets some products wrong on an H200.
+_MOST_ELEMENTS = 2**31 - 1
+
+# Upstream gradients are rescaled so that the largest is this. A tile's gradient is at most 1 + log(vocabulary) times
+# as much, so float16 cannot overflow, and it keeps small probabilities whether or not a loss scale has arrived.
+LARGEST_UPSTREAM = 2.0**11
+# How far, relatively, an upstream gradient may be from a multiple of the expected one: a few float32 roundings.
+_EXPECTATION_TOLERANCE = 2e-6
+
+
+def blocks(length: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def tile_operations(device: torch.device) -> ModuleType:
+    return importlib.import_module(f"patchkit.kernels.head.{backend_for(device.type)}_tiles")
+
+
+def spans(weight: Tensor) -> Iterator[slice]:
+    """The vocabulary in pieces that cuBLAS can take: one piece, for all but the very largest heads."""
+    return blocks(len(weight), _MOST_ELEMENTS // weight.shape[1] // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
+
+
+class Workspace:
+    """One reusable tile, of `rows` tokens by up to `width` vocabulary entries."""
+
+    def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False) -> None:
+        stride = -(-width // layout.ROW_ALIGNMENT) * layout.ROW_ALIGNMENT
+        fitting = max(1, TILE_BYTES[backend_for(hidden.device.type)] // (stride * dtype.itemsize))
+        rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
+        self.rows = min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
+        self._buffer = hidden.new_empty(min(len(hidden), self.rows), stride, dtype=dtype)
+
+    def project(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        tile = self._buffer[: len(hidden), : len(weight)]
+        for ids in spans(weight):
+            torch.mm(hidden, weight[ids].T, out=tile[:, ids])
+        return tile
+
+
+def accumulate(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
+    """total += a @ b, or total = a @ b when `first`, with no rounding below float32 on the way."""
+    beta = 0 if first else 1
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(total, a, b, out_dtype=torch.float32, beta=beta, out=total)
+    else:
+        total.addmm_(a.float(), b.float(), beta=beta)
+
+
+def unit_of(*upstream: Tensor) -> Tensor:
+    """The divisor that brings the largest upstream gradient to `LARGEST_UPSTREAM`."""
+    largest = torch.cat(upstream).abs().amax()
+    return (largest / LARGEST_UPSTREAM).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def rescaled(total: Tensor | None, factor: Tensor, like: Tensor) -> Tensor | None:
+    if total is None:
+        return None
+    out = torch.empty_like(total, dtype=like.dtype)
+    matrix = torch.atleast_2d(total)
+    tile_operations(total.device).rescale(matrix, factor.expand(len(matrix)), out.view_as(matrix))
+    return out
+
+
+def float32_like(like: Tensor | None, needed: bool) -> Tensor | None:
+    return like.new_empty(like.shape, dtype=torch.float32) if needed and like is not None else None
+
+
+def multiple_of(assumed: Tensor, actual: Tensor) -> Tensor | None:
+    """The scalar s for which actual = s * assumed, if there is one. Waits for the device."""
+    largest = assumed.abs().argmax(dim=0, keepdim=True)
+    scalar = (actual[largest] / assumed[largest]).nan_to_num(0.0, 0.0, 0.0).squeeze(0)
+    return scalar if torch.allclose(actual, scalar * assumed, rtol=_EXPECTATION_TOLERANCE, atol=0) else None
