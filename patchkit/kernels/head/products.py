@@ -1,8 +1,9 @@
 """What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,6 +81,39 @@ def rescaled(total: Tensor | None, factor: Tensor, like: Tensor) -> Tensor | Non
 
 def float32_like(like: Tensor | None, needed: bool) -> Tensor | None:
     return like.new_empty(like.shape, dtype=torch.float32) if needed and like is not None else None
+
+
+class Sums(NamedTuple):
+    """The float32 gradients of a head's inputs, summed over tiles of whole rows. Those not needed are None."""
+
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    @classmethod
+    def like(cls, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]) -> "Sums":
+        sums = cls(*map(float32_like, (hidden, weight, bias), needs))
+        if sums.weight is not None and len(hidden) == 0:  # otherwise the first tile overwrites it
+            sums.weight.zero_()
+        if sums.bias is not None:
+            sums.bias.zero_()
+        return sums
+
+    def add(self, tile: Tensor, states: Tensor, weight: Tensor, rows: slice) -> None:
+        """Add what follows from `tile`, the gradient of states @ weight.T. Tiles come in order, from row 0."""
+        for ids in spans(weight):
+            if self.hidden is not None:
+                accumulate(self.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
+            if self.weight is not None:
+                accumulate(self.weight[ids], tile[:, ids].T, states, first=rows.start == 0)
+        if self.bias is not None:
+            self.bias.add_(tile.sum(dim=0, dtype=torch.float32))
+
+    def scale(self, factor: Tensor, rows: int) -> None:
+        """Multiply what the first `rows` rows have added."""
+        for total in None if self.hidden is None else self.hidden[:rows], self.weight, self.bias:
+            if total is not None:
+                total.mul_(factor)
 
 
 def multiple_of(assumed: Tensor, actual: Tensor) -> Tensor | None:
