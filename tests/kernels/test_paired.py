@@ -93,9 +93,10 @@ def test_each_row_is_seen_once_in_float32(small_slices):
 def test_float16_needs_no_loss_scale(small_slices, exponents):
     function = weighted_kl(torch.logspace(*exponents, 13, device=DEVICE))
     best_scale = 1000 / 10 ** max(exponents)
+    models = [x._replace(bias=x.bias * 0) for x in projections()]  # so that eager's logits round as ours do
     with torch.autocast(DEVICE, torch.float16):
-        scaled = [run(loop, function, *projections(), best_scale) for loop in (eager, exact)]
-        assert_exact(function, *projections(), tolerance=1.5 * max(map(error, *scaled)))
+        scaled = [run(loop, function, *models, best_scale) for loop in (eager, exact)]
+        assert_exact(function, *models, tolerance=1.1 * max(map(error, *scaled)))
 
 
 def test_an_infinite_upstream_reaches_the_scaler():
