@@ -9,9 +9,13 @@ from patchkit.patcher.registry import Registry
 from patchkit.patcher.report import Journal
 from patchkit.replacements.rules import (
     chunked_loss,
+    concatenated_logits,
+    distillation,
     dpo_logits,
     fused_head,
+    kto_logits,
     layers,
+    online_dpo,
     plain_trainer,
     planner,
     policy_logits,
@@ -28,38 +32,33 @@ ACTIVE: set[str] = set()  # those of FEATURES that are on
 JOURNAL = Journal()
 RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 
-RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
-RL_REPLACEMENTS.add_lazy("score_labels", "patchkit.replacements.scoring.fused_head:score_labels")
-RL_REPLACEMENTS.add_lazy("score_completions", "patchkit.replacements.scoring.full_logits:score_completions")
-RL_REPLACEMENTS.add_lazy("score_pairs", "patchkit.replacements.scoring.full_logits:score_pairs")
-RL_REPLACEMENTS.add_lazy("scoring_model", "patchkit.replacements.scoring.chunked_loss:scoring_model")
-RL_REPLACEMENTS.add_lazy("score_policy", "patchkit.replacements.planning.zero_rows:score_policy")
-RL_REPLACEMENTS.add_lazy("regroup_rows", "patchkit.replacements.planning.regroup:regroup_rows")
-RL_REPLACEMENTS.add_lazy("count_micro_batch", "patchkit.replacements.planning.regroup:count_micro_batch")
-RL_REPLACEMENTS.add_lazy("model_loss", "patchkit.replacements.scoring.model_loss:model_loss")
-RL_REPLACEMENTS.add_lazy("evaluation_loss", "patchkit.replacements.scoring.model_loss:evaluation_loss")
-RL_REPLACEMENTS.add_lazy("start_training", "patchkit.replacements.layers.loop:start_training")
-RL_REPLACEMENTS.add_lazy("finite_or", "patchkit.replacements.layers.loop:finite_or")
-RL_REPLACEMENTS.add_lazy("postponing", "patchkit.replacements.layers.postponing:postponing")
-RL_REPLACEMENTS.add_lazy("postpone", "patchkit.replacements.layers.postponing:postpone")
-RL_REPLACEMENTS["layer_calls"] = layers.CALLS
-for _name in "fused_rms_norm", "fused_layer_norm", "fused_layer_norm_module", "fused_rope", "fused_glu":
-    RL_REPLACEMENTS.add_lazy(_name, f"patchkit.replacements.layers.operations:{_name}")
+# The functions that rewritten code calls, by the module that holds them.
+_FUNCTIONS = {
+    "scoring.fused_head": "score_labels",
+    "scoring.full_logits": "score_completions score_pairs",
+    "scoring.chunked_loss": "scoring_model",
+    "scoring.model_loss": "model_loss evaluation_loss",
+    "scoring.stand_in": "read_logprobs read_entropy read_cross_entropy",
+    "scoring.preferences": "score_unpaired score_unpaired_columns score_online score_concatenated forward_for_loss",
+    "scoring.distillation": "defer_forward defer_teacher built_logits chunked_divergence completion_states",
+    "planning.zero_rows": "score_policy",
+    "planning.regroup": "regroup_rows count_micro_batch",
+    "planning.rewards": "score_rewards",
+    "layers.loop": "start_training finite_or",
+    "layers.postponing": "postponing postpone",
+    "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
+}
+_RULES = [fused_head, policy_logits, dpo_logits, kto_logits, concatenated_logits, online_dpo, distillation]
+_RULES += [chunked_loss, plain_trainer, planner, layers, trainer_loop, sft_dataset]
 
+RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
+RL_REPLACEMENTS["layer_calls"] = layers.CALLS
+for _module, _names in _FUNCTIONS.items():
+    for _name in _names.split():
+        RL_REPLACEMENTS.add_lazy(_name, f"{__name__}.{_module}:{_name}")
 for _name, _target in sft_dataset.FUNCTIONS.items():
     RL_REPLACEMENTS.add_lazy(_name, _target)
-
-for _file in (
-    fused_head,
-    policy_logits,
-    dpo_logits,
-    chunked_loss,
-    plain_trainer,
-    planner,
-    layers,
-    trainer_loop,
-    sft_dataset,
-):
+for _file in _RULES:
     for _rule in _file.RULES:
         RL_REPLACEMENTS.add_rule(_rule)
 

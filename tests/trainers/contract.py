@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from tests.support import ROOT, environment, trl_release
+from tests.trainers.scenarios import DISTILLERS
 
+WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
 TIMINGS = ("time", "per_second")
 # Means of micro-batch means, minima and maxima, which regrouping moves as another shuffle would.
 BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo")
@@ -52,7 +54,7 @@ def whole(gradients):
     return torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
 
 
-def assert_same_training(patched, stock):
+def assert_same_training(patched, stock, over_padding=()):
     """The float32 contract."""
     assert len(patched["gradients"]) == len(stock["gradients"]) == 3
     for ours, theirs in zip(patched["gradients"], stock["gradients"], strict=True):
@@ -66,8 +68,8 @@ def assert_same_training(patched, stock):
         for key, value in theirs.items():
             if value is None:
                 assert ours[key] is None, key
-            elif regrouped and key.partition("/")[0] in BY_MICRO_BATCH:
-                assert math.isfinite(ours[key]) == math.isfinite(value), key  # scenarios that cannot regroup check more
+            elif key in over_padding or (regrouped and key.partition("/")[0] in BY_MICRO_BATCH):
+                assert math.isfinite(ours[key]) == math.isfinite(value), key  # other scenarios check more
             elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
     assert patched["table"] == stock["table"]
@@ -76,19 +78,26 @@ def assert_same_training(patched, stock):
     assert not patched["checkpoint_names_patchkit"]
 
 
-def assert_head_ran(patched, scenario, backend):
-    """In every pass."""
+def stages_of(scenario):
+    """The passes that go through the seam."""
     stages = {"training", "no-grad"}
     if scenario.config.get("label_smoothing_factor"):
-        stages = {"no-grad"}  # TRL takes that loss from the logits, and only its metrics from the head
-    if scenario.trainer != "SFT" and scenario.lora is None and scenario.config.get("beta") != 0:
+        return {"no-grad"}  # TRL takes that loss from the logits, and only its metrics from the head
+    if scenario.trainer in WITH_REFERENCE and scenario.lora is None and scenario.config.get("beta") != 0:
         stages |= set() if scenario.config.get("precompute_ref_log_probs") else {"reference model"}
+        stages -= {"no-grad"} if scenario.trainer == "OnlineDPO" else set()  # it has no evaluation
+    return stages | ({"teacher"} if scenario.trainer in DISTILLERS else set())
+
+
+def assert_head_ran(patched, scenario, backend):
+    """In every pass."""
+    stages = set() if scenario.trainer == "Reward" else stages_of(scenario)
     assert set(paths_of(patched, "head")) == {(stage, "ran", backend) for stage in stages}
 
 
-def assert_lean(patched):
+def assert_lean(patched, scenario):
     """In every pass."""
-    stages = {stage for stage, status, _ in paths_of(patched, "head") if status == "ran"}
+    stages = stages_of(scenario)
     paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
     assert {stage for stage, *_ in paths} == stages and all(detail.startswith("lean layer") for *_, detail in paths), (
         paths
@@ -101,8 +110,8 @@ def paths_of(patched, feature):
 
 def assert_savings(patched, scenario):
     """Each saving ran, or gave the reason that the scenario expects, and the tokens bear that out."""
-    savings = {"GRPO": 4, "RLOO": 4, "DPO": 2, "SFT": 1}[scenario.trainer]
-    stages = {stage for stage, status, _ in paths_of(patched, "head") if status == "ran"}
+    savings = {"GRPO": 4, "RLOO": 4, "SFT": 1, "GKD": 1}.get(scenario.trainer, 2)
+    stages = stages_of(scenario)
     ran = set()
     for saving in ("packing", "shared-prompt", "skip-zero", "regrouping")[:savings]:
         feature = "shared-prompt" if saving == "regrouping" else saving
@@ -113,10 +122,11 @@ def assert_savings(patched, scenario):
             assert not paths, paths
         elif saving in scenario.unsaved:
             assert any(scenario.unsaved[saving] in reason for *_, reason in paths), paths
-            assert not ran_in & {"training", "regrouping"} or scenario.unsaved[saving] == "no row has", paths
+            by_chance = scenario.unsaved[saving] in ("no row has", "no two rows begin")
+            assert not ran_in & {"training", "regrouping"} or by_chance, paths
         else:
             assert ran_in == wanted and all(status != "declined" for _, status, _ in paths), (saving, paths)
             ran.add(saving)
     tokens = patched["tokens"]
     assert tokens["backward"] <= tokens["run"] <= tokens["stock"]
-    assert tokens["run"] < tokens["stock"] or "packing" not in ran
+    assert tokens["run"] < tokens["stock"] or "packing" not in ran or scenario.twist == "even_rows"

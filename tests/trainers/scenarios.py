@@ -7,7 +7,7 @@ import torch
 from tests.support import RELEASES
 
 NEW, OLD = RELEASES
-TRAINERS = ("GRPO", "RLOO", "DPO", "SFT")
+DISTILLERS = ("GKD", "Distillation")
 PRECISIONS = ("bf16", "fp16") if torch.cuda.is_available() else ("bf16",)
 
 
@@ -18,7 +18,7 @@ class Scenario:
     model: str = "llama"
     lora: dict | None = None
     precision: str | None = None  # with one, completions are replayed and the weights are exact in bfloat16
-    twist: str | None = None  # a function of the worker's that alters the set-up
+    twist: str | None = None  # a function in twists.py that alters the set-up
     releases: tuple = RELEASES
     differs_from: str | None = None  # the scenario whose gradient this one's options must move
     stock_runs: dict = field(default_factory=dict)  # by release: the status and reason for which the head must not run
@@ -27,6 +27,7 @@ class Scenario:
     # Every saving that suits the trainer must run in training, but for these, which must give such a reason.
     unsaved: dict = field(default_factory=dict)
     zero_steps: tuple = ()  # those whose gradient is zero
+    over_padding: tuple = ()  # logged keys that stock takes over padding too
 
 
 def declined(reason, releases=RELEASES, status="declined"):
@@ -181,3 +182,73 @@ for precision in "fp32", *PRECISIONS:
 for model in "capped", "divided", "gemma3", "absolute", "moe":
     vary("trainer", model, moves=False, model=model)
 vary("trainer-moe", "balanced", twist="plain_trainer_with_router_loss")
+
+MEAN_LOGITS = "logits/chosen", "logits/rejected", "eval_logits/chosen", "eval_logits/rejected"
+ROW_SUMS = tuple(f"objective/{name}" for name in ("kl", "entropy", "non_score_reward", "rlhf_reward"))
+APART = unsaved(share="no two rows begin")
+SCENARIOS["kto"] = Scenario("KTO", **APART)
+SCENARIOS["orpo"] = Scenario("ORPO", {"beta": 1.0}, over_padding=MEAN_LOGITS)
+SCENARIOS["cpo"] = Scenario("CPO", over_padding=MEAN_LOGITS)
+SCENARIOS["online-dpo"] = Scenario("OnlineDPO", over_padding=ROW_SUMS)
+SCENARIOS["gkd"] = Scenario("GKD")
+SCENARIOS["distillation"] = Scenario("Distillation", **APART)
+SCENARIOS["reward"] = Scenario("Reward")
+HOOKED = {"twist": "hook_on_head", "stock_runs": declined("the head has hooks"), "moves": False, "over_padding": ()}
+for name in "kto", "orpo", "cpo", "online-dpo", "gkd", "distillation", "reward":
+    vary(name, "lora", moves=False, lora={})
+    for precision in "fp32", *PRECISIONS:
+        vary(name, precision, moves=False, precision=precision)
+    vary(name, "no-checkpointing", {"gradient_checkpointing": False}, moves=False, releases=(NEW,))
+    vary(name, "capped", moves=False, model="capped")
+    if name != "reward":
+        vary(name, "hooked", **HOOKED)
+for name in "orpo", "cpo", "cpo-capped", "online-dpo":
+    vary(name, "even", moves=False, twist="even_rows", over_padding=(), releases=(NEW,))
+vary("cpo-even", "divided", moves=False, model="divided")
+for name in "kto", "orpo", "cpo":
+    vary(name, "moe", moves=False, model="balanced-moe")
+
+vary("kto", "weights", {"desirable_weight": 2.0, "undesirable_weight": 0.5})
+vary("kto", "apo", {"loss_type": "apo_zero_unpaired", "beta": 0.5})
+for name in "kto", "kto-lora":
+    vary(name, "precomputed", {"precompute_ref_log_probs": True}, moves=False)
+vary("kto", "metrics", twist="compute_metrics", moves=False, stock_runs=declined("logits", [OLD], "not-needed"))
+
+# ORPO and CPO are the same in both releases.
+vary("orpo", "truncated", {"max_length": 12}, releases=(NEW,))
+vary("orpo", "head-alone", moves=False, only=("head",), releases=(NEW,))
+for name, config in {
+    "simpo": {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0},
+    "alphapo": {"loss_type": "alphapo", "alpha": 0.5},
+    "hinge": {"loss_type": "hinge"},
+    "ipo": {"loss_type": "ipo"},
+    "smoothed": {"label_smoothing": 0.3},
+}.items():
+    vary("cpo", name, config, releases=(NEW,))
+overridden = declined("is overridden")
+vary("cpo", "subclass", twist="own_logprobs", stock_runs=overridden, over_padding=(), releases=(NEW,))
+vary(
+    "orpo",
+    "reads-logits",
+    twist="loss_reads_logits",
+    stock_runs=declined("logits", [NEW], "not-needed"),
+    releases=(NEW,),
+)
+
+vary("online-dpo", "ipo", {"loss_type": "ipo"})
+vary("online-dpo", "truncated", {"max_length": 16})
+for name in "online-dpo", "gkd", "distillation":
+    vary(name, "sampled", twist="sampled")
+for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
+    for beta in betas:
+        vary(name, f"beta-{beta}", {"beta": beta})
+    vary(name, "capped-teacher", twist="capped_teacher")
+    vary(name, "hooked-teacher", twist="hook_on_teacher", moves=False, stock_runs=declined("the head has hooks"))
+vary("gkd", "subclass", twist="own_divergence", stock_runs=overridden)
+vary("distillation", "warm", {"temperature": 2.0})
+vary("distillation", "two-teachers", twist="two_teachers", releases=(NEW,))
+
+vary("reward", "margins", twist="margins")
+vary("reward", "centred", {"center_rewards_coefficient": 0.5})
+vary("reward", "absolute", moves=False, model="absolute")
+vary("reward", "windowed", moves=False, model="windowed")

@@ -45,7 +45,7 @@ def float32_twin(name):
 def test_float32(runs, release, name):
     scenario = SCENARIOS[name]
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
-    assert_same_training(patched, stock)
+    assert_same_training(patched, stock, scenario.over_padding)
     for run in stock, patched:
         assert tuple(i for i, step in enumerate(run["gradients"]) if not whole(step).any()) == scenario.zero_steps
 
@@ -75,7 +75,7 @@ def test_half_precision(runs, release, name):
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
-        assert_lean(patched)
+        assert_lean(patched, SCENARIOS[name])
     assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
     for number, steps in enumerate(zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True), 1):
         ours, theirs, truth = map(whole, steps)
@@ -93,7 +93,7 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
         patched = interpreted.result(name)
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
-    assert_lean(patched)
+    assert_lean(patched, SCENARIOS[name])
 
 
 def two_ranks():
@@ -108,13 +108,16 @@ def two_ranks():
 def test_two_ranks_under_ddp(release, tmp_path_factory):
     names = ["grpo", "grpo-plain-zero-rank", "grpo-plain-zero-rank-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
     names += ["grpo-plain-stream"]
+    if release == NEW:  # without checkpointing, DDP looks for the parameters in use
+        names += [f"{name}-no-checkpointing" for name in ("orpo", "online-dpo", "gkd", "distillation", "reward")]
+    names += ["kto"]
     results = {}
     for mode in "stock", "patched":
         with Workers(tmp_path_factory.mktemp(mode), release, mode, names, two_ranks()) as workers:
             results[mode] = {name: [workers.result(name, rank) for rank in range(2)] for name in names}
     for name in names:
         first, second = results["patched"][name]
-        assert_same_training(first, results["stock"][name][0])
+        assert_same_training(first, results["stock"][name][0], SCENARIOS[name].over_padding)
         assert_head_ran(second, SCENARIOS[name], "torch")
         assert (second["tokens"]["backward"] == 0 < first["tokens"]["backward"]) == ("zero-rank" in name)
         assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"]))), name

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import datasets
 import tokenizers
@@ -33,6 +34,7 @@ MODELS = {
     "dropout": ("gpt2", {}),
     "bare-decoder": ("opt", {"ffn_dim": 48}),  # its forward skips its base model
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "balanced-moe": ("mixtral", {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "sampling-router": ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0, "input_jitter_noise": 0.0}),
     # Has a scale in its config that its forward never applies.
     "unused-scale": ("llama", {"logit_scale": 0.5}),
@@ -57,11 +59,16 @@ MODELS = {
 }
 
 
-def model(name, attention=None, **changes):
+def auto_class(reward):
+    return transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForCausalLM
+
+
+def model(name, attention=None, reward=False, **changes):
     model_type, fields = MODELS[name]
     torch.manual_seed(0)
+    changes |= {"num_labels": 1} if reward else {}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | fields | changes))
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return auto_class(reward).from_config(config, attn_implementation=attention)
 
 
 def tokenizer():
@@ -74,17 +81,26 @@ def tokenizer():
         eos_token="<eos>",
         unk_token="<unk>",
         model_input_names=["input_ids", "attention_mask"],
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
     )
 
 
 def dataset(trainer, rows):
     rng = random.Random(rows)
-    columns = {"DPO": ("prompt", "chosen", "rejected"), "SFT": ("prompt", "completion")}.get(trainer, ("prompt",))
+    paired = dict.fromkeys(("DPO", "ORPO", "CPO", "Reward"), ("chosen", "rejected"))
+    columns = "prompt", *(paired | dict.fromkeys(("SFT", "KTO", "GKD"), ("completion",))).get(trainer, ())
 
     def text():
         return "".join(f" w{rng.randrange(3, VOCABULARY)}" for _ in range(rng.randint(2, 9)))
 
-    return datasets.Dataset.from_dict({column: [text() for _ in range(rows)] for column in columns})
+    table = {column: [text() for _ in range(rows)] for column in columns}
+    if trainer == "KTO":
+        table["label"] = [row % 3 != 1 for row in range(rows)]
+    if trainer in ("GKD", "Distillation"):
+        roles = {"prompt": "user", "completion": "assistant"}
+        chats = [[{"role": roles[c], "content": table[c][row]} for c in columns] for row in range(rows)]
+        table = {"messages" if trainer == "GKD" else "prompt": chats}
+    return datasets.Dataset.from_dict(table)
 
 
 def reward(completion_ids, **_):
@@ -96,8 +112,9 @@ def reward(completion_ids, **_):
     return [[(0.0, 0.5, 0.625, 0.875)[row % 4], 0.5, value][row // 4 % 3] for row, value in enumerate(untied)]
 
 
-def replayed_generate(input_ids, **_):
+def replayed_generate(input_ids, return_dict_in_generate=False, **_):
     """Completions that depend on the prompts alone, for comparing runs whose weights are rounded differently."""
     rng = random.Random(int(input_ids.sum()))
     rows = [[rng.randrange(3, VOCABULARY) for _ in range(rng.randint(1, 7))] + [EOS] for _ in input_ids]
-    return torch.cat([input_ids, input_ids.new_tensor([row + [PAD] * (8 - len(row)) for row in rows])], dim=1)
+    ids = torch.cat([input_ids, input_ids.new_tensor([row + [PAD] * (8 - len(row)) for row in rows])], dim=1)
+    return types.SimpleNamespace(sequences=ids) if return_dict_in_generate else ids

@@ -20,16 +20,13 @@ if PATCHED := sys.argv[1] == "patched":
 
     patchkit.patch_all()
 
-import peft
 import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
 
-from tests.trainers import tiny
+from tests.trainers.building import ON_GPU, build, on_grid, save_model
 from tests.trainers.scenarios import SCENARIOS
-
-ON_GPU = torch.cuda.is_available() and "WORLD_SIZE" not in os.environ
 
 
 class Recorder(transformers.TrainerCallback):
@@ -58,169 +55,6 @@ class Recorder(transformers.TrainerCallback):
         self.nudge(model)
 
 
-def on_grid(values):
-    return (values * 128).round() / 128
-
-
-def hook_on_head(setup):
-    setup["model"].lm_head.register_forward_hook(lambda _module, _args, logits: logits * 1.5)
-
-
-def unknown_transform(setup):
-    class Squashed(type(setup["model"])):
-        def forward(self, *args, **kwargs):
-            outputs = super().forward(*args, **kwargs)
-            outputs.logits = outputs.logits.asinh()
-            return outputs
-
-    setup["model"].__class__ = Squashed
-
-
-def loss_reads_padding(setup):
-    class Subclass(setup["class"]):
-        def _compute_loss(self, model, inputs):
-            ids, mask = (torch.cat([inputs[f"prompt_{k}"], inputs[f"completion_{k}"]], 1) for k in ("ids", "mask"))
-            logprobs, *_ = self._get_per_token_logps_and_entropies(model, ids, mask, inputs["completion_ids"].size(1))
-            return super()._compute_loss(model, inputs) - logprobs.mean()
-
-    setup["class"] = Subclass
-
-
-def six_prompts(setup):
-    setup["train_dataset"] = tiny.dataset("GRPO", 6)
-
-
-def second_step_is_tied(setup):
-    def reward(completion_ids, trainer_state, **_):
-        return [0.5] * len(completion_ids) if trainer_state.global_step == 1 else tiny.reward(completion_ids)
-
-    setup["reward_funcs"] = reward
-
-
-def second_rank_is_tied(setup):
-    def reward(completion_ids, **_):
-        return [0.5] * len(completion_ids) if os.environ.get("RANK") == "1" else tiny.reward(completion_ids)
-
-    setup["reward_funcs"] = reward
-
-
-def rollout(setup):
-    """Completions from elsewhere: some of one token, some alike, and some with a tool's output in them."""
-
-    def complete(prompts, trainer):
-        ids = trainer.processing_class(prompts)["input_ids"]
-        completions = [[[9, 8, 7, 6], [9, 8, 5], [], [9, 8, 5]][row % 4] + [tiny.EOS] for row in range(len(ids))]
-        mask = [[int(token != 8) for token in completion] for completion in completions]
-        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": mask}
-
-    setup["rollout_func"] = complete
-
-
-def sampling_mask(setup):
-    """As vLLM's top-k sampling would supply."""
-
-    class Subclass(setup["class"]):
-        def _get_per_token_logps_and_entropies(self, model, ids, mask, length, *args, **kwargs):
-            candidates = (ids[:, -length:, None] + torch.arange(3, device=ids.device)) % tiny.VOCABULARY
-            kwargs["sampling_mask"] = candidates
-            return super()._get_per_token_logps_and_entropies(model, ids, mask, length, *args, **kwargs)
-
-    setup["class"] = Subclass
-
-
-def compute_metrics(setup):
-    def metrics(prediction):
-        assert prediction.predictions.shape[-1] == tiny.VOCABULARY
-        return {"largest_logit": float(prediction.predictions.max())}
-
-    setup["compute_metrics"] = metrics
-
-
-def prompt_tuning(setup):
-    setup["peft_config"] = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-
-
-def plain_trainer(setup):
-    """transformers' own, on the same data."""
-
-    def build(model, processing_class, peft_config=None, **rest):
-        def tokenise(row):
-            prompt, completion = (processing_class(row[name])["input_ids"] for name in ("prompt", "completion"))
-            ids = prompt + completion
-            return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(prompt) + completion}
-
-        rest |= {name: rest[name].map(tokenise) for name in ("train_dataset", "eval_dataset")}
-        model = model if peft_config is None else peft.get_peft_model(model, peft_config)
-        return transformers.Trainer(model, data_collator=transformers.DataCollatorForSeq2Seq(processing_class), **rest)
-
-    setup["class"] = build
-
-
-def plain_trainer_with_router_loss(setup):
-    plain_trainer(setup)
-    setup["model"].config.output_router_logits, setup["model"].router_aux_loss_coef = True, 0.5
-
-
-def stream(setup):
-    """On several ranks, its loader has `__len__` but no length."""
-    setup["train_dataset"] = tiny.dataset("GRPO", 60).to_iterable_dataset()
-
-
-def save_model(scenario, folder):
-    model = tiny.model(scenario.model)
-    if scenario.precision:
-        for parameter in model.parameters():
-            parameter.data = on_grid(parameter.data)
-    model.save_pretrained(folder / "model")
-
-
-def build(scenario, folder):
-    torch.manual_seed(0)
-    dtype = torch.bfloat16 if scenario.precision == "bf16" else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder / "model", dtype=dtype, attn_implementation=scenario.attention
-    )
-
-    config = {
-        "output_dir": str(folder / "out"),
-        "max_steps": 3,
-        "per_device_train_batch_size": 4,
-        "per_device_eval_batch_size": 4,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 0.0,
-        "max_grad_norm": 1e9,
-        "logging_steps": 1,
-        "bf16": scenario.precision == "bf16",
-        "fp16": scenario.precision == "fp16",
-        "use_cpu": not ON_GPU,
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    setup = {"class": getattr(trl, f"{scenario.trainer}Trainer"), "model": model, "processing_class": tiny.tokenizer()}
-    setup["train_dataset"] = tiny.dataset(scenario.trainer, 22)  # not a multiple of the step, so one window is short
-    if scenario.trainer in ("GRPO", "RLOO"):
-        often_ends = {"sequence_bias": [[[tiny.EOS], 1.5]]}
-        config |= {"num_generations": 4, "max_completion_length": 8, "generation_kwargs": often_ends}
-        setup["reward_funcs"] = tiny.reward
-        if scenario.precision:
-            model.generate = tiny.replayed_generate
-            # With few rows, or with a clip that rounding can tip a row over, one row's luck is all the error.
-            config |= {"per_device_train_batch_size": 16, "epsilon": 1.0, "epsilon_high": 1e3}
-    if scenario.lora is not None:
-        lora = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}
-        setup["peft_config"] = peft.LoraConfig(**lora | scenario.lora)
-    if scenario.twist:
-        globals()[scenario.twist](setup)
-    trainer = setup.pop("class")(
-        args=getattr(trl, f"{scenario.trainer}Config")(**config | scenario.config),
-        eval_dataset=tiny.dataset(scenario.trainer, 4),
-        **setup,
-    )
-    if trainer.accelerator.scaler is not None:
-        trainer.accelerator.scaler._init_scale = 256.0  # low enough that no step overflows
-    return trainer
-
-
 def paths_so_far():
     paths = patchkit.report().paths if PATCHED else ()
     return Counter({(p.trainer, p.feature, p.stage, p.status, p.backend or p.reason): p.calls for p in paths})
@@ -243,7 +77,8 @@ def train(scenario, folder):
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
     trainer.add_callback(recorder)
     trainer.train()
-    trainer.evaluate()
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
     saved = {p.name: p.read_bytes() for p in (folder / "out" / "checkpoint-3").glob("*")}
     return {
         "gradients": recorder.gradients,

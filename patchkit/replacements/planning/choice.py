@@ -16,7 +16,7 @@ from patchkit.replacements.planning.packing import Options, Packing
 from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_passes
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
 from patchkit.replacements.rules import SFT
-from patchkit.replacements.scoring.eligibility import Decline, Parts
+from patchkit.replacements.scoring.eligibility import Body, Decline
 
 if TYPE_CHECKING:
     from patchkit.replacements.layers.substitution import LeanLayers
@@ -34,14 +34,14 @@ class Plan:
     outcomes: dict[str, Decline | str] = field(default_factory=dict)  # by feature: why not, or else what it does
 
 
-def make_plan(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Plan:
+def make_plan(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor) -> Plan:
     """Waits for the device once."""
     plan = Plan()
     decoder = _packable(trainer, parts, inputs, targets) if "packing" in ACTIVE else None
     idle = _idle_rows(trainer, parts, inputs, len(targets)) if torch.is_grad_enabled() else None
     read = inputs if isinstance(decoder, Decoder) else {}
     lean = _lean_layers(trainer, decoder, targets.device) if isinstance(decoder, Decoder) else None
-    batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.head.out_features)
+    batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.vocabulary)
 
     if isinstance(decoder, Decoder):
         _pack(plan, trainer, parts, decoder, batch, inputs)
@@ -75,7 +75,7 @@ def _lean_layers(trainer: Any, decoder: Decoder, device: torch.device) -> "LeanL
     return lean
 
 
-def _idle_rows(trainer: Any, parts: Parts, inputs: dict[str, Any], rows: int) -> Tensor | Decline | None:
+def _idle_rows(trainer: Any, parts: Body, inputs: dict[str, Any], rows: int) -> Tensor | Decline | None:
     idle = IDLE_ROWS.get()
     if idle is None and "skip-zero" in ACTIVE and has_advantages(trainer):
         return unknown_loss(trainer)  # one that never came by `score_policy`
@@ -84,7 +84,7 @@ def _idle_rows(trainer: Any, parts: Parts, inputs: dict[str, Any], rows: int) ->
     return (other_noise(parts) or idle) if isinstance(idle, Tensor) else idle
 
 
-def _routes(parts: Parts, inputs: dict[str, Any]) -> bool:
+def _routes(parts: Body, inputs: dict[str, Any]) -> bool:
     """Whether the model will return its router logits, for a balancing loss."""
     asked, config = inputs.get("output_router_logits"), parts.language_model.config.get_text_config()
     return bool(getattr(config, "output_router_logits", False) if asked is None else asked)
@@ -99,7 +99,7 @@ def _has_groups(trainer: Any) -> bool:
     return not any(cls.__module__ == SFT for cls in type(trainer).__mro__)
 
 
-def _packable(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
+def _packable(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
     model = parts.language_model
     if others := _other_inputs(inputs, _BOUNDARIES):
         return Decline(f"the batch has {', '.join(others)}")
@@ -112,7 +112,7 @@ def _packable(trainer: Any, parts: Parts, inputs: dict[str, Any], targets: Tenso
     return decoder if isinstance(decoder, Decline) else other_noise(parts) or decoder
 
 
-def _pack(plan: Plan, trainer: Any, parts: Parts, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> None:
+def _pack(plan: Plan, trainer: Any, parts: Body, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> None:
     """Fill in the plan's passes, unless this batch cannot be packed."""
     wanted = "shared-prompt" in ACTIVE and _has_groups(trainer)
     unshared = _shares_noise(trainer, parts.root) if wanted else None

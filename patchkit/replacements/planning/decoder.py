@@ -19,7 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from patchkit.kernels.attention import Layout, packed_attention
 from patchkit.replacements.planning.hooks import attachments, is_foreign
 from patchkit.replacements.planning.redirection import Mask, Switches
-from patchkit.replacements.scoring.eligibility import Decline, Parts
+from patchkit.replacements.scoring.eligibility import Body, Decline
 from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
@@ -65,7 +65,7 @@ class Decoder:
     layer_calls: dict[nn.Module, LayerCall | None]
 
 
-def decoder_of(parts: Parts, trainer: Any) -> Decoder | Decline:
+def decoder_of(parts: Body, trainer: Any) -> Decoder | Decline:
     hooks, replaced = attachments(parts.language_model.get_decoder())
     if hooks and any(
         is_foreign(getattr(trainer, name, Trainer.compute_loss)) for name in ("compute_loss", "_compute_loss")
@@ -74,7 +74,7 @@ def decoder_of(parts: Parts, trainer: Any) -> Decoder | Decline:
     return _decoder_of(parts, hooks=hooks, replaced=replaced)
 
 
-def keeps_rows_apart(parts: Parts, trainer: Any) -> bool:
+def keeps_rows_apart(parts: Body, trainer: Any) -> bool:
     """Whether a padded row is known to give the same results whichever rows it runs beside."""
     kinds = set(getattr(parts.language_model.config.get_text_config(), "layer_types", None) or ())
     is_hybrid = bool(kinds & _RECURRENT_KINDS) and kinds <= _LAYER_KINDS | _RECURRENT_KINDS
@@ -82,7 +82,7 @@ def keeps_rows_apart(parts: Parts, trainer: Any) -> bool:
 
 
 @once_per_model
-def _decoder_of(parts: Parts, *, hooks: list[int], replaced: list[int]) -> Decoder | Decline:
+def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decoder | Decline:
     model, name = parts.language_model, type(parts.language_model).__name__
     config = model.config.get_text_config()
     backend = config._attn_implementation
@@ -104,7 +104,7 @@ def _decoder_of(parts: Parts, *, hooks: list[int], replaced: list[int]) -> Decod
 class _Watcher:
     """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
 
-    def __init__(self, parts: Parts, switches: Switches, poison: bool, **inputs: Tensor) -> None:
+    def __init__(self, parts: Body, switches: Switches, poison: bool, **inputs: Tensor) -> None:
         self.calls: list[tuple[Mask, nn.Module, dict[str, Any]]] = []
         self.shapes: list[tuple[int, int, int, int]] = []
         self.seen: list[Tensor] = []  # queries and keys, and last the final hidden states, each [tokens, ...]
@@ -169,8 +169,8 @@ class _Watcher:
         return None
 
 
-def _watch(parts: Parts, backend: str, poison: bool) -> Decoder | str:
-    model, device = parts.language_model, parts.head.weight.device
+def _watch(parts: Body, backend: str, poison: bool) -> Decoder | str:
+    model, device = parts.language_model, parts.device
     switches = Switches.of(model)
     ids = ordinary_ids(parts, _ROWS, _WIDTH)
     mask = torch.ones_like(ids)

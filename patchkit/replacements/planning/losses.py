@@ -12,8 +12,8 @@ from typing import Any
 from patchkit.replacements.rules import GRPO, RLOO
 from patchkit.replacements.scoring.eligibility import Decline
 
-# Where the loss's methods may be defined, and the decorators around them.
-_HOMES = {GRPO, RLOO, "transformers.trainer", "trl.extras.profiling", "torch.utils._contextlib"}
+# Where any trainer's methods may be defined, and the decorators around them.
+_SHARED_HOMES = {"transformers.trainer", "trl.extras.profiling", "torch.utils._contextlib"}
 _LOSS_METHODS = ("compute_loss", "_compute_loss")
 _LOSS_TYPES = {"grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"}
 _HELPERS = {"_get_per_token_logps_and_entropies", "get_gamma_weights", "get_high_entropy_mask", "get_off_policy_mask"}
@@ -44,11 +44,12 @@ MODEL_COLUMNS = {"pixel_values", "pixel_attention_mask", "image_grid_thw", "imag
 MODEL_COLUMNS |= {"num_images", "num_tiles", "spatial_shapes", "token_type_ids", "mm_token_type_ids", "sampling_mask"}
 
 
-def is_trls_own(trainer: Any, method: str) -> bool:
+def is_trls_own(trainer: Any, method: str, *homes: str) -> bool:
+    """Whether the method comes from one of those modules, or by default from GRPO's or RLOO's."""
     function = getattr(trainer, method)
     while function is not None:
         home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__")
-        if home not in _HOMES:
+        if home not in (*(homes or (GRPO, RLOO)), *_SHARED_HOMES):
             return False
         function = getattr(function, "__wrapped__", None)
     return True

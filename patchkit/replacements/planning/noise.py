@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from patchkit.replacements.scoring.eligibility import Decline, Parts
+from patchkit.replacements.scoring.eligibility import Body, Decline
 from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
 from patchkit.replacements.walking import all_modules
 
@@ -21,7 +21,7 @@ def _drops(module: nn.Module) -> bool:
     return module.training and any(rates)
 
 
-def other_noise(parts: Parts) -> Decline | None:
+def other_noise(parts: Body) -> Decline | None:
     """Such noise follows a token's place in the batch, so rows must stay where they are."""
     model = parts.language_model
     if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
@@ -38,11 +38,11 @@ def separate_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 @once_per_model
-def _is_random(parts: Parts) -> bool:
+def _is_random(parts: Body) -> bool:
     """With dropout on there is no telling, and no same random state to keep."""
     if has_dropout(parts.root):
         return False
-    device = parts.head.weight.device
+    device = parts.device
 
     def state() -> torch.Tensor:
         return torch.get_device_module(device).get_rng_state(device) if device.type != "cpu" else torch.get_rng_state()

@@ -62,6 +62,11 @@ class Pass:
     lent: Tensor | None = None  # the tokens whose keys and values the next pass also attends to
     origins: Tensor | None = None  # if asked for: the token that stands for each position of the trainer's batch
 
+    def padded(self, states: Tensor, shape: torch.Size) -> Tensor:
+        """The scored tokens' states, [tokens, size], in a batch of that shape, with zeros elsewhere."""
+        zeros = states.new_zeros(shape.numel(), states.shape[1])
+        return zeros.index_copy_(0, self.destinations, states).unflatten(0, shape)
+
 
 def padded_passes(batch: Batch, inputs: dict[str, Any]) -> list[Pass]:
     """Run the rows as they stand, the idle ones apart, and project only the positions that have a target."""

@@ -1,7 +1,7 @@
 """Trainers that ask their model for log-probs through TRL's own fused head, as in TRL 1.20."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, RLOO, SFT
+from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, SFT
 
 
 def _calls(name: str, module: str, function: str, count: int) -> Rule:
@@ -52,6 +52,9 @@ RULES = (
     _calls("dpo-fused", DPO, "DPOTrainer._compute_loss", 3),
     _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
     _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),
+    _calls("kto-fused", KTO, "KTOTrainer._compute_loss", 3),
+    _calls("kto-kl-fused", KTO, "KTOTrainer._compute_kl_logps", 1),
+    _calls("kto-reference-fused", KTO, "KTOTrainer.compute_ref_log_probs", 2),
     # Changes nothing. `score_labels` stands in for this head, and reads these settings from its closure, so a head
     # that gains an input, an output or a step must stop the rules above.
     Rule(
@@ -60,7 +63,7 @@ RULES = (
         module="trl.trainer.utils",
         function="add_fused_lm_head",
         when="fused_lm_head",
-        helper_of=(GRPO, RLOO, DPO, SFT),
+        helper_of=(GRPO, RLOO, DPO, SFT, KTO),
         patch="""
             = $states = $_.last_hidden_state
 

@@ -1,7 +1,7 @@
-"""What the planner needs from GRPO and RLOO beyond the seam: a say in the micro-batches, and the advantages."""
+"""What the planner needs beyond the seam: GRPO's and RLOO's micro-batches and advantages, and Reward's model call."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import GRPO, RLOO
+from patchkit.replacements.rules import GRPO, REWARD, RLOO
 
 _PREPARE = """
 def f(self, batch):
@@ -68,4 +68,31 @@ def _rules(name: str, module: str, trainer: str) -> tuple[Rule, Rule]:
     return regroup, zero_rows
 
 
-RULES = (*_rules("grpo", GRPO, "GRPOTrainer"), *_rules("rloo", RLOO, "RLOOTrainer"))
+_REWARD = """
+def f(self, model, inputs, return_outputs):
+    out = model(**inputs)
+    good, bad = out.logits.chunk(2)
+    return (loss, out) if return_outputs else loss
+"""
+
+RULES = (
+    *_rules("grpo", GRPO, "GRPOTrainer"),
+    *_rules("rloo", RLOO, "RLOOTrainer"),
+    Rule(
+        name="reward-packing",
+        feature="packing",
+        module=REWARD,
+        function="RewardTrainer.compute_loss",
+        uses=("score_rewards",),
+        patch="""
+            - $outputs = model(**inputs)
+            + $outputs = score_rewards(self, model, inputs)
+
+            ? $outputs.logits
+            ? return ($_, $outputs) if return_outputs else $_
+            ! $outputs
+        """,
+        matches=(_REWARD,),
+        near_misses=(_REWARD.replace("out.logits", "out.hidden_states"), _REWARD.replace("**inputs", "ids")),
+    ),
+)

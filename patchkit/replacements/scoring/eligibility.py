@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
@@ -17,14 +18,47 @@ class Decline:
     by_request: bool = False
 
 
+LOGITS_WANTED = Decline("the caller asks for the logits", by_request=True)
+
+
 @dataclass(frozen=True)
-class Parts:
+class Body:
+    """As much of a model as the planner needs. A reward model has no more."""
+
     root: nn.Module  # the outermost module inside DDP: the PEFT model if there is one
     language_model: PreTrainedModel
+
+    @property
+    def device(self) -> torch.device:
+        return self.language_model.device
+
+    @property
+    def vocabulary(self) -> int:
+        return self.language_model.config.get_text_config().vocab_size
+
+
+@dataclass(frozen=True)
+class Parts(Body):
     head: nn.Linear
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    @property
+    def vocabulary(self) -> int:
+        return self.head.out_features
 
 
 def find_parts(model: nn.Module) -> Parts | Decline:
+    if isinstance(body := find_body(model), Decline):
+        return body
+    head = body.language_model.get_output_embeddings()
+    reason = unsupported_head(head)
+    return Parts(body.root, body.language_model, head) if reason is None else Decline(reason)
+
+
+def find_body(model: nn.Module) -> Body | Decline:
     """Look inside the wrappers that are known to be safe, and check what is there."""
     root = model.module if type(model) is DistributedDataParallel else model
     is_peft = any(cls.__module__ == "peft.peft_model" for cls in type(root).__mro__)
@@ -35,9 +69,8 @@ def find_parts(model: nn.Module) -> Parts | Decline:
         inner = inner.get_base_model()
     if not isinstance(inner, PreTrainedModel):
         return Decline(f"the model is wrapped in {type(inner).__name__}, which patchkit does not support")
-    head = inner.get_output_embeddings()
-    reason = unsupported_model(root, inner) or unsupported_head(head)
-    return Parts(root, inner, head) if reason is None else Decline(reason)
+    reason = unsupported_model(root, inner)
+    return Body(root, inner) if reason is None else Decline(reason)
 
 
 def unsupported_model(root: nn.Module, model: PreTrainedModel) -> str | None:

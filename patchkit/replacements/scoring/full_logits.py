@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.replacements.planning.plan import IGNORED, next_tokens
 from patchkit.replacements.rules import GRPO, RLOO
-from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.scoring.eligibility import LOGITS_WANTED
 from patchkit.replacements.scoring.seam import Request, Scored, declined, score
 
 # GRPO's loss types that mask every term. `luspo` does not, so there padding has a gradient and must be scored.
@@ -125,7 +125,7 @@ def score_pairs(
     wanted = ("entropy", "mean_logits", "is_top1", *["log_sum_sq_probs"] * trainer.use_weighting) if statistics else ()
     targets = next_tokens(ids.masked_fill(batch["completion_mask"] == 0, IGNORED))
     if keep_logits:
-        declined(trainer, model, Decline("the caller asks for the logits", by_request=True))
+        declined(trainer, model, LOGITS_WANTED)
     elif scored := score(trainer, model, Request(inputs, targets, wanted)):
         return FromHead.of(scored, slice(None, -1))
     outputs = model(**inputs)

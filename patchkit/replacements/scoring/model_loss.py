@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel, Trainer
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from patchkit.replacements.planning.hooks import is_foreign
-from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.planning.losses import MODEL_COLUMNS, is_trls_own
 from patchkit.replacements.planning.plan import IGNORED, PER_TOKEN
-from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts
+from patchkit.replacements.rules import EARLY_DISTILLATION, GKD
+from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, Parts, find_parts
 from patchkit.replacements.scoring.interception import overridden
 from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
-_LOGITS_WANTED = Decline("the caller asks for the logits", by_request=True)
 _FOR_THE_BACKBONE = """
     use_cache return_dict output_attentions output_hidden_states output_router_logits cu_seq_lens_q cu_seq_lens_k
     max_length_q max_length_k seq_idx pixel_values_videos video_grid_thw second_per_grid_ts input_features
@@ -38,7 +38,7 @@ class _Loss:
 
 def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
     """`compute_loss` with its outputs, which are left empty if they would only be thrown away."""
-    if loss_only and getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss:
+    if loss_only and is_trls_own(trainer, "compute_loss", GKD, EARLY_DISTILLATION):
         return trainer.compute_loss(model, inputs, **options), {}
     return trainer.compute_loss(model, inputs, return_outputs=True, **options)
 
@@ -47,7 +47,7 @@ def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_ou
     """`model(**inputs)`, or just its loss if nothing else will be read."""
     if not isinstance(model, nn.Module) or not _is_language_model(trainer.model):
         return model(**inputs)
-    found = _LOGITS_WANTED if return_outputs else _recognise(trainer, model, inputs)
+    found = LOGITS_WANTED if return_outputs else _recognise(trainer, model, inputs)
     if isinstance(found, Decline):
         declined(trainer, model, found)
         return model(**inputs)
@@ -109,7 +109,7 @@ def _ignores(module: nn.Module, argument: int | str) -> bool:
 @torch.inference_mode(False)  # where tensors keep no version
 def _loss_of(parts: Parts) -> _Loss | Decline:
     """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
-    model, name, device = parts.language_model, type(parts.language_model).__name__, parts.head.weight.device
+    model, name, device = parts.language_model, type(parts.language_model).__name__, parts.device
     ids = ordinary_ids(parts, 1, 3)
     given = {"labels": ids.clone(), "shift_labels": ids.clone(), "num_items_in_batch": torch.tensor(7, device=device)}
     routed = {"output_router_logits": True} if hasattr(model.config.get_text_config(), "output_router_logits") else {}

@@ -5,6 +5,7 @@ So the head is made to return a ramp of known values, and a scale and a cap are 
 """
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from patchkit.replacements.scoring.eligibility import Decline, Parts
+from patchkit.replacements.scoring.eligibility import Body, Decline, Parts
 from patchkit.replacements.scoring.interception import intercepted, overridden
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
@@ -24,6 +25,7 @@ _LARGEST_STATISTIC = 2**16  # a larger buffer is a table or a quantised weight
 
 P = ParamSpec("P")
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,11 @@ class _Watcher:
         self.logits = getattr(output, "logits", None)
 
 
-def once_per_model(probe: Callable[Concatenate[Parts, P], T]) -> Callable[Concatenate[Parts, P], T]:
+def once_per_model(probe: Callable[Concatenate[B, P], T]) -> Callable[Concatenate[B, P], T]:
     """Probe a model when it is first seen, and again if one of its settings, or a keyword argument, has changed."""
     known: weakref.WeakKeyDictionary[nn.Module, tuple[object, T]] = weakref.WeakKeyDictionary()
 
-    def cached(parts: Parts, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def cached(parts: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
         holders = parts.language_model, parts.language_model.config.get_text_config()
         settings = [{k: v for k, v in vars(holder).items() if type(v) in (int, float, str)} for holder in holders]
         if parts.root not in known or known[parts.root][0] != (settings, kwargs):
@@ -107,21 +109,26 @@ def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None
         torch.clear_autocast_cache()
 
 
-def ordinary_ids(parts: Parts, rows: int, width: int) -> Tensor:
+def ordinary_ids(parts: Body, rows: int, width: int) -> Tensor:
     """From a quarter of the way into the vocabulary, because special tokens lie at its ends."""
-    vocabulary, places = parts.head.out_features, torch.arange(rows * width, device=parts.head.weight.device)
+    vocabulary, places = parts.vocabulary, torch.arange(rows * width, device=parts.device)
     return (vocabulary // 4 + places.view(rows, width)) % vocabulary
 
 
-def states_of(parts: Parts, inputs: dict[str, Any], evaluating: bool = True) -> Tensor:
+def states_of(parts: Body, inputs: dict[str, Any], evaluating: bool = True) -> Tensor:
     """What the head would get, from a forward that other ranks do not wait for."""
     states = []
 
-    def keep(hidden: Tensor) -> Tensor:
+    def keep(head: nn.Linear, hidden: Tensor) -> Tensor:
         states.append(hidden)
-        return stand_in_logits(parts.head)
+        return stand_in_logits(head)
 
-    with leaving_no_trace(parts.root, evaluating), overridden(parts.head, "forward", keep):
+    watching: contextlib.AbstractContextManager[Any]
+    if isinstance(parts, Parts):
+        watching = overridden(parts.head, "forward", functools.partial(keep, parts.head))
+    else:
+        watching = parts.language_model.base_model.register_forward_hook(lambda _m, _a, out: states.append(out[0]))
+    with leaving_no_trace(parts.root, evaluating), watching:
         parts.root(**inputs)
     return states[0]
 

@@ -1,17 +1,29 @@
 """Tell the journal what each feature did in one call."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from patchkit.replacements import JOURNAL
+from patchkit.replacements import ACTIVE, JOURNAL
+from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.scoring.eligibility import Decline
+
+if TYPE_CHECKING:
+    from patchkit.replacements.planning.attention import PackedRun
+    from patchkit.replacements.planning.choice import Plan
+
+
+def teachers_of(trainer: Any) -> list[nn.Module]:
+    teachers = [getattr(trainer, "teacher_model", None), *(getattr(trainer, "teacher_models", None) or {}).values()]
+    return [teacher for teacher in teachers if teacher is not None]
 
 
 def stage_of(trainer: Any, model: nn.Module) -> str:
     if model is getattr(trainer, "ref_model", None):
         return "reference model"
+    if any(model is teacher for teacher in teachers_of(trainer)):
+        return "teacher"
     return "training" if torch.is_grad_enabled() else "no-grad"
 
 
@@ -22,6 +34,29 @@ def record(feature: str, trainer: Any, stage: str, outcome: Decline | str) -> No
         JOURNAL.record(feature, name, stage, "not-needed" if outcome.by_request else "declined", reason=outcome.reason)
     else:
         JOURNAL.record(feature, name, stage, "ran", backend=outcome)
+
+
+def record_plan(trainer: Any, model: nn.Module, plan: "Plan", packed: "PackedRun | None", positions: int) -> None:
+    """After its passes have run, in place of stock's one over that many `positions`."""
+    stage = stage_of(trainer, model)
+    record_rivals(trainer, model)
+    if packed is not None:
+        record("packing", trainer, stage, f"{packed.backend} attention")
+    if packed is not None and plan.lean is not None:
+        for reason in plan.lean.reasons:
+            record("layers", trainer, stage, Decline(reason, by_request=True))
+        if plan.lean.ran:
+            record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
+    count_tokens(
+        stock=positions,
+        run=sum(step.tokens for step in plan.passes),
+        backward=sum(step.tokens for step in plan.passes if not step.idle) if torch.is_grad_enabled() else 0,
+    )
+
+
+def record_rivals(trainer: Any, model: nn.Module) -> None:
+    for reason in owned_elsewhere(model) if "layers" in ACTIVE else ():
+        record("layers", trainer, stage_of(trainer, model), reason)
 
 
 def count_tokens(**counts: int) -> None:

@@ -1,6 +1,8 @@
 """The one scoring seam: plan the batch, run the model's own forward with the fused head in it, scatter the results."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +12,8 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
-from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
-from patchkit.replacements.layers.rivals import owned_elsewhere
+from patchkit.kernels.losses.paired import Projection
+from patchkit.replacements import RL_REPLACEMENTS
 from patchkit.replacements.planning.attention import PackedRun
 from patchkit.replacements.planning.choice import make_plan
 from patchkit.replacements.planning.noise import separate_random_state
@@ -20,7 +22,14 @@ from patchkit.replacements.planning.zero_rows import reached_parameters, without
 from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts, upcasts_its_input
 from patchkit.replacements.scoring.interception import intercepted
 from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
-from patchkit.replacements.scoring.recording import count_tokens, record, stage_of
+from patchkit.replacements.scoring.recording import (
+    count_tokens,
+    record,
+    record_plan,
+    record_rivals,
+    stage_of,
+    teachers_of,
+)
 
 
 @dataclass(frozen=True)
@@ -34,96 +43,127 @@ class Request:
     entropy_in_loss: bool = False
     # The logit scale and cap that stock applies to the backbone's output, where it bypasses the model's forward.
     stock_transform: tuple[float, float | None] | None = None
+    stock_reads_backbone: bool = False  # it bypasses the forward, but we leave the projection to it
+
+    @property
+    def forward_inputs(self) -> dict[str, Any]:
+        inputs = {key: value for key, value in self.inputs.items() if key not in ("labels", "logits_to_keep")}
+        return inputs | {"use_cache": False}
 
 
 class Scored(NamedTuple):
     tokens: TokenScores  # shaped like the targets
     outputs: Any  # the model's own, without logits
+    vocabulary: int
+
+
+# Takes the states that have a target, in the batch's order, and the pass. It runs inside the model's wrappers, so under
+# its autocast, and DDP finds the parameters in use behind the tensors that it returns.
+Head = Callable[[Projection, Pass], Any]
 
 
 @torch.compiler.disable
 def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     """Score the targets under `model`, as the trainer holds it. None means that stock must; the report says why."""
-    inputs = {key: value for key, value in request.inputs.items() if key not in ("labels", "logits_to_keep")}
-    inputs["use_cache"] = False
-    recognised = _recognise(trainer, model, inputs, request)
-    if isinstance(recognised, Decline):
-        declined(trainer, model, recognised)
+    if (found := _recognised(trainer, model, request)) is None:
         return None
-    parts, tail = recognised
+    results = _run_passes(trainer, model, request, *found, lambda states, step: project(states, step.targets, request))
+    fields = zip(*(outputs["logits"] for _, outputs in results), strict=True)
+    flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
+    tokens = scatter_scores(flat, torch.cat([step.destinations for step, _ in results]), request.targets.shape)
+    _, outputs = results[0]
+    outputs["logits"] = None
+    return Scored(tokens, outputs, found[0].vocabulary)
 
-    device, stage = parts.head.weight.device, stage_of(trainer, model)
-    plan = make_plan(trainer, parts, inputs, request.targets.to(device))
+
+@torch.compiler.disable
+def run_with_head(trainer: Any, model: nn.Module, request: Request, head: Head) -> Any:
+    """The model's outputs, with what `head` returns as their logits, or None. For trainers that have no idle rows."""
+    if (found := _recognised(trainer, model, request)) is None:
+        return None
+    ((_, outputs),) = _run_passes(trainer, model, request, *found, head)
+    return outputs
+
+
+@torch.compiler.disable
+def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
+    """Whether the seam would run this request. If not, the report says why."""
+    return _recognised(trainer, model, request) is not None
+
+
+def project(states: Projection, targets: Tensor, request: Request) -> TokenScores:
+    """The fused head, on targets that are all valid."""
+    count_tokens(projected=len(targets))
+    return RL_REPLACEMENTS["linear_logprobs"](
+        states.hidden,
+        states.weight,
+        targets,
+        states.bias,
+        temperature=request.temperature,
+        logit_scale=states.logit_scale,
+        softcap=states.softcap,
+        expected_grad=torch.ones_like(targets) if request.mean_loss else None,
+        lookahead=not request.entropy_in_loss,
+        check_targets=False,
+        **dict.fromkeys(request.statistics, True),
+    )
+
+
+def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
+    """Record that stock will do this call."""
+    record_rivals(trainer, model)
+    record("head", trainer, stage_of(trainer, model), decline)
+
+
+def _run_passes(
+    trainer: Any, model: nn.Module, request: Request, parts: Parts, tail: Tail, head: Head
+) -> list[tuple[Pass, Any]]:
+    inputs, stage = request.forward_inputs, stage_of(trainer, model)
+    plan = make_plan(trainer, parts, inputs, request.targets.to(parts.device))
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
     packed = None if plan.decoder is None else PackedRun(plan.decoder, plan.lean)
-    results: list[Any] = []
+    results: list[tuple[Pass, Any]] = []
     for step in plan.passes:
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
         # and draws as many random numbers as stock's one pass.
         entry = parts.root if results else model
         spared = reached_parameters(parts, inputs) if _is_spared(step) and not results else []
-        random_state = separate_random_state(device) if results else contextlib.nullcontext()
+        random_state = separate_random_state(parts.device) if results else contextlib.nullcontext()
+        on_states = functools.partial(_apply, head, parts.head, tail, request.float32_head, step)
         with _running(packed, step, parts, inputs) as own, random_state:
-            results.append(_run(entry, parts, step, own, tail, request, spared))
-
-    fields = zip(*(outputs["logits"] for outputs in results), strict=True)
-    flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
-    tokens = scatter_scores(flat, torch.cat([step.destinations for step in plan.passes]), request.targets.shape)
-    results[0]["logits"] = None
-
-    record("head", trainer, stage, backend_for(device.type))
-    _record_rivals(trainer, model)
-    if packed is not None:
-        record("packing", trainer, stage, f"{packed.backend} attention")
-    if packed is not None and plan.lean is not None:
-        for reason in plan.lean.reasons:
-            record("layers", trainer, stage, Decline(reason, by_request=True))
-        if plan.lean.ran:
-            record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
-    count_tokens(
-        stock=request.targets.numel(),
-        run=sum(step.tokens for step in plan.passes),
-        backward=sum(step.tokens for step in plan.passes if not step.idle) if torch.is_grad_enabled() else 0,
-        projected=len(flat.logprobs),
-    )
-    return Scored(tokens, results[0])
+            results.append((step, _run(entry, parts, step, own, on_states, spared)))
+    record("head", trainer, stage, backend_for(parts.device.type))
+    record_plan(trainer, model, plan, packed, request.targets.numel())
+    return results
 
 
-def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
-    """Record that stock will do this call."""
-    _record_rivals(trainer, model)
-    record("head", trainer, stage_of(trainer, model), decline)
+def _recognised(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts, Tail] | None:
+    if isinstance(found := _recognise(trainer, model, request), Decline):
+        declined(trainer, model, found)
+        return None
+    return found
 
 
-def _record_rivals(trainer: Any, model: nn.Module) -> None:
-    for reason in owned_elsewhere(model) if "layers" in ACTIVE else ():
-        record("layers", trainer, stage_of(trainer, model), reason)
-
-
-def _recognise(
-    trainer: Any, model: nn.Module, inputs: dict[str, Any], request: Request
-) -> tuple[Parts, Tail] | Decline:
+def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts, Tail] | Decline:
     parts = find_parts(model)
     if isinstance(parts, Decline):
         return parts
     # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
-    for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None):
+    for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None), *teachers_of(trainer):
         if other is not None and other is not model and isinstance(other_parts := find_parts(other), Decline):
             return other_parts
-    tail = tail_of(parts, model, inputs, request.targets.shape)
+    tail = tail_of(parts, model, request.forward_inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
+    if (request.stock_transform or request.stock_reads_backbone) and not tail.reads_backbone:
+        return Decline("the model changes its hidden states before the head, and TRL's head may not do the same")
     return _conflict_with_stock(tail, request.stock_transform) or (parts, tail)
 
 
 def _conflict_with_stock(tail: Tail, stock_transform: tuple[float, float | None] | None) -> Decline | None:
     """Where TRL's own head and the model disagree, the same training means TRL's; the user should hear of it."""
-    if stock_transform is None:
-        return None
-    if not tail.reads_backbone:
-        return Decline("the model changes its hidden states before the head, and TRL's head may not do the same")
-    if tail.same_transform(*stock_transform):
+    if stock_transform is None or tail.same_transform(*stock_transform):
         return None
     return Decline(
         f"TRL's head uses (logit scale, softcap) = {stock_transform}, but the model's forward uses "
@@ -149,22 +189,21 @@ def _run(
     parts: Parts,
     step: Pass,
     inputs: dict[str, Any],
-    tail: Tail,
-    request: Request,
+    on_states: Callable[[Tensor], Any],
     spared: list[nn.Parameter],
 ) -> Any:
-    """The model's outputs, with the flat scores where the logits would be. `spared` get zeros from an idle pass."""
-    scores, is_spared = [], _is_spared(step)
+    """The model's outputs, with the head's result where the logits would be. `spared` get zeros from an idle pass."""
+    results, is_spared = [], _is_spared(step)
 
-    def fused_head(hidden: Tensor) -> Tensor:
-        scores.append(_project(hidden.flatten(0, 1).index_select(0, step.sources), parts.head, step, tail, request))
+    def head(hidden: Tensor) -> Tensor:
+        results.append(on_states(hidden.flatten(0, 1).index_select(0, step.sources)))
         return stand_in_logits(parts.head)
 
     def drop_graph(*_: Any) -> None:
         torch.set_grad_enabled(False)  # inside DDP, which gets ready for a backward pass only while gradients are on
 
     def hand_over(outputs: Any) -> None:
-        (outputs["logits"],) = scores
+        (outputs["logits"],) = results
         if is_spared:
             torch.set_grad_enabled(True)
             torch.clear_autocast_cache()
@@ -173,27 +212,17 @@ def _run(
     with (
         torch.set_grad_enabled(torch.is_grad_enabled()),
         parts.root.register_forward_pre_hook(drop_graph) if is_spared else contextlib.nullcontext(),
-        intercepted(parts, fused_head, hand_over),
+        intercepted(parts, head, hand_over),
     ):
         return model(**inputs)
 
 
-def _project(states: Tensor, head: nn.Linear, step: Pass, tail: Tail, request: Request) -> TokenScores:
+def _apply(head: Head, linear: nn.Linear, tail: Tail, in_float32: bool, step: Pass, states: Tensor) -> Any:
+    """Call `head` with the operands, and under the autocast, that stock's product would have."""
     device = states.device.type
-    if request.float32_head or upcasts_its_input(head):
+    if in_float32 or upcasts_its_input(linear):
         states = states.float()
-    with torch.autocast(device, enabled=False) if request.float32_head else contextlib.nullcontext():
-        dtype = head.weight.dtype if autocast_dtype(device) else states.dtype
-        return RL_REPLACEMENTS["linear_logprobs"](
-            states,
-            head.weight.to(dtype),
-            step.targets,
-            None if head.bias is None else head.bias.to(dtype),
-            temperature=request.temperature,
-            logit_scale=tail.logit_scale,
-            softcap=tail.softcap,
-            expected_grad=torch.ones_like(step.targets) if request.mean_loss else None,
-            lookahead=not request.entropy_in_loss,
-            check_targets=False,
-            **dict.fromkeys(request.statistics, True),
-        )
+    with torch.autocast(device, enabled=False) if in_float32 else contextlib.nullcontext():
+        dtype = linear.weight.dtype if autocast_dtype(device) else states.dtype
+        bias = None if linear.bias is None else linear.bias.to(dtype)
+        return head(Projection(states, linear.weight.to(dtype), bias, tail.logit_scale, tail.softcap), step)

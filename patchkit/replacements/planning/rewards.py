@@ -1,0 +1,86 @@
+"""The planner, for a reward model: its backbone runs packed, and its own pooling and head see the padded batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.replacements.planning.attention import PackedRun
+from patchkit.replacements.planning.choice import make_plan
+from patchkit.replacements.planning.hooks import is_foreign
+from patchkit.replacements.planning.plan import IGNORED, Pass
+from patchkit.replacements.scoring.eligibility import Body, Decline, find_body
+from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids
+from patchkit.replacements.scoring.recording import record, record_plan, stage_of
+
+
+@torch.compiler.disable
+def score_rewards(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Any:
+    """`model(**inputs)`."""
+    body, stage = find_body(model), stage_of(trainer, model)
+    body = body if isinstance(body, Decline) else _obstacle(body, inputs) or body
+    if isinstance(body, Decline):
+        record("packing", trainer, stage, body)
+        return model(**inputs)
+
+    ids, pad = inputs["input_ids"], body.language_model.config.get_text_config().pad_token_id
+    read = (inputs["attention_mask"] != 0) | (ids != pad)  # the pooling goes by the ids, and not by the mask
+    planned = {name: value for name, value in inputs.items() if name != "margin"}  # which the model only hands on
+    plan = make_plan(trainer, body, planned, torch.where(read, 0, IGNORED).to(body.device))
+    for feature, outcome in plan.outcomes.items():
+        record(feature, trainer, stage, outcome)
+    if plan.decoder is None:
+        return model(**inputs)
+
+    (step,), packed, backbone = plan.passes, PackedRun(plan.decoder, plan.lean), body.language_model.base_model
+    with (
+        packed.running(step, backbone, inputs["attention_mask"]),
+        backbone.register_forward_pre_hook(lambda *_: ((), dict(step.inputs)), with_kwargs=True),
+        backbone.register_forward_hook(lambda _module, _args, outputs: _pad(outputs, step, ids.shape)),
+    ):
+        outputs = model(**inputs)
+    record_plan(trainer, model, plan, packed, ids.numel())
+    return outputs
+
+
+def _pad(outputs: Any, step: Pass, shape: torch.Size) -> None:
+    outputs["last_hidden_state"] = step.padded(outputs.last_hidden_state[0].index_select(0, step.sources), shape)
+
+
+def _obstacle(body: Body, inputs: dict[str, Any]) -> Decline | None:
+    model = body.language_model
+    if any(inputs.get(name) is None for name in ("input_ids", "attention_mask")):
+        return Decline("the batch has no input_ids, or no attention_mask", by_request=True)
+    if inputs.get("return_dict") is False or not getattr(model.config, "return_dict", True):
+        return Decline("the model returns a tuple", by_request=True)
+    if any(map(is_foreign, (type(model).forward, model.forward))):
+        return Decline(f"{type(model).__name__}'s forward is not transformers' own, and may pool in another way")
+    if model.base_model is model or model.config.get_text_config().pad_token_id is None:
+        return Decline("the model has no backbone, or no pad token", by_request=True)
+    return _reads_padding(body)
+
+
+@once_per_model
+def _reads_padding(body: Body) -> Decline | None:
+    """Watch the forward once, with NaN for the state of every pad token."""
+    model, ids = body.language_model, ordinary_ids(body, 2, 4)
+    pad = model.config.get_text_config().pad_token_id
+    ids[0, -1] = ids[1, 0] = pad
+    mask, given = (ids != pad).long(), []
+
+    def before(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given.append([value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)])
+
+    def after(_module: nn.Module, _args: Any, outputs: Any) -> None:
+        outputs["last_hidden_state"] = outputs.last_hidden_state.masked_fill(mask[..., None] == 0, torch.nan)
+
+    with (
+        leaving_no_trace(body.root),
+        torch.no_grad(),
+        model.base_model.register_forward_pre_hook(before, with_kwargs=True),
+        model.base_model.register_forward_hook(after),
+    ):
+        rewards = body.root(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    if [list(map(id, tensors)) for tensors in given] != [[id(ids), id(mask)]]:
+        return Decline(f"{type(model).__name__} does not hand its backbone just the ids and the mask")
+    return Decline(f"{type(model).__name__}'s reward reads the states of padding") if rewards.isnan().any() else None

@@ -1,0 +1,78 @@
+"""Online DPO."""
+
+from patchkit.patcher.registry import Rule
+from patchkit.replacements.rules import ONLINE_DPO
+
+_FORWARD = """
+def f(self, model, prompt_ids, completion_ids, kw):
+    ids = torch.cat((prompt_ids, completion_ids), dim=1)
+    out = model(ids, **kw)
+    n = prompt_ids.size(1)
+    a = n - 1 if n > 0 else 0
+    b = -1 if n > 0 else None
+    x = out.logits[:, a:b]
+    return torch.take_along_dim(x.log_softmax(dim=-1), completion_ids.unsqueeze(-1), dim=2).squeeze(-1)
+"""
+
+_STEP = """
+def f(self, model, ids, keep):
+    lp = self._forward(model, prompts, prompt_mask, ids, keep)
+    ordered = lp[order]
+    padding = ~keep.bool()
+    ordered_padding = padding[order]
+    total = (ordered * ~ordered_padding).sum(1)
+    self.log(-lp.sum(1).mean())
+"""
+
+RULES = (
+    Rule(
+        name="online-dpo-logits",
+        feature="head",
+        module=ONLINE_DPO,
+        function="OnlineDPOTrainer._forward",
+        when="$_",
+        uses=("score_online", "read_logprobs"),
+        patch="""
+            = $ids = torch.cat((prompt_ids, completion_ids), dim=1)
+            - $outputs = model($ids, **$kwargs)
+            + $outputs = score_online(self, model, $ids, $kwargs, completion_ids.size(1))
+            = $length = prompt_ids.size(1)
+            = $start = $length - 1 if $length > 0 else 0
+            = $stop = -1 if $length > 0 else None
+            = $logits = $outputs.logits[:, $start:$stop]
+            - torch.take_along_dim($logits.log_softmax(dim=-1), completion_ids.unsqueeze(-1), dim=2).squeeze(-1)
+            + read_logprobs($logits, completion_ids)
+
+            ! $outputs
+            ! $logits
+        """,
+        matches=(_FORWARD,),
+        near_misses=(
+            _FORWARD.replace("    return", "    x = x / self.temperature\n    return"),
+            _FORWARD.replace("n - 1 if", "n if"),
+        ),
+    ),
+    # Changes nothing. `score_online` leaves padding at 0, so only diagnostics may read it.
+    Rule(
+        name="online-dpo-masking",
+        feature="head",
+        module=ONLINE_DPO,
+        function="OnlineDPOTrainer.training_step",
+        when="$_",
+        patch="""
+            = $logprobs = self._forward(model, $_, $_, $_, $mask, $$_)
+            = $ordered = $logprobs[$order]
+            = $padding = ~$mask.bool()
+            = $ordered_padding = $padding[$order]
+            = $ordered * ~$ordered_padding
+
+            ? $logprobs.device
+            ? $logprobs.sum(1).mean()
+            ? kl = $logprobs - $_
+            ! $logprobs
+            ! $ordered
+        """,
+        matches=(_STEP,),
+        near_misses=(_STEP.replace(" * ~ordered_padding", ""), _STEP + "    total += lp.mean()"),
+    ),
+)

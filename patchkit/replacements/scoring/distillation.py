@@ -1,0 +1,158 @@
+"""The seam, for losses over whole distributions. It yields hidden states to the trainer's own divergence.
+
+Where TRL builds both models' logits, the two forward passes are put off until its divergence is called. That is then
+given a chunk of tokens at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.kernels.losses.paired import Projection, summed_divergence
+from patchkit.replacements.planning.losses import is_trls_own
+from patchkit.replacements.planning.plan import IGNORED, Pass, next_tokens
+from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
+from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
+from patchkit.replacements.scoring.recording import count_tokens
+from patchkit.replacements.scoring.seam import Request, accepts, declined, run_with_head
+
+
+@dataclass
+class Deferred:
+    """A forward pass that has not run. It stands for its outputs, for their logits, and for some columns of those."""
+
+    model: nn.Module
+    inputs: dict[str, Any]
+    with_gradient: bool
+    columns: slice | None = None
+    ran: bool = False  # as stock
+
+    @property
+    def logits(self) -> "Deferred":
+        return self
+
+    def __getitem__(self, index: tuple[slice, slice, slice]) -> "Deferred":
+        self.columns = index[1]  # the rules allow it only one use
+        return self
+
+    def run(self) -> Tensor:
+        self.ran = True
+        with torch.set_grad_enabled(self.with_gradient):
+            return self.model(**self.inputs).logits[:, self.columns]
+
+
+def defer_forward(trainer: Any, model: nn.Module, keep_logits: bool, /, **inputs: Any) -> Any:
+    if keep_logits:
+        declined(trainer, model, LOGITS_WANTED)
+        return model(**inputs)
+    return Deferred(model, inputs, torch.is_grad_enabled())
+
+
+def built_logits(outputs: Any) -> bool:
+    """GKD empties the allocator's cache after them, and every micro-batch then pays to fill it again."""
+    return not isinstance(outputs, Deferred) or outputs.ran
+
+
+def defer_teacher(trainer: Any, student: Any, batch: dict[str, Any]) -> Tensor | Deferred:
+    """The trainer's `_get_teacher_logits`."""
+    if not isinstance(student, Deferred) or trainer.teacher_model is None:
+        return trainer._get_teacher_logits(batch)
+    if not is_trls_own(trainer, "_get_teacher_logits", EARLY_DISTILLATION):
+        declined(trainer, student.model, Decline("_get_teacher_logits is overridden"))
+        return trainer._get_teacher_logits(batch)
+    return Deferred(trainer.teacher_model.eval(), student.inputs, with_gradient=False)
+
+
+def chunked_divergence(
+    trainer: Any,
+    student: Tensor | Deferred,
+    teacher: Tensor | Deferred,
+    labels: Tensor,
+    num_items_in_batch: Tensor | int | None,
+    **options: float,
+) -> Tensor:
+    """The trainer's `generalized_jsd_loss`."""
+    if isinstance(student, Deferred) and isinstance(teacher, Deferred):
+        total = _summed(trainer, student, teacher, labels, options)
+        if total is not None:
+            return total / _denominator(labels, num_items_in_batch).to(total.device)
+    student, teacher = (x.run() if isinstance(x, Deferred) else x for x in (student, teacher))
+    return trainer.generalized_jsd_loss(
+        student_logits=student, teacher_logits=teacher, labels=labels, num_items_in_batch=num_items_in_batch, **options
+    )
+
+
+def _denominator(labels: Tensor, items: Tensor | int | None) -> Tensor:
+    return (labels != IGNORED).sum().clamp(min=1) if items is None else torch.as_tensor(items)
+
+
+def _summed(
+    trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, options: dict[str, float]
+) -> Tensor | None:
+    targets = torch.full_like(student.inputs["input_ids"], IGNORED)
+    if obstacle := _obstacle(trainer, targets[:, student.columns].shape == labels.shape, options):
+        declined(trainer, student.model, obstacle)
+        return None
+    targets[:, student.columns] = labels.masked_fill(labels != IGNORED, 0)  # they only say which positions count
+    request = Request(student.inputs, targets)
+    if not accepts(trainer, student.model, request):
+        return None
+    with torch.no_grad():
+        taught = run_with_head(trainer, teacher.model, Request(teacher.inputs, targets), _kept)
+    if taught is None:
+        return None
+
+    def on_chunk(student_logits: Tensor, teacher_logits: Tensor, _rows: slice) -> Tensor:
+        return trainer.generalized_jsd_loss(student_logits[None], teacher_logits[None], reduction="sum", **options)
+
+    def head(states: Projection, _step: Pass) -> Tensor:
+        count_tokens(projected=2 * len(states.hidden))
+        return summed_divergence(on_chunk, states, taught["logits"]())
+
+    return run_with_head(trainer, student.model, request, head)["logits"]
+
+
+def _kept(states: Projection, _step: Pass) -> Callable[[], Projection]:
+    """Behind a function, because accelerate would copy every tensor among a model's outputs to float32."""
+    return lambda: states
+
+
+def _obstacle(trainer: Any, labels_fit: bool, options: dict[str, float]) -> Decline | None:
+    if not is_trls_own(trainer, "generalized_jsd_loss", GKD, EARLY_DISTILLATION):
+        return Decline("generalized_jsd_loss is overridden, and may not be a sum over tokens")
+    if not labels_fit:
+        return Decline("the batch does not have one label for each position that is compared", by_request=True)
+    if not _adds_up(trainer.generalized_jsd_loss, **options):
+        return Decline("generalized_jsd_loss is not a sum over the labelled tokens, divided by their number")
+    return None
+
+
+@functools.lru_cache(maxsize=8)
+def _adds_up(divergence: Callable[..., Tensor], **options: float) -> bool:
+    """Whether, on a small batch, the function is what `chunked_divergence` makes of it."""
+    student, teacher = 3 * torch.randn(2, 2, 3, 7, generator=torch.Generator().manual_seed(0), device="cpu")
+    labels = student.new_tensor([[IGNORED, 4, 1], [2, IGNORED, IGNORED]], dtype=torch.long)
+    tokens = zip(student[labels != IGNORED], teacher[labels != IGNORED], strict=True)
+    total = sum(divergence(s[None, None], t[None, None], reduction="sum", **options) for s, t in tokens)
+    wholes = {items: divergence(student, teacher, labels, num_items_in_batch=items, **options) for items in (None, 5)}
+    return all(torch.allclose(whole, total / _denominator(labels, items)) for items, whole in wholes.items())
+
+
+def completion_states(
+    trainer: Any, model: nn.Module, backbone: nn.Module, inputs: dict[str, Any], length: int
+) -> Tensor:
+    """The backbone's last hidden states where they predict one of a row's last `length` tokens, and else zeros."""
+    ids = inputs["input_ids"]
+    masks_padding = all(is_trls_own(trainer, name, DISTILLATION) for name in ("compute_loss", "_compute_loss"))
+    labels = torch.zeros_like(ids).masked_fill((inputs["attention_mask"] == 0) & masks_padding, IGNORED)
+    labels[:, :-length] = IGNORED
+
+    request = Request(inputs, next_tokens(labels), stock_reads_backbone=True)
+    outputs = run_with_head(
+        trainer, model, request, lambda x, step: functools.partial(step.padded, x.hidden, ids.shape)
+    )
+    return backbone(**inputs).last_hidden_state if outputs is None else outputs["logits"]()
