@@ -28,3 +28,14 @@ def recomputations(monkeypatch):
     recompute, calls = chunking._recompute, []
     monkeypatch.setattr(chunking, "_recompute", lambda *args: (calls.append(1), recompute(*args))[1])
     return calls
+
+
+@pytest.fixture(params=["triton", "torch"])
+def row_backend(request, monkeypatch):
+    """As `backend`, for the functions on logits that already exist."""
+    rows = pytest.importorskip(f"patchkit.kernels.losses.{request.param}_rows")
+    summarise, calls = rows.summarise, []
+    monkeypatch.setattr(rows, "summarise", lambda *args: (calls.append(1), summarise(*args))[1])
+    monkeypatch.setattr(products, "backend_for", lambda _: request.param)
+    yield request.param
+    assert calls

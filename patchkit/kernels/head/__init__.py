@@ -6,5 +6,6 @@ For one token, with x = W h + b and target t:
     d log p_t / dz = onehot(t) - p                    d entropy / dz = -p (log p + entropy)
 
 `api` checks the arguments, `chunking` runs the `products` tile by tile, and `triton_tiles` or `torch_tiles` turns a
-tile of x into statistics or, in place, into its gradient. `layout` is what they agree on.
+tile of x into statistics or, in place, into its gradient. `layout` is what they agree on. An `objective` adds
+cross-entropy's options.
 """

@@ -1,15 +1,15 @@
 """The head's public function: argument checks, ignored targets and shapes."""
 
-import math
-from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
+from patchkit.kernels.head.checks import ID_DTYPES, check_ids, check_shape, check_tensor, checked_transform
 from patchkit.kernels.head.chunking import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.head.objective import Objective
 
 
 class TokenScores(NamedTuple):
@@ -72,23 +72,33 @@ def linear_logprobs(
             entropy, so pass False then. The results are the same either way.
         check_targets: False promises that every target is in [0, V), none ignored, and saves a wait for the device.
     """
-    _check_tensors(hidden, weight, targets, bias, expected_grad)
-    _check_number("temperature", temperature, positive=True)
-    _check_number("logit_scale", logit_scale, positive=False)
-    if softcap is not None:
-        _check_number("softcap", softcap, positive=True)
-    settings = Settings(
-        Transform.of(float(logit_scale), softcap and float(softcap), float(temperature)),
-        Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs)),
-        _product_dtype(hidden, weight, bias),
-        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias)),
-        lookahead,
-    )
+    check_head(hidden, weight, targets, bias, expected_grad)
+    transform = checked_transform(logit_scale, softcap, temperature)
+    wanted = Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs))
+    kept = None
+    if check_targets:
+        kept = kept_positions(targets, targets != ignore_index, len(weight), f"equal ignore_index={ignore_index}")
+    return run_head(hidden, weight, targets, bias, kept, transform, wanted, expected_grad, lookahead)
 
+
+def run_head(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None,
+    kept: Tensor | None,
+    transform: Transform,
+    wanted: Wanted,
+    expected_grad: Tensor | None = None,
+    lookahead: bool = True,
+    objective: Objective | None = None,
+) -> TokenScores:
+    """`linear_logprobs` after its checks. `kept` holds the flat positions to score, or is None for all."""
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+    settings = Settings(transform, wanted, _product_dtype(hidden, weight, bias), training, lookahead, objective)
     states = hidden.reshape(targets.numel(), hidden.shape[-1])
     ids = targets.reshape(-1).long()
     expected = None if expected_grad is None else expected_grad.detach().reshape(-1).float()
-    kept = _kept_positions(ids, len(weight), ignore_index) if check_targets else None
     if kept is not None:
         states, ids = states.index_select(0, kept), ids[kept]
         expected = None if expected is None else expected[kept]
@@ -99,33 +109,24 @@ def linear_logprobs(
     return TokenScores._make(None if field is None else field.view(targets.shape) for field in fields)
 
 
-def _kept_positions(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor | None:
-    """The positions that are not ignored, or None if that is all of them. Refuses ids outside the vocabulary."""
-    kept = ids != ignore_index
-    invalid = kept & ((ids < 0) | (ids >= vocabulary))
+def kept_positions(targets: Tensor, kept: Tensor, vocabulary: int, exception: str) -> Tensor | None:
+    """The flat positions that are `kept`, or None if that is all of them. Refuses ids outside the vocabulary."""
+    invalid = kept & ((targets < 0) | (targets >= vocabulary))
     kept_count, invalid_count = torch.stack([kept.sum(), invalid.sum()]).tolist()
     if invalid_count:
-        raise ValueError(
-            f"targets must be in [0, {vocabulary}) or equal ignore_index={ignore_index}, but {invalid_count} "
-            f"of them are not; the first is {ids[invalid][0].item()}"
-        )
-    return None if kept_count == len(ids) else kept.nonzero().squeeze(1)
+        check_ids("targets", targets, kept, vocabulary, exception)
+    return None if kept_count == targets.numel() else kept.reshape(-1).nonzero().squeeze(1)
 
 
-def _check_tensors(
-    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, expected_grad: Tensor | None
+def check_head(
+    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, expected_grad: Tensor | None = None
 ) -> None:
     optional = {"bias": bias, "expected_grad": expected_grad}
     given = {"hidden": hidden, "weight": weight, "targets": targets}
     given |= {name: tensor for name, tensor in optional.items() if tensor is not None}
     for name, tensor in given.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.device != hidden.device:
-            raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
-        allowed = (torch.int64, torch.int32) if name == "targets" else FLOAT_DTYPES
-        if name != "expected_grad" and tensor.dtype not in allowed:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(map(str, allowed))}")
+        dtypes = {"targets": ID_DTYPES, "expected_grad": None}.get(name, FLOAT_DTYPES)
+        check_tensor(name, tensor, dtypes, ("hidden", hidden))
 
     if weight.ndim != 2 or 0 in weight.shape:
         raise ValueError(f"weight must be [vocabulary, hidden size] and not empty, but is {list(weight.shape)}")
@@ -133,15 +134,8 @@ def _check_tensors(
         raise ValueError(f"hidden must be [..., {weight.shape[1]}] to match weight, but is {list(hidden.shape)}")
     shapes = {"targets": hidden.shape[:-1], "expected_grad": hidden.shape[:-1], "bias": weight.shape[:1]}
     for name, shape in shapes.items():
-        if name in given and given[name].shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(given[name].shape)}")
-
-
-def _check_number(name: str, value: object, *, positive: bool) -> None:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
-    if not math.isfinite(value) or (positive and value <= 0):
-        raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}")
+        if name in given:
+            check_shape(name, given[name], shape)
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.head.objective import Objective
 from patchkit.kernels.head.products import (
     LARGEST_UPSTREAM,
     Workspace,
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     dtype: torch.dtype  # of the products' operands and of the tile
     training: bool  # can a backward pass follow?
     lookahead: bool  # may forward work on the gradients?
+    objective: Objective | None = None  # its score takes the place of the log-prob
 
 
 class Gradients(NamedTuple):
@@ -62,16 +64,18 @@ def _score(
     # With no activations kept and no copy of the weight there is room for a taller tile, which reads it less often.
     roomy = not settings.training and weight.dtype == settings.dtype
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, len(weight), settings.dtype, roomy=roomy)
-    weight = weight.to(settings.dtype)
+    weight, transform, objective = weight.to(settings.dtype), settings.transform, settings.objective
     if sums.bias is not None:
         sums.bias.zero_()
     for rows in blocks(len(hidden), workspace.rows):
         states = hidden[rows].to(settings.dtype)
         tile = workspace.project(states, weight)
-        tiles.summarise(tile, bias, targets[rows], summary[rows], settings.transform, settings.wanted)
+        tiles.summarise(tile, bias, targets[rows], summary[rows], transform, settings.wanted, objective)
+        if objective:
+            objective.apply(summary[rows], targets[rows])
         if assumed is None:
             continue
-        tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], settings.transform, assumed[rows], None)
+        tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], transform, assumed[rows], None, objective)
         for ids in spans(weight):
             if sums.hidden is not None:
                 accumulate(sums.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
@@ -97,7 +101,8 @@ def _recompute(
     unit = unit_of(logprob_grad) if entropy_grad is None else unit_of(logprob_grad, entropy_grad)
     logprob_grad = logprob_grad / unit
     entropy_grad = None if entropy_grad is None else entropy_grad / unit
-    factor = unit * settings.transform.slope
+    transform, objective = settings.transform, settings.objective
+    factor = unit * transform.slope
 
     width = min(len(weight), VOCABULARY_SLICE)
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, width, settings.dtype)
@@ -111,7 +116,7 @@ def _recompute(
             states = hidden[rows].to(settings.dtype)
             tile = workspace.project(states, vectors)
             upstream = logprob_grad[rows], None if entropy_grad is None else entropy_grad[rows]
-            tiles.differentiate(tile, offsets, ids.start, targets[rows], summary[rows], settings.transform, *upstream)
+            tiles.differentiate(tile, offsets, ids.start, targets[rows], summary[rows], transform, *upstream, objective)
             if hidden_sum is not None:
                 accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
             if slice_sum is not None:
@@ -122,6 +127,16 @@ def _recompute(
             tiles.rescale(slice_sum[: len(vectors)], factor.expand(len(vectors)), weight_grad[ids])
     bias_grad = None if bias is None else rescaled(bias_sum, factor, bias)
     return Gradients(rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad)
+
+
+def outputs_of(ctx: Any, summary: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
+    """The fields of `TokenScores`. They are copies, so that a caller may edit them in place."""
+    outputs = [
+        summary[..., column].to(torch.bool if column == layout.IS_TOP1 else torch.float32, copy=True) if on else None
+        for column, on in enumerate((True, *wanted))
+    ]
+    ctx.mark_non_differentiable(*(output for output in outputs[layout.ENTROPY + 1 :] if output is not None))
+    return tuple(outputs)
 
 
 class ChunkedHead(torch.autograd.Function):
@@ -152,13 +167,7 @@ class ChunkedHead(torch.autograd.Function):
         ctx.settings = settings
         ctx.save_for_backward(hidden, weight, bias, targets, summary, assumed, *sums)
         ctx.set_materialize_grads(False)
-        # Copies, so that a caller may edit them in place.
-        outputs = [
-            summary[:, column].to(torch.bool if column == layout.IS_TOP1 else torch.float32, copy=True) if on else None
-            for column, on in enumerate((True, *settings.wanted))
-        ]
-        ctx.mark_non_differentiable(*(output for output in outputs[layout.ENTROPY + 1 :] if output is not None))
-        return tuple(outputs)
+        return outputs_of(ctx, summary, settings.wanted)
 
     @staticmethod
     @first_order_only

@@ -12,7 +12,12 @@ LOGPROB, ENTROPY, MEAN_LOGIT, IS_TOP1, LOG_SUM_SQ = range(5)
 # that maximum, in units of the tile implementation's choosing. MISS = 1 - p(target), summed over the other tokens so
 # that it stays precise when p(target) rounds to 1.
 PEAK, LOG_TOTAL, MISS = range(5, 8)
-COLUMNS = 8
+# For an `Objective`. It reads LOG_NORM = logsumexp(z) and, if it smooths, SPREAD = mean(class_weight * (z - z_target)).
+# It leaves the coefficients of its gradient: OWN * (onehot - p) + SHIFT * p + EVEN * class_weight.
+LOG_NORM, SPREAD, OWN, SHIFT, EVEN = range(8, 13)
+# Logits that already exist may have rows to skip. Those have a summary of zeros, and the others have SCORED = 1.
+SCORED = 13
+COLUMNS = 14
 
 # A tile's rows are padded to a multiple of this many elements, so that any vocabulary gets aligned, wide loads.
 ROW_ALIGNMENT = 64

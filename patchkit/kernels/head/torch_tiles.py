@@ -5,6 +5,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.head.objective import Objective
 
 
 def _logits(tile: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
@@ -13,7 +14,13 @@ def _logits(tile: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
 
 
 def summarise(
-    tile: Tensor, bias: Tensor | None, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted
+    tile: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    summary: Tensor,
+    transform: Transform,
+    wanted: Wanted,
+    objective: Objective | None = None,
 ) -> None:
     """Fill `summary` from a tile that spans the whole vocabulary."""
     z = _logits(tile, bias, transform)
@@ -26,6 +33,9 @@ def summarise(
     z -= peak[:, None]
     rows = torch.arange(len(z), device=z.device)
     own = z[rows, targets]
+    if objective and objective.smoothing:
+        gaps = z - own[:, None]
+        summary[:, layout.SPREAD] = (gaps if objective.class_weight is None else gaps * objective.class_weight).mean(1)
     mass = z.exp()
     total = mass.sum(dim=1)
     own_mass = mass[rows, targets]
@@ -38,6 +48,7 @@ def summarise(
     summary[:, layout.PEAK] = peak
     summary[:, layout.LOG_TOTAL] = log_total
     summary[:, layout.MISS] = others / total
+    summary[:, layout.LOG_NORM] = peak + log_total
     if wanted.entropy:
         summary[:, layout.ENTROPY] = total.log() - z.clamp_(min=layout.FLOOR).mul_(mass).sum(dim=1) / total
     if wanted.log_sum_sq_probs:
@@ -53,13 +64,20 @@ def differentiate(
     transform: Transform,
     logprob_grad: Tensor,
     entropy_grad: Tensor | None,
+    objective: Objective | None = None,
 ) -> None:
     """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
     z = _logits(tile, bias, transform)
     log_p = (z - summary[:, layout.PEAK, None]).sub_(summary[:, layout.LOG_TOTAL, None]).clamp_(min=layout.FLOOR)
     p = log_p.exp()
     is_target = torch.arange(first_id, first_id + tile.shape[1], device=tile.device) == targets[:, None]
-    grad = torch.where(is_target, summary[:, layout.MISS, None], -p).mul_(logprob_grad[:, None])
+    grad = torch.where(is_target, summary[:, layout.MISS, None], -p)
+    if objective:
+        grad.mul_(summary[:, layout.OWN, None]).addcmul_(p, summary[:, layout.SHIFT, None])
+    if objective and objective.smoothing:
+        even, weights = summary[:, layout.EVEN, None], objective.class_weight
+        grad += even if weights is None else even * weights[first_id : first_id + tile.shape[1]]
+    grad *= logprob_grad[:, None]
     if entropy_grad is not None:
         grad -= log_p.add_(summary[:, layout.ENTROPY, None]).mul_(p).mul_(entropy_grad[:, None])
     if transform.capped:

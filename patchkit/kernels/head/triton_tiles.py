@@ -14,6 +14,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.head.objective import Objective
 
 _LOGPROB = tl.constexpr(layout.LOGPROB)
 _ENTROPY = tl.constexpr(layout.ENTROPY)
@@ -23,6 +24,11 @@ _LOG_SUM_SQ = tl.constexpr(layout.LOG_SUM_SQ)
 _PEAK = tl.constexpr(layout.PEAK)
 _LOG_TOTAL = tl.constexpr(layout.LOG_TOTAL)
 _MISS = tl.constexpr(layout.MISS)
+_LOG_NORM = tl.constexpr(layout.LOG_NORM)
+_SPREAD = tl.constexpr(layout.SPREAD)
+_OWN = tl.constexpr(layout.OWN)
+_SHIFT = tl.constexpr(layout.SHIFT)
+_EVEN = tl.constexpr(layout.EVEN)
 _COLUMNS = tl.constexpr(layout.COLUMNS)
 _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
@@ -33,7 +39,7 @@ DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
 RESCALE_LAUNCH = {"ROWS": 64, "BLOCK": 128, "num_warps": 8}
 
 
-def _level_arguments(transform: Transform, bias: Tensor | None) -> tuple[float, float, bool, bool, bool]:
+def level_arguments(transform: Transform, bias: Tensor | None) -> tuple[float, float, bool, bool, bool]:
     """The kernels' `inner`, `scale`, `BIASED`, `MULTIPLIED` and `CAPPED`."""
     if transform.capped or transform.inner <= 0:
         return transform.inner, transform.outer, bias is not None, True, transform.capped
@@ -62,6 +68,11 @@ def _level(
 
 
 @triton.jit
+def _class_weights(class_weight_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return 1.0 if class_weight_ptr is None else tl.load(class_weight_ptr + columns, mask=columns < width, other=0.0)
+
+
+@triton.jit
 def _floored(y: tl.tensor) -> tl.tensor:
     return tl.maximum(y, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
@@ -82,12 +93,12 @@ def _log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(rounded == 0.0, x, tl.log(1.0 + x) * (x / tl.where(rounded == 0.0, 1.0, rounded)))
 
 
-@triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
-def summarise_kernel(
+@triton.jit
+def summarise_row(
     tile_ptr: tl.tensor,
-    tile_stride: tl.tensor,
     bias_ptr: tl.tensor,
-    targets_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
+    target: tl.tensor,
     summary_ptr: tl.tensor,
     inner: tl.float32,
     scale: tl.float32,
@@ -98,19 +109,20 @@ def summarise_kernel(
     MEAN_LOGIT: tl.constexpr,
     IS_TOP1: tl.constexpr,
     LOG_SUM_SQ: tl.constexpr,
+    SMOOTHED: tl.constexpr,
     WIDTH: tl.constexpr,
+    READABLE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """One program a row: an online softmax, with a second sum that leaves the target out.
+    """An online softmax, with a second sum that leaves the target out.
 
     Each lane of 8 columns keeps its own running maximum, so threads do not wait for one another inside the loop.
     """
-    row = tl.program_id(0).to(tl.int64)
-    tile_ptr += row * tile_stride
-    summary_ptr += row * _COLUMNS
-    target = tl.load(targets_ptr + row).to(tl.int32)
-    padded_width: tl.constexpr = (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
-    offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    if ALIGNED:
+        offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    else:  # loads are one element wide, and a lane must still belong to one thread
+        offsets = tl.arange(0, LANES)[:, None] + tl.arange(0, 8)[None, :] * LANES
     rate = scale * _LOG2_E
 
     # With d = y - lane_peak and e = exp(scale * d). The peak starts above the floor, so floored columns have no mass.
@@ -122,11 +134,17 @@ def summarise_kernel(
     level_sum = tl.zeros([LANES], tl.float32)
     own_level = tl.full([LANES], float("-inf"), tl.float32)  # set in the target's lane
     earlier_peak = lane_peak  # before the target: argmax gives a tie to the earlier token
-    product = tl.load(tile_ptr + offsets, mask=offsets < padded_width)
+    if SMOOTHED:
+        spread = tl.zeros([LANES], tl.float32)
+        origin = _level(tl.load(tile_ptr + target), bias_ptr, target, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+    product = tl.load(tile_ptr + offsets, mask=offsets < READABLE)
     for start in range(0, WIDTH, LANES * 8):
         columns = start + offsets
         y = _level(product, bias_ptr, columns, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
-        product = tl.load(tile_ptr + columns + LANES * 8, mask=columns < padded_width - LANES * 8)  # one block ahead
+        product = tl.load(tile_ptr + columns + LANES * 8, mask=columns < READABLE - LANES * 8)  # one block ahead
+        if SMOOTHED:
+            gaps = (y - origin) * _class_weights(class_weight_ptr, columns, WIDTH)
+            spread += tl.sum(tl.where(columns < WIDTH, gaps, 0.0), axis=1)
         # The branches keep the masks out of all but two blocks of a row.
         holds_target = (start <= target) & (target < start + LANES * 8)
         if holds_target:
@@ -169,6 +187,9 @@ def summarise_kernel(
     tl.store(summary_ptr + _PEAK, peak)
     tl.store(summary_ptr + _LOG_TOTAL, log_total)
     tl.store(summary_ptr + _MISS, others / total)
+    tl.store(summary_ptr + _LOG_NORM, peak * scale + log_total)
+    if SMOOTHED:
+        tl.store(summary_ptr + _SPREAD, tl.sum(spread, axis=0) * scale / WIDTH)
     if ENTROPY:
         tl.store(summary_ptr + _ENTROPY, tl.log(total) - tl.sum((moment + drop * mass) * decay, axis=0) * scale / total)
     if MEAN_LOGIT:
@@ -179,6 +200,88 @@ def summarise_kernel(
         tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(tl.sum(squares * decay * decay, axis=0)) - 2.0 * log_total)
 
 
+@triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
+def summarise_kernel(
+    tile_ptr: tl.tensor,
+    tile_stride: tl.tensor,
+    bias_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
+    inner: tl.float32,
+    scale: tl.float32,
+    BIASED: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    MEAN_LOGIT: tl.constexpr,
+    IS_TOP1: tl.constexpr,
+    LOG_SUM_SQ: tl.constexpr,
+    SMOOTHED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program a row."""
+    row = tl.program_id(0).to(tl.int64)
+    summarise_row(
+        tile_ptr + row * tile_stride,
+        bias_ptr,
+        class_weight_ptr,
+        tl.load(targets_ptr + row).to(tl.int32),
+        summary_ptr + row * _COLUMNS,
+        inner,
+        scale,
+        BIASED,
+        MULTIPLIED,
+        CAPPED,
+        ENTROPY,
+        MEAN_LOGIT,
+        IS_TOP1,
+        LOG_SUM_SQ,
+        SMOOTHED,
+        WIDTH,
+        (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT,
+        True,
+        LANES,
+    )
+
+
+@triton.jit
+def differentiate_block(
+    product: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    bias_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
+    target: tl.tensor,
+    summary_ptr: tl.tensor,
+    logprob_grad: tl.tensor,
+    entropy_grad: tl.tensor,
+    inner: tl.float32,
+    scale: tl.float32,
+    BIASED: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    OBJECTIVE: tl.constexpr,
+    SMOOTHED: tl.constexpr,
+) -> tl.tensor:
+    y = _level(product, bias_ptr, columns, width, inner, BIASED, MULTIPLIED, CAPPED)
+    log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
+    p = tl.exp2(log_p * _LOG2_E)
+    grad = tl.where(columns == target, tl.load(summary_ptr + _MISS), -p)
+    if OBJECTIVE:
+        grad = grad * tl.load(summary_ptr + _OWN) + p * tl.load(summary_ptr + _SHIFT)
+    if SMOOTHED:
+        grad += tl.load(summary_ptr + _EVEN) * _class_weights(class_weight_ptr, columns, width)
+    grad *= logprob_grad
+    if ENTROPY:
+        grad -= p * (_floored(log_p) + tl.load(summary_ptr + _ENTROPY)) * entropy_grad
+    if CAPPED:
+        grad *= 1.0 - y * y
+    return grad
+
+
 @triton.jit(
     do_not_specialize=["first_id"],
     do_not_specialize_on_alignment=["targets_ptr", "logprob_grad_ptr", "entropy_grad_ptr"],
@@ -187,6 +290,7 @@ def differentiate_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
     bias_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
     width: tl.tensor,
     first_id: tl.tensor,
     targets_ptr: tl.tensor,
@@ -199,6 +303,8 @@ def differentiate_kernel(
     MULTIPLIED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
+    OBJECTIVE: tl.constexpr,
+    SMOOTHED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program a block of a row. The row's padding is overwritten too, which keeps every access wide."""
@@ -207,17 +313,25 @@ def differentiate_kernel(
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < (width + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     pointers = tile_ptr + row * tile_stride + columns
-    summary_ptr += row * _COLUMNS
-
-    y = _level(tl.load(pointers, mask=inside), bias_ptr, columns, width, inner, BIASED, MULTIPLIED, CAPPED)
-    log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
-    p = tl.exp2(log_p * _LOG2_E)
-    is_target = columns == (tl.load(targets_ptr + row) - first_id).to(tl.int32)
-    grad = tl.where(is_target, tl.load(summary_ptr + _MISS), -p) * tl.load(logprob_grad_ptr + row)
-    if ENTROPY:
-        grad -= p * (_floored(log_p) + tl.load(summary_ptr + _ENTROPY)) * tl.load(entropy_grad_ptr + row)
-    if CAPPED:
-        grad *= 1.0 - y * y
+    grad = differentiate_block(
+        tl.load(pointers, mask=inside),
+        columns,
+        width,
+        bias_ptr,
+        class_weight_ptr,
+        (tl.load(targets_ptr + row) - first_id).to(tl.int32),
+        summary_ptr + row * _COLUMNS,
+        tl.load(logprob_grad_ptr + row),
+        tl.load(entropy_grad_ptr + row) if ENTROPY else 0.0,
+        inner,
+        scale,
+        BIASED,
+        MULTIPLIED,
+        CAPPED,
+        ENTROPY,
+        OBJECTIVE,
+        SMOOTHED,
+    )
     tl.store(pointers, grad.to(tile_ptr.dtype.element_ty), mask=inside)
 
 
@@ -243,7 +357,13 @@ def rescale_kernel(
 
 
 def summarise(
-    tile: Tensor, bias: Tensor | None, targets: Tensor, summary: Tensor, transform: Transform, wanted: Wanted
+    tile: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    summary: Tensor,
+    transform: Transform,
+    wanted: Wanted,
+    objective: Objective | None = None,
 ) -> None:
     """Fill `summary` from a tile that spans the whole vocabulary."""
     rows, width = tile.shape
@@ -252,10 +372,12 @@ def summarise(
             tile,
             tile.stride(0),
             bias,
+            objective and objective.spread_weight,
             targets,
             summary,
-            *_level_arguments(transform, bias),
+            *level_arguments(transform, bias),
             *wanted,
+            bool(objective and objective.smoothing),
             width,
             **SUMMARISE_LAUNCH,
         )
@@ -270,22 +392,27 @@ def differentiate(
     transform: Transform,
     logprob_grad: Tensor,
     entropy_grad: Tensor | None,
+    objective: Objective | None = None,
 ) -> None:
     """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
     rows, width = tile.shape
+    class_weight = objective.spread_weight if objective else None
     with torch.cuda.device_of(tile):
         differentiate_kernel[(rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]),)](
             tile,
             tile.stride(0),
             bias,
+            None if class_weight is None else class_weight[first_id:],
             width,
             first_id,
             targets,
             summary,
             logprob_grad,
             entropy_grad,
-            *_level_arguments(transform, bias),
+            *level_arguments(transform, bias),
             entropy_grad is not None,
+            objective is not None,
+            bool(objective and objective.smoothing),
             **DIFFERENTIATE_LAUNCH,
         )
 

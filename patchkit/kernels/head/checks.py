@@ -1,0 +1,55 @@
+"""Argument checks that the head shares with the losses."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.head.layout import Transform
+
+ID_DTYPES = (torch.int64, torch.int32)
+
+
+def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype] | None, first: tuple[str, Tensor]) -> None:
+    """`first` is the call's first argument, by name, whose device the others share."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != first[1].device:
+        raise ValueError(f"{name} is on {tensor.device}, but {first[0]} is on {first[1].device}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(map(str, dtypes))}")
+
+
+def check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
+    if tensor.shape not in shapes:
+        valid = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{name} must have shape {valid}, but has {list(tensor.shape)}")
+
+
+def check_number(name: str, value: object, *, positive: bool) -> None:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}")
+
+
+def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> Transform:
+    check_number("temperature", temperature, positive=True)
+    check_number("logit_scale", logit_scale, positive=False)
+    if softcap is not None:
+        check_number("softcap", softcap, positive=True)
+    return Transform.of(float(logit_scale), softcap and float(softcap), float(temperature))
+
+
+def check_ids(name: str, ids: Tensor, kept: Tensor | None, vocabulary: int, exception: str) -> None:
+    """Refuses `kept` ids outside the vocabulary. Waits for the device."""
+    invalid = ids.clamp(0, vocabulary - 1) != ids
+    if kept is not None:
+        invalid = invalid.logical_and_(kept)
+    if invalid.any():
+        raise ValueError(
+            f"{name} must be in [0, {vocabulary}) or {exception}, but {invalid.sum().item()} "
+            f"of them are not; the first is {ids[invalid][0].item()}"
+        )

@@ -1,0 +1,58 @@
+"""What cross-entropy's options make of a token's log-prob. With class weights w, smoothing e and a vocabulary of V:
+
+    score = (1 - e) w_t log p_t + e / V * sum(w log p) - z_weight * logsumexp(z) ** 2
+
+It is still one number a token, with one upstream gradient, so each of the head's routes to a gradient serves it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.head import layout
+
+
+class Objective(NamedTuple):
+    vocabulary: int
+    smoothing: float
+    class_weight: Tensor | None  # contiguous float32
+    z_weight: Tensor | float | None
+    unit: Tensor | float  # divides the score, so that a float16 tile can hold its gradient
+
+    @classmethod
+    def of(
+        cls, vocabulary: int, smoothing: float, class_weight: Tensor | None, z_weight: Tensor | float | None
+    ) -> "Objective":
+        unit: Tensor | float = 1.0
+        if class_weight is not None:
+            class_weight = class_weight.detach().float().contiguous()
+            largest = class_weight.abs().amax()
+            unit = torch.where(largest > 0, largest, 1.0)
+        if z_weight is not None:
+            unit = unit + 256 * z_weight  # enough for any logsumexp below 4,000
+        return cls(vocabulary, smoothing, class_weight, z_weight, unit)
+
+    @property
+    def spread_weight(self) -> Tensor | None:
+        """The class weights, if a tile needs them."""
+        return self.class_weight if self.smoothing else None
+
+    def apply(self, summary: Tensor, targets: Tensor) -> None:
+        """Replace the log-prob in `summary` by the score, and add the coefficients of its gradient."""
+        logprob, log_norm = summary[:, layout.LOGPROB], summary[:, layout.LOG_NORM]
+        own = (1 - self.smoothing) / self.unit
+        shift: Tensor | float = 0.0
+        if self.class_weight is not None:
+            own = own * self.class_weight[targets.clamp(0, self.vocabulary - 1)]
+        score = own * logprob
+        if self.smoothing:
+            share = self.smoothing / self.unit
+            shift = -share if self.class_weight is None else -share * self.class_weight.mean()
+            score += share * summary[:, layout.SPREAD] - shift * logprob
+            summary[:, layout.EVEN] = share / self.vocabulary
+        if self.z_weight is not None:
+            pull = self.z_weight / self.unit * log_norm
+            score -= pull * log_norm
+            shift = shift - 2 * pull
+        summary[:, layout.LOGPROB], summary[:, layout.OWN], summary[:, layout.SHIFT] = score, own, shift

@@ -1,0 +1,157 @@
+"""Cross-entropy, on logits and fused with the linear layer."""
+
+from typing import Any, Never
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.head.api import check_head, kept_positions, run_head
+from patchkit.kernels.head.checks import (
+    ID_DTYPES,
+    check_ids,
+    check_number,
+    check_shape,
+    check_tensor,
+    checked_transform,
+)
+from patchkit.kernels.head.layout import Wanted
+from patchkit.kernels.head.objective import Objective
+from patchkit.kernels.losses.configured import Configured, check_names
+from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
+
+
+@torch.compiler.disable
+def cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    inplace: bool = False,
+    check_targets: bool = True,
+    **unknown: Never,
+) -> Tensor:
+    """Torch's cross-entropy over the last dimension, in float32. With every target ignored it is 0.
+
+    Args:
+        logits: [..., V], float32, bfloat16 or float16. A slice such as `logits[:, :-1]` is not copied.
+        targets: [...], int64 or int32. `logits[i]` predicts `targets[i]`: nothing is shifted.
+        ignore_index: Targets with this value have no loss and no gradient, and their logits are not read.
+        reduction: "mean", "sum", or "none" for a loss shaped like `targets`.
+        label_smoothing: The share of the target's probability that is spread over the vocabulary.
+        class_weight: [V], which gets no gradient. A mean divides by the sum of the targets' weights.
+        z_loss: Adds this times logsumexp(logits) ** 2 for each token. Class weights touch neither it nor its mean.
+        softcap: First replaces the logits by c * tanh(logits / c).
+        inplace: Let the backward pass overwrite the logits with their gradient.
+        check_targets: False saves a wait for the device. An id outside [0, V) then gives NaN instead of an error.
+    """
+    check_names(cross_entropy, unknown)
+    check_logits(logits)
+    check_tensor("targets", targets, ID_DTYPES, ("logits", logits))
+    check_shape("targets", targets, logits.shape[:-1])
+    _check_options(ignore_index, reduction, label_smoothing, z_loss)
+    transform, kept = checked_transform(1.0, softcap, 1.0), targets != ignore_index
+    objective, divisor = _terms(targets, kept, logits.shape[-1], reduction, label_smoothing, class_weight, z_loss)
+    if check_targets:
+        check_ids("targets", targets, kept, logits.shape[-1], f"equal ignore_index={ignore_index}")
+    scoring = Scoring(transform, Wanted(), ignore_index, inplace, objective)
+    scores, *_ = ScoredLogits.apply(logits, targets, None, scoring)
+    return _reduced(scores, reduction, divisor)
+
+
+@torch.compiler.disable
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    **unknown: Never,
+) -> Tensor:
+    """`cross_entropy` on the logits logit_scale * (hidden @ weight.T + bias), which never exist all at once.
+
+    `hidden` is [..., H], `weight` [V, H] and `bias` [V]. Ignored tokens are not projected.
+    """
+    check_names(linear_cross_entropy, unknown)
+    check_head(hidden, weight, targets, bias)
+    _check_options(ignore_index, reduction, label_smoothing, z_loss)
+    transform, kept = checked_transform(logit_scale, softcap, 1.0), targets != ignore_index
+    objective, divisor = _terms(targets, kept, len(weight), reduction, label_smoothing, class_weight, z_loss)
+    expected = None if reduction == "none" else torch.ones_like(targets, dtype=torch.float32)
+    positions = kept_positions(targets, kept, len(weight), f"equal ignore_index={ignore_index}")
+    scores, *_ = run_head(hidden, weight, targets, bias, positions, transform, Wanted(), expected, objective=objective)
+    return _reduced(scores, reduction, divisor)
+
+
+class CrossEntropyLoss(Configured):
+    """`cross_entropy`, with these options unless a call gives others."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(cross_entropy, options)
+
+    def forward(self, *args: Any, **options: Any) -> Tensor:
+        return cross_entropy(*args, **self.keywords(options))
+
+
+class LinearCrossEntropyLoss(Configured):
+    """`linear_cross_entropy`, with these options unless a call gives others."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(linear_cross_entropy, options)
+
+    def forward(self, *args: Any, **options: Any) -> Tensor:
+        return linear_cross_entropy(*args, **self.keywords(options))
+
+
+def _terms(
+    targets: Tensor,
+    kept: Tensor,
+    vocabulary: int,
+    reduction: str,
+    smoothing: float,
+    class_weight: Tensor | None,
+    z_loss: float,
+) -> tuple[Objective | None, Tensor | float]:
+    """How to score each token, and what to divide the scores by."""
+    if class_weight is not None:
+        check_tensor("class_weight", class_weight, (*FLOAT_DTYPES, torch.float64), ("targets", targets))
+        check_shape("class_weight", class_weight, (vocabulary,))
+    divisor: Tensor | float = kept.sum().clamp(min=1) if reduction == "mean" else 1.0
+    if not smoothing and not z_loss and class_weight is None:
+        return None, divisor
+    z_weight: Tensor | float | None = z_loss or None
+    if class_weight is not None and reduction == "mean":
+        total = (class_weight.detach().take(targets.long().clamp(0, vocabulary - 1)).float() * kept).sum()
+        total = torch.where(total == 0, 1.0, total)
+        z_weight, divisor = z_loss * total / divisor if z_loss else None, total
+    objective = Objective.of(vocabulary, smoothing, class_weight, z_weight)
+    return objective, divisor / objective.unit
+
+
+def _reduced(scores: Tensor, reduction: str, divisor: Tensor | float) -> Tensor:
+    return (0 - (scores if reduction == "none" else scores.sum())) / divisor  # a minus sign alone would give -0.0
+
+
+def _check_options(ignore_index: int, reduction: str, label_smoothing: float, z_loss: float) -> None:
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, not {type(ignore_index).__name__}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be one of mean, sum, none, but is {reduction!r}")
+    check_number("label_smoothing", label_smoothing, positive=False)
+    check_number("z_loss", z_loss, positive=False)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be in [0, 1], but is {label_smoothing}")
+    if z_loss < 0:
+        raise ValueError(f"z_loss must be at least 0, but is {z_loss}")

@@ -1,0 +1,239 @@
+"""GRPO's public functions and modules: argument checks, advantages, and the way to per-token log-probs."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.head import products
+from patchkit.kernels.head.api import check_head, kept_positions, run_head
+from patchkit.kernels.head.checks import (
+    ID_DTYPES,
+    check_ids,
+    check_number,
+    check_shape,
+    check_tensor,
+    checked_transform,
+)
+from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.losses.configured import Configured, check_names
+from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
+from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
+
+_FORMULA = dict(grpo_compute_loss.__kwdefaults__ or {})
+_PER_BATCH = ("old_logprobs", "ref_logprobs", "vllm_ratio", "num_items_in_batch")
+_SETTINGS = [name for name in _FORMULA if name not in _PER_BATCH]
+_HEADS = {policy: [f"{policy}_{part}" for part in ("hidden", "weight", "bias")] for policy in ("old", "ref")}
+_OPTIONS = dict.fromkeys([*_FORMULA, "rewards", "group_size", "scale_rewards", *_HEADS["old"], *_HEADS["ref"]])
+_WANTED = Wanted(mean_logits=True)
+
+
+class GRPOOutput(NamedTuple):
+    """`metrics` holds detached scalars by name."""
+
+    loss: Tensor
+    metrics: dict[str, Tensor]
+
+
+@torch.compiler.disable
+def grpo_loss(
+    logits: Tensor,
+    targets: Tensor,
+    advantages: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    inplace: bool = False,
+    check_targets: bool = True,
+    **options: Any,
+) -> GRPOOutput:
+    """GRPO or one of its relatives, on the sampled `targets` under softmax(logits / temperature).
+
+    Args:
+        logits: [B, T, V], where `logits[b, t]` predicts `targets[b, t]`. Or [B, T + 1, V], whose last position is left
+            out: that spares the backward pass the copy that a slice would cost.
+        targets: [B, T], int64 or int32.
+        advantages: [B], or [B, T] for one a token. None if `rewards` are given.
+        mask: [B, T], zero at the tokens to leave out. There the other tensors may hold anything.
+        temperature: Divides the logits.
+        inplace: Let the backward pass overwrite the logits with their gradient.
+        check_targets: False saves a wait for the device. An id outside [0, V) then gives NaN instead of an error.
+        **options: The keywords of `grpo_compute_loss`, and these.
+            `rewards` [B] and `group_size` give the advantages: each reward less the mean of its run of `group_size`,
+            over a standard deviation that `scale_rewards` chooses: "group" (the default), "batch" or "none".
+            `ref_hidden` [B, T, H], `ref_weight` [V, H] and, optionally, `ref_bias` [V] give `ref_logprobs`.
+            `old_hidden`, `old_weight` and `old_bias` give `old_logprobs`.
+    """
+    check_names(grpo_loss, options, _OPTIONS)
+    check_logits(logits)
+    _check_tokens(("logits", logits), targets, mask)
+    (batch, length), width = targets.shape, logits.shape[-1]
+    check_shape("logits", logits, (batch, length, width), (batch, length + 1, width))
+    transform = checked_transform(1.0, None, temperature)
+    advantages, options = _resolved(targets, advantages, mask, transform, options)
+    if check_targets:
+        check_ids("targets", targets, mask, width, "be masked")
+    scoring = Scoring(transform, _WANTED, inplace=inplace)
+
+    if products.backend_for(logits.device.type) == "triton" and batch and length:
+        from patchkit.kernels.losses.grpo_triton import METRICS, FusedGRPO, Inputs
+
+        inputs = Inputs(advantages, options["vllm_ratio"], options["old_logprobs"], options["ref_logprobs"])
+        loss, values = FusedGRPO.apply(logits, targets, mask, inputs, options, scoring)
+        metrics = dict(zip(METRICS, values.unbind(), strict=True))
+        if inputs.ref_logprobs is None:
+            del metrics["kl"]
+        return GRPOOutput(loss, metrics)
+    logprobs, _, mean_logits, *_ = ScoredLogits.apply(logits, targets, mask, scoring)
+    return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
+
+
+@torch.compiler.disable
+def linear_grpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    advantages: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    **options: Any,
+) -> GRPOOutput:
+    """`grpo_loss` on the logits softcap(logit_scale * (hidden @ weight.T + bias)), which never exist all at once.
+
+    `hidden` is [B, T, H], `weight` [V, H] and `bias` [V]. Masked tokens are not projected. A reference or old policy
+    that comes as hidden states gets the same scale, cap and temperature.
+    """
+    check_names(linear_grpo_loss, options, _OPTIONS)
+    check_head(hidden, weight, targets, bias)
+    _check_tokens(("hidden", hidden), targets, mask)
+    transform = checked_transform(logit_scale, softcap, temperature)
+    advantages, options = _resolved(targets, advantages, mask, transform, options)
+    kept = _kept(targets, mask, weight)
+
+    expected = None
+    trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
+    if trained and options["old_logprobs"] is None and options["beta"] == 0 and options["reduce"]:
+        # Every ratio is 1, so the loss's gradient is the same whatever the log-probs turn out to be.
+        anything = torch.zeros_like(targets, dtype=torch.float32, requires_grad=True)
+        (expected,) = torch.autograd.grad(grpo_compute_loss(anything, advantages, mask, **options)[0], anything)
+    logprobs, _, mean_logits, *_ = run_head(hidden, weight, targets, bias, kept, transform, _WANTED, expected)
+    return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
+
+
+class GRPOLoss(Configured):
+    """`grpo_loss`, with these options unless a call gives others."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(grpo_loss, options, _OPTIONS)
+
+    def forward(self, *args: Any, **options: Any) -> GRPOOutput:
+        return grpo_loss(*args, **self.keywords(options))
+
+
+class LinearGRPOLoss(Configured):
+    """`linear_grpo_loss`, with these options unless a call gives others."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(linear_grpo_loss, options, _OPTIONS)
+
+    def forward(self, *args: Any, **options: Any) -> GRPOOutput:
+        return linear_grpo_loss(*args, **self.keywords(options))
+
+
+def _by_formula(
+    logprobs: Tensor,
+    mean_logits: Tensor | None,
+    temperature: float,
+    advantages: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> GRPOOutput:
+    assert mean_logits is not None
+    loss, metrics = grpo_compute_loss(logprobs, advantages, mask, **options)
+    tokens = (metrics["completion_length"] * len(logprobs)).clamp(min=1)
+    return GRPOOutput(loss, metrics | {"mean_logit": mean_logits.sum() * temperature / tokens})
+
+
+def _kept(targets: Tensor, mask: Tensor | None, weight: Tensor) -> Tensor | None:
+    kept = torch.ones_like(targets, dtype=torch.bool) if mask is None else mask != 0
+    return kept_positions(targets, kept, len(weight), "be masked")
+
+
+def _resolved(
+    targets: Tensor, advantages: Tensor | None, mask: Tensor | None, transform: Transform, given: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """The advantages and every keyword of `grpo_compute_loss`, checked."""
+    options, first = {name: given.get(name, default) for name, default in _FORMULA.items()}, ("targets", targets)
+    referenced = options["ref_logprobs"] is not None or given.get("ref_hidden") is not None
+    _check_settings(referenced, **{name: given[name] for name in _SETTINGS if name in given})
+    (batch, length), rewards = targets.shape, given.get("rewards")
+    if (advantages is None) == (rewards is None):
+        raise ValueError("give either advantages, or rewards and a group_size")
+    if advantages is None:
+        check_tensor("rewards", rewards, None, first)
+        check_shape("rewards", given["rewards"], (batch,))
+        advantages = _advantages(given["rewards"], given.get("group_size"), given.get("scale_rewards", "group"))
+    for name, tensor in ("advantages", advantages), ("vllm_ratio", options["vllm_ratio"]):
+        if tensor is not None:
+            check_tensor(name, tensor, None, first)
+            check_shape(name, tensor, (batch,), (batch, 1), (batch, length))
+    if isinstance(items := options["num_items_in_batch"], Tensor):
+        check_shape("num_items_in_batch", items, ())
+    elif items is not None:
+        check_number("num_items_in_batch", items, positive=False)
+
+    for policy, names in _HEADS.items():
+        name, (hidden, weight, bias) = f"{policy}_logprobs", map(given.get, names)
+        if hidden is not None and weight is not None and options[name] is None:
+            try:
+                check_head(hidden, weight, targets, bias)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"for {', '.join(names)}: {error}") from None
+            with torch.no_grad():
+                kept = _kept(targets, mask, weight)
+                options[name] = run_head(hidden, weight, targets, bias, kept, transform, Wanted()).logprobs
+        elif hidden is not None or weight is not None or bias is not None:
+            raise ValueError(f"give either {name}, or both {names[0]} and {names[1]}")
+        elif options[name] is not None:
+            check_tensor(name, options[name], None, first)
+            check_shape(name, options[name], (batch, length))
+    return advantages, options
+
+
+def _advantages(rewards: Tensor, group_size: object, scale_rewards: str) -> Tensor:
+    """As in TRL, a reward of NaN is left out of the statistics and gets an advantage of 0."""
+    if not isinstance(group_size, int) or group_size < 1 or len(rewards) % group_size:
+        raise ValueError(f"group_size must be a positive int that divides {len(rewards)} rewards, but is {group_size}")
+    if scale_rewards not in ("group", "batch", "none"):
+        raise ValueError(f"scale_rewards must be one of group, batch, none, but is {scale_rewards!r}")
+    groups = rewards.detach().float().reshape(len(rewards) // group_size, group_size)
+    advantages = groups - groups.nanmean(1, keepdim=True)
+    if scale_rewards != "none":
+        pools = groups if scale_rewards == "group" else groups.reshape(1, len(rewards))
+        squares = (pools - pools.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
+        advantages /= (squares / (pools.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)).sqrt() + 1e-4
+    return advantages.nan_to_num(0.0).flatten()
+
+
+def _check_tokens(first: tuple[str, Tensor], targets: Tensor, mask: Tensor | None) -> None:
+    check_tensor("targets", targets, ID_DTYPES, first)
+    if targets.ndim != 2:
+        raise ValueError(f"targets must be [batch, tokens], but is {list(targets.shape)}")
+    if mask is not None:
+        check_tensor("mask", mask, None, first)
+        check_shape("mask", mask, targets.shape)
+
+
+@functools.lru_cache
+def _check_settings(referenced: bool, **settings: Any) -> None:
+    """By running the formula on one token, so that the kernels refuse just what it does."""
+    for name, value in settings.items():
+        if not isinstance(_FORMULA[name], str | bool) and (value is not None or _FORMULA[name] is not None):
+            check_number(name, value, positive=False)
+    token = torch.zeros(1, 1, device="cpu")
+    grpo_compute_loss(token, token, ref_logprobs=token if referenced else None, **settings)

@@ -1,0 +1,207 @@
+"""The row operations in Triton: the head's arithmetic, on rows that have no padding and may be skipped."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from patchkit.kernels.head import layout
+from patchkit.kernels.head.triton_tiles import differentiate_block, level_arguments, summarise_row
+from patchkit.kernels.losses.rows import Scoring
+
+_SCORED = tl.constexpr(layout.SCORED)
+_COLUMNS = tl.constexpr(layout.COLUMNS)
+_COLUMN_SLOTS = tl.constexpr(triton.next_power_of_2(layout.COLUMNS))
+
+SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
+DIFFERENTIATE_LAUNCH = {"BLOCK": 4096, "num_warps": 4}
+
+
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["targets_ptr", "mask_ptr"])
+def summarise_logits_kernel(
+    logits_ptr: tl.tensor,
+    batch_stride: tl.tensor,
+    position_stride: tl.tensor,
+    length: tl.tensor,
+    targets_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
+    inner: tl.float32,
+    scale: tl.float32,
+    BIASED: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    MEAN_LOGIT: tl.constexpr,
+    IS_TOP1: tl.constexpr,
+    LOG_SUM_SQ: tl.constexpr,
+    SMOOTHED: tl.constexpr,
+    IGNORE_INDEX: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program a target."""
+    token = tl.program_id(0)
+    summary_ptr += token.to(tl.int64) * _COLUMNS
+    target = tl.load(targets_ptr + token)
+    scored = token >= 0
+    if mask_ptr is not None:
+        scored &= tl.load(mask_ptr + token) != 0
+    if IGNORE_INDEX is not None:
+        scored &= target != IGNORE_INDEX
+    if scored & (target >= 0) & (target < WIDTH):
+        summarise_row(
+            logits_ptr
+            + (token // length).to(tl.int64) * batch_stride
+            + (token % length).to(tl.int64) * position_stride,
+            None,
+            class_weight_ptr,
+            target.to(tl.int32),
+            summary_ptr,
+            inner,
+            scale,
+            BIASED,
+            MULTIPLIED,
+            CAPPED,
+            ENTROPY,
+            MEAN_LOGIT,
+            IS_TOP1,
+            LOG_SUM_SQ,
+            SMOOTHED,
+            WIDTH,
+            WIDTH,
+            ALIGNED,
+            LANES,
+        )
+    else:
+        slots = tl.arange(0, _COLUMN_SLOTS)
+        tl.store(summary_ptr + slots, tl.where(scored, float("nan"), 0.0), mask=(slots < _COLUMNS) & (slots != _SCORED))
+    tl.store(summary_ptr + _SCORED, scored.to(tl.float32))
+
+
+@triton.jit(
+    do_not_specialize=["positions", "length"],
+    do_not_specialize_on_alignment=["targets_ptr", "logprob_grad_ptr", "entropy_grad_ptr", "factor_ptr"],
+)
+def differentiate_logits_kernel(
+    logits_ptr: tl.tensor,
+    batch_stride: tl.tensor,
+    position_stride: tl.tensor,
+    out_ptr: tl.tensor,
+    out_batch_stride: tl.tensor,
+    out_position_stride: tl.tensor,
+    positions: tl.tensor,
+    length: tl.tensor,
+    targets_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
+    logprob_grad_ptr: tl.tensor,
+    entropy_grad_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    slope: tl.float32,
+    inner: tl.float32,
+    scale: tl.float32,
+    BIASED: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    OBJECTIVE: tl.constexpr,
+    SMOOTHED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a block of a row."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = tl.program_id(0) // blocks
+    sequence, position = (row // positions).to(tl.int64), (row % positions).to(tl.int64)
+    token = sequence * length + position
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    summary_ptr += token * _COLUMNS
+    grad = tl.zeros([BLOCK], tl.float32)
+    if tl.load(summary_ptr + _SCORED, mask=position < length, other=0.0) != 0:
+        product = tl.load(logits_ptr + sequence * batch_stride + position * position_stride + columns, columns < WIDTH)
+        logprob_grad = tl.load(logprob_grad_ptr + token) * slope
+        if factor_ptr is not None:
+            logprob_grad *= tl.load(factor_ptr)
+        grad = differentiate_block(
+            product,
+            columns,
+            WIDTH,
+            None,
+            class_weight_ptr,
+            tl.load(targets_ptr + token).to(tl.int32),
+            summary_ptr,
+            logprob_grad,
+            0.0 if entropy_grad_ptr is None else tl.load(entropy_grad_ptr + token) * slope,
+            inner,
+            scale,
+            BIASED,
+            MULTIPLIED,
+            CAPPED,
+            entropy_grad_ptr is not None,
+            OBJECTIVE,
+            SMOOTHED,
+        )
+    out_ptr += sequence * out_batch_stride + position * out_position_stride
+    tl.store(out_ptr + columns, grad.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
+
+
+def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+    """An id outside the vocabulary gets a summary of NaN."""
+    summary = logits.new_empty((*targets.shape, layout.COLUMNS), dtype=torch.float32)
+    (batch_stride, position_stride, _), width, objective = logits.stride(), logits.shape[2], scoring.objective
+    with torch.cuda.device_of(logits):
+        summarise_logits_kernel[(targets.numel(),)](
+            logits,
+            batch_stride,
+            position_stride,
+            targets.shape[1],
+            targets,
+            mask,
+            objective and objective.spread_weight,
+            summary,
+            *level_arguments(scoring.transform, None),
+            *scoring.wanted,
+            bool(objective and objective.smoothing),
+            scoring.ignore_index,
+            width,
+            (logits.data_ptr() | batch_stride | position_stride) % 16 == 0 and width % 8 == 0,
+            **SUMMARISE_LAUNCH,
+        )
+    return summary
+
+
+def differentiate(
+    logits: Tensor,
+    targets: Tensor,
+    summary: Tensor,
+    scoring: Scoring,
+    logprob_grad: Tensor,
+    entropy_grad: Tensor | None,
+    factor: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Write the gradient to `out`, which may be `logits`."""
+    (batch, positions, width), objective = logits.shape, scoring.objective
+    with torch.cuda.device_of(logits):
+        differentiate_logits_kernel[(batch * positions * -(-width // DIFFERENTIATE_LAUNCH["BLOCK"]),)](
+            logits,
+            *logits.stride()[:2],
+            out,
+            *out.stride()[:2],
+            positions,
+            targets.shape[1],
+            targets,
+            objective and objective.spread_weight,
+            summary,
+            logprob_grad,
+            entropy_grad,
+            factor,
+            scoring.transform.slope,
+            *level_arguments(scoring.transform, None),
+            objective is not None,
+            bool(objective and objective.smoothing),
+            width,
+            **DIFFERENTIATE_LAUNCH,
+        )
