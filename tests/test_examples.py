@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support import ROOT, run
@@ -52,3 +54,17 @@ def test_a_custom_rule():
         "-    logits = head(hidden)"
         in run(["-m", "patchkit", "diff", "my_loop", "--rules", folder / "my_rules.py"]).stdout
     )
+
+
+def test_a_custom_grpo_loop_gives_trls_gradient_and_learns():
+    folder = ROOT / "examples" / "custom_grpo"
+    output = run([folder / "train.py"]).stdout
+    assert "return grpo_compute_loss_slow(" in output
+    differences = dict(re.findall(r"(\w+): the gradient differs from TRL's by (\S+)", output))
+    assert list(differences) == ["grpo_compute_loss_slow", "EfficientGRPO", "grpo_accumulated_loss"]
+    assert all(float(difference) < 1e-5 for difference in differences.values())
+    first, last = map(float, re.findall(r"reward (\S+)", output))
+    assert first < 0.7 and last > 0.9
+    diff = run(["-m", "patchkit", "diff", "grpo_loop", "--rules", folder / "grpo_rules.py"]).stdout
+    assert "+@torch.compile(dynamic=True)\n+def grpo_compute_loss_slow(" in diff
+    assert 'RL_REPLACEMENTS["selective_log_softmax"](logits, batch["completion_ids"])' in diff

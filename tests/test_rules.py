@@ -12,7 +12,9 @@ from patchkit.patcher.sources import SourceFile, SourceTree
 from tests.support import RELEASES, trl_release
 
 NEW, OLD = RELEASES
-TRAINERS = {"grpo_trainer", "rloo_trainer", "dpo_trainer", "sft_trainer"}
+FUSED = {f"{name}_trainer" for name in ("grpo", "rloo", "dpo", "sft", "kto")}
+OTHERS = {f"{name}_trainer" for name in ("orpo", "cpo", "online_dpo", "gkd", "distillation", "reward")}
+MODULES = {*FUSED, *OTHERS, "utils"}
 
 
 @pytest.mark.parametrize("rule", RL_REPLACEMENTS.rules, ids=lambda rule: rule.name)
@@ -22,13 +24,13 @@ def test_cases(rule):
     RL_REPLACEMENTS.check_cases(rule.name)
 
 
-def rewritten(release, alter):
-    """The trainers that are rewritten in full once `alter(file name, text)` has had each file."""
+def rewritten(release, alter, among=MODULES):
+    """The modules that are rewritten in full once `alter(file name, text)` has had each file."""
     tree, files = SourceTree(trl_release(release)), {}
-    rules = [rule for rule in RL_REPLACEMENTS.rules if rule.module.startswith("trl.")]
+    rules = [rule for rule in RL_REPLACEMENTS.rules if rule.module.split(".")[-1] in among]
     for rule in rules:
-        file = tree.read(rule.module)
-        files[rule.module] = SourceFile(file.path, alter(rule.module.split(".")[-1], file.content.decode()).encode())
+        file, name = tree.read(rule.module), rule.module.split(".")[-1]
+        files[rule.module] = file and SourceFile(file.path, alter(name, file.content.decode()).encode())
     results = rewrite([resolve(RL_REPLACEMENTS, rule) for rule in rules], files)
     declined = {module for module, result in results.items() if any(v.status == "declined" for v in result.verdicts)}
     return {module.split(".")[-1] for module, result in results.items() if result.built and module not in declined}
@@ -37,10 +39,11 @@ def rewritten(release, alter):
 @pytest.mark.parametrize("release", RELEASES)
 def test_comments_formatting_and_renamed_locals_do_not_matter(release):
     def disguise(_, text):
-        renamed = re.sub(r"(?<![.\w])(shift_logits|model_inputs|model_kwargs|shift_labels)\b", r"\1_2", text)
+        names = "shift_logits|model_inputs|model_kwargs|shift_labels|all_logits|student_outputs|per_token_logps"
+        renamed = re.sub(rf"(?<![.\w])({names})\b", r"\1_2", text)
         return ast.unparse(ast.parse(renamed))
 
-    assert rewritten(release, disguise) == TRAINERS
+    assert rewritten(release, disguise) == MODULES
 
 
 @pytest.mark.parametrize(
@@ -50,8 +53,19 @@ def test_comments_formatting_and_renamed_locals_do_not_matter(release):
         (OLD, "dpo_trainer", "loss = 0.0", "loss = shift_logits.square().mean()", {"dpo_trainer"}),
         (OLD, "sft_trainer", "loss + chunk_loss", "loss + chunk_loss; loss *= 2", {"sft_trainer"}),
         (NEW, "dpo_trainer", "fused_lm_head=True).log_probs", "fused_lm_head=True).loss", {"dpo_trainer"}),
-        (NEW, "utils", "label_mask=mask,", "label_mask=mask, z_loss=loss,", TRAINERS),
+        (NEW, "utils", "label_mask=mask,", "label_mask=mask, z_loss=loss,", {*FUSED, "utils"}),
+        (OLD, "kto_trainer", "losses.nanmean()", "losses.nanmean() + shift_logits.var()", {"kto_trainer"}),
+        (NEW, "orpo_trainer", "CrossEntropyLoss()", "CrossEntropyLoss(label_smoothing=0.1)", {"orpo_trainer"}),
+        (NEW, "cpo_trainer", "policy_chosen_logits.detach().mean()", "policy_chosen_logits.std()", {"cpo_trainer"}),
+        (NEW, "online_dpo_trainer", "(cr_logprobs * ~cr_padding_mask)", "cr_logprobs", {"online_dpo_trainer"}),
+        (OLD, "gkd_trainer", "teacher_outputs.logits[:, :-1, :]", "teacher_outputs.logits[:, 1:, :]", {"gkd_trainer"}),
     ],
 )
 def test_a_change_of_meaning_declines_the_trainers_that_it_affects(release, file, old, new, lost):
-    assert rewritten(release, lambda name, text: text.replace(old, new) if name == file else text) == TRAINERS - lost
+    among = {*lost, "utils", "rloo_trainer"}  # with a helper and a bystander
+
+    def alter(name, text):
+        assert old in text or name != file
+        return text.replace(old, new) if name == file else text
+
+    assert rewritten(release, alter, among) == among - lost

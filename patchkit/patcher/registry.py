@@ -86,6 +86,11 @@ class _Lazy:
     target: str
 
 
+@dataclass(frozen=True)
+class _Derived:
+    derive: Callable[[], str]
+
+
 class Registry(MutableMapping[str, Any]):
     """Name -> function or source string.
 
@@ -96,7 +101,7 @@ class Registry(MutableMapping[str, Any]):
     def __init__(self, module: str, variable: str) -> None:
         """Rewritten code will reach this object by `from {module} import {variable}`."""
         self._module, self._variable = module, variable
-        self._entries: dict[str, Callable[..., Any] | str | _Lazy] = {}
+        self._entries: dict[str, Callable[..., Any] | str | _Lazy | _Derived] = {}
         self._rules: dict[str, Rule] = {}
 
     def add_rule(self, rule: Rule) -> None:
@@ -113,6 +118,10 @@ class Registry(MutableMapping[str, Any]):
         """Register the function at `target`, written `package.module:function`, to be imported on first use."""
         self._entries[name] = _Lazy(target)
 
+    def add_derived(self, name: str, derive: Callable[[], str]) -> None:
+        """Register the source string that `derive` returns. It is called on first use."""
+        self._entries[name] = _Derived(derive)
+
     def check_cases(self, name: str) -> None:
         """Raise AssertionError unless the rule applies to each of its `matches` and none of its `near_misses`."""
         from patchkit.patcher.cases import check_cases
@@ -127,6 +136,8 @@ class Registry(MutableMapping[str, Any]):
         entry = self._entries[name]
         if isinstance(entry, _Lazy):
             entry = self._entries[name] = pkgutil.resolve_name(entry.target)
+        elif isinstance(entry, _Derived):
+            entry = self[name] = entry.derive()
         return entry
 
     def __setitem__(self, name: str, value: Callable[..., Any] | str) -> None:
@@ -171,8 +182,7 @@ class Resolved:
 
 def resolve(registry: Registry, rule: Rule) -> Resolved:
     """Imports none of the functions."""
-    entries = {name: registry._entries[name] for name in rule.uses}
-    sources = {name: entry for name, entry in entries.items() if isinstance(entry, str)}
-    aliases = {name: f'{registry._variable}["{name}"]' for name in entries if name not in sources}
+    sources = {name: registry[name] for name in rule.uses if isinstance(registry._entries[name], str | _Derived)}
+    aliases = {name: f'{registry._variable}["{name}"]' for name in rule.uses if name not in sources}
     imports = [f"from {registry._module} import {registry._variable}"] if aliases else []
     return Resolved(rule, aliases, (*imports, *(textwrap.dedent(source).strip() for source in sources.values())))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
 from patchkit.patcher.report import Journal
+from patchkit.replacements.loops import sources
 from patchkit.replacements.rules import (
     chunked_loss,
     concatenated_logits,
@@ -15,6 +16,7 @@ from patchkit.replacements.rules import (
     fused_head,
     kto_logits,
     layers,
+    log_softmax,
     online_dpo,
     plain_trainer,
     planner,
@@ -32,7 +34,7 @@ ACTIVE: set[str] = set()  # those of FEATURES that are on
 JOURNAL = Journal()
 RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 
-# The functions that rewritten code calls, by the module that holds them.
+# Functions, by the module that holds them.
 _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
     "scoring.full_logits": "score_completions score_pairs",
@@ -41,6 +43,8 @@ _FUNCTIONS = {
     "scoring.stand_in": "read_logprobs read_entropy read_cross_entropy",
     "scoring.preferences": "score_unpaired score_unpaired_columns score_online score_concatenated forward_for_loss",
     "scoring.distillation": "defer_forward defer_teacher built_logits chunked_divergence completion_states",
+    "scoring.log_softmax": "selective_log_softmax fused_log_softmax",
+    "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",
     "planning.regroup": "regroup_rows count_micro_batch",
     "planning.rewards": "score_rewards",
@@ -49,9 +53,12 @@ _FUNCTIONS = {
     "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
 }
 _RULES = [fused_head, policy_logits, dpo_logits, kto_logits, concatenated_logits, online_dpo, distillation]
-_RULES += [chunked_loss, plain_trainer, planner, layers, trainer_loop, sft_dataset]
+_RULES += [chunked_loss, log_softmax, plain_trainer, planner, layers, trainer_loop, sft_dataset]
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
+RL_REPLACEMENTS.add_lazy("grpo_compute_loss", "patchkit.kernels:grpo_compute_loss")
+RL_REPLACEMENTS.add_lazy("EfficientGRPO", "patchkit.kernels:LinearGRPOLoss")
+RL_REPLACEMENTS.add_derived("grpo_compute_loss_slow", sources.grpo_compute_loss_slow)
 RL_REPLACEMENTS["layer_calls"] = layers.CALLS
 for _module, _names in _FUNCTIONS.items():
     for _name in _names.split():

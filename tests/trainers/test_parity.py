@@ -9,7 +9,7 @@ import torch
 from tests.support import RELEASES
 
 from .contract import Workers, assert_head_ran, assert_lean, assert_same_training, assert_savings, paths_of, whole
-from .scenarios import NEW, PRECISIONS, SCENARIOS
+from .scenarios import NEW, OLD, PRECISIONS, SCENARIOS
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
 
@@ -53,7 +53,7 @@ def test_float32(runs, release, name):
         status, reason = scenario.stock_runs[release]
         paths = paths_of(patched, "head")
         assert any(path[1] == status and reason in path[2] for path in paths), paths
-        ran = {stage for stage, status, _ in paths if status == "ran"}
+        ran = {stage for stage, status, _ in paths if status == "ran"} - {"selective_log_softmax"}
         assert ("training" in ran) == (status == "not-needed")
         assert not ran or status == "not-needed" or scenario.twist == "unknown_transform"  # its reference is plain
     else:
@@ -94,6 +94,15 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
     assert_lean(patched, SCENARIOS[name])
+
+
+@pytest.mark.parametrize(("release", "name"), [(OLD, "sft-dft")])
+def test_a_loss_that_still_builds_logits_gets_the_log_softmax_kernel(runs, release, name, tmp_path):
+    variables = {} if BACKEND == "triton" else {"TRITON_INTERPRET": 1}
+    with Workers(tmp_path, release, "patched", [name], [variables]) as workers:
+        patched = workers.result(name)
+    assert_same_training(patched, runs[release, "stock"].result(name))
+    assert ("head", "selective_log_softmax", "ran", "triton") in patched["paths"]
 
 
 def two_ranks():

@@ -55,7 +55,7 @@ def _is_transformed() -> bool:
     return traced or torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def _suits_triton(states: Tensor, *others: Tensor) -> bool:
+def suits_triton(states: Tensor, *others: Tensor) -> bool:
     if type(states) is not Tensor or backend_for(states.device.type) != "triton":
         return False
     if not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or _is_generating(states)):
@@ -74,9 +74,7 @@ def _ran(kernel: str) -> None:
 
 def _suits_norm(x: Tensor, *parameters: Tensor) -> bool:
     return (
-        _suits_triton(x, *parameters)
-        and all(p.shape == x.shape[-1:] for p in parameters)
-        and x.shape[-1] <= WIDEST_NORM
+        suits_triton(x, *parameters) and all(p.shape == x.shape[-1:] for p in parameters) and x.shape[-1] <= WIDEST_NORM
     )
 
 
@@ -113,7 +111,7 @@ def fused_rope(
     """`heads_at` is the dimension that `cos` and `sin` lack."""
     if tracer := TRACER.get():
         return tracer.rope(q, k, cos, sin, heads_at)
-    if not _suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad:
+    if not suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad:
         return None
     if not q.ndim == k.ndim == cos.ndim + 1 or q.ndim not in (3, 4) or not (partial or cos.shape[-1] == q.shape[-1]):
         return None
@@ -137,7 +135,7 @@ def fused_glu(act: Any, gate: Tensor, up: Tensor) -> Tensor | None:
         return None
     if tracer := TRACER.get():
         return tracer.glu(gate, up, activation)
-    if not _suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or has_global_hooks():
+    if not suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or has_global_hooks():
         return None
     _ran("glu")
     return kernels.glu(gate, up, activation)

@@ -13,7 +13,7 @@ from patchkit.replacements.planning.plan import IGNORED, Pass, next_tokens
 from patchkit.replacements.rules import CPO, ONLINE_DPO, ORPO
 from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.seam import Request, declined, project, run_with_head
-from patchkit.replacements.scoring.stand_in import ScoredLogits, with_scored_logits
+from patchkit.replacements.scoring.stand_in import StandIn, with_scored_logits
 
 # Set while ORPO's or CPO's own loss calls `concatenated_forward`. Any other caller gets real logits back.
 _FOR_THE_LOSS: ContextVar[bool] = ContextVar("for_the_loss", default=False)
@@ -85,7 +85,7 @@ def score_concatenated(
     vocabulary, logprobs, means = outputs["logits"]
     zeros = means.new_zeros(counted.shape)
     fields = {"logprobs": zeros.masked_scatter(targets != IGNORED, logprobs), "counted": counted}
-    outputs["logits"] = ScoredLogits(vocabulary, fields | {"mean_logits": zeros.masked_scatter(counted, means)})
+    outputs["logits"] = StandIn(vocabulary, fields | {"mean_logits": zeros.masked_scatter(counted, means)})
     return outputs
 
 

@@ -15,7 +15,7 @@ from patchkit.replacements.scoring.seam import Request, score
 
 
 @dataclass(frozen=True)
-class ScoredLogits:
+class StandIn:
     """Stands for [..., vocabulary]. Each field is [...], and zero where it was not computed."""
 
     vocabulary: int
@@ -29,22 +29,22 @@ class ScoredLogits:
     def device(self) -> torch.device:
         return self.fields["logprobs"].device
 
-    def _each(self, change: Callable[[Tensor], Tensor]) -> "ScoredLogits":
-        return ScoredLogits(self.vocabulary, {name: change(field) for name, field in self.fields.items()})
+    def _each(self, change: Callable[[Tensor], Tensor]) -> "StandIn":
+        return StandIn(self.vocabulary, {name: change(field) for name, field in self.fields.items()})
 
-    def __getitem__(self, index: Any) -> "ScoredLogits":
+    def __getitem__(self, index: Any) -> "StandIn":
         return self._each(lambda field: field[..., None][index].squeeze(-1))
 
-    def index_select(self, dim: int, index: Tensor) -> "ScoredLogits":
+    def index_select(self, dim: int, index: Tensor) -> "StandIn":
         return self._each(lambda field: field.index_select(dim, index))
 
-    def view(self, *shape: int) -> "ScoredLogits":
+    def view(self, *shape: int) -> "StandIn":
         return self._each(lambda field: field.reshape(shape[:-1]))
 
-    def contiguous(self) -> "ScoredLogits":
+    def contiguous(self) -> "StandIn":
         return self
 
-    def detach(self) -> "ScoredLogits":
+    def detach(self) -> "StandIn":
         return self._each(Tensor.detach)
 
     def mean(self, dim: int | None = None) -> Tensor:
@@ -58,26 +58,26 @@ def with_scored_logits(trainer: Any, model: nn.Module, request: Request) -> Any:
     if (scored := score(trainer, model, request)) is None:
         return model(**request.inputs)
     fields = {name: field for name, field in scored.tokens._asdict().items() if field is not None}
-    scored.outputs["logits"] = ScoredLogits(scored.vocabulary, fields)
+    scored.outputs["logits"] = StandIn(scored.vocabulary, fields)
     return scored.outputs
 
 
-def read_logprobs(logits: Tensor | ScoredLogits, targets: Tensor) -> Tensor:
+def read_logprobs(logits: Tensor | StandIn, targets: Tensor) -> Tensor:
     from trl.trainer.utils import selective_log_softmax
 
-    if isinstance(logits, ScoredLogits):
+    if isinstance(logits, StandIn):
         return logits.fields["logprobs"].clone()  # trainers mask them in place
     return selective_log_softmax(logits, targets)
 
 
-def read_entropy(logits: Tensor | ScoredLogits) -> Tensor:
+def read_entropy(logits: Tensor | StandIn) -> Tensor:
     from trl.trainer.utils import entropy_from_logits
 
-    return logits.fields["entropy"] if isinstance(logits, ScoredLogits) else entropy_from_logits(logits)
+    return logits.fields["entropy"] if isinstance(logits, StandIn) else entropy_from_logits(logits)
 
 
-def read_cross_entropy(criterion: nn.CrossEntropyLoss, logits: Tensor | ScoredLogits, labels: Tensor) -> Tensor:
+def read_cross_entropy(criterion: nn.CrossEntropyLoss, logits: Tensor | StandIn, labels: Tensor) -> Tensor:
     """For a criterion with the default settings."""
-    if isinstance(logits, ScoredLogits):
+    if isinstance(logits, StandIn):
         return nn.functional.nll_loss(logits.fields["logprobs"][:, None], labels.clamp(max=0))
     return criterion(logits, labels)
