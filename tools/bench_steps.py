@@ -25,6 +25,15 @@ import patchkit
 WARM_UP = 2
 
 
+def resident_bytes(trainer: Any) -> int:
+    """Of the weights, the gradients and the optimizer's state."""
+    models = filter(None, (getattr(trainer, name, None) for name in ("model", "ref_model", "teacher_model")))
+    weights = [parameter for model in models for parameter in model.parameters()]
+    gradients = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+    state = [value for entry in trainer.optimizer.state.values() for value in entry.values()]
+    return sum(tensor.nbytes for tensor in (*weights, *gradients, *state))
+
+
 def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent: Connection) -> None:
     os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     warnings.simplefilter("ignore", FutureWarning)
@@ -59,18 +68,21 @@ def measure(job: str, tune: str, stack: str, options: argparse.Namespace, parent
             trainer.add_callback(callback)
         ticks.append(time.perf_counter())
         trainer.train()
-        return trainer.state.log_history
+        return trainer
 
     class Profile(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if state.global_step in (WARM_UP, timed):
                 profiler.start() if state.global_step == WARM_UP else profiler.stop()
 
-    logs = train(Clock())
+    trainer = train(Clock())
+    logs, resident = trainer.state.log_history, resident_bytes(trainer)
+    del trainer
     seconds = [round(b - a, 3) for a, b in itertools.pairwise(ticks)]
     result = {"job": job, "tune": tune, "stack": stack, "step_s": round(statistics.mean(seconds[WARM_UP:]), 3)}
     result |= {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if cuda else None, "each_s": seconds}
     result["reserved_gib"] = round(torch.cuda.max_memory_reserved() / 2**30, 2) if cuda else None
+    result["resident_gib"] = round(resident / 2**30, 2)
     result |= {"grad_norm": [round(log["grad_norm"], 5) for log in logs if "grad_norm" in log]}
     result["tokens"] = patchkit.report().tokens
     if profiled:  # the same steps again, because the profiler slows the host

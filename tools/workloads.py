@@ -1,6 +1,7 @@
 """Seeded training jobs for TRL's trainers: random Qwen3 weights, random text, and completions that are replayed."""
 
 import copy
+import importlib
 import math
 import random
 import tempfile
@@ -15,7 +16,7 @@ import transformers
 import trl
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
-ROWS = 8  # in a micro-batch; for DPO, pairs
+ROWS = 8  # in a micro-batch; for the preference trainers, pairs
 _SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
 MODELS = {"qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936), "tiny": (2, 64, 128, 4, 2, 16, 1000)}
 
@@ -34,7 +35,12 @@ JOBS = {
     "grpo-context": Job("GRPO", 2048, 160, 512, 4),
     "dpo": Job("DPO", 600, 250, 1024, 2),
     "sft": Job("SFT", 200, 400, 1024, 6),
+    "orpo": Job("ORPO", 600, 250, 1024, 2),
+    "cpo": Job("CPO", 600, 250, 1024, 2),
+    "gkd": Job("GKD", 200, 400, 1024, 6),
 }
+_COMPLETIONS = {"GRPO": (), "SFT": ("completion",), "GKD": ("completion",)}
+_PAIR = ("chosen", "rejected")
 
 
 class _Example:
@@ -50,7 +56,7 @@ class _Example:
                 self.completions.append([*self._tokens(job.completion, 0.6, job.longest_completion - 1), EOS])
                 self.rewards.append(float(self._rng.random() < pass_rate))
         else:
-            count = 2 if job.trainer == "DPO" else 1
+            count = len(_COMPLETIONS.get(job.trainer, _PAIR))
             self.completions = [self._tokens(job.completion, 0.6, job.longest_completion) for _ in range(count)]
 
     def _tokens(self, median: int, sigma: float, most: int) -> list[int]:
@@ -68,14 +74,15 @@ def _tokenizer(size: int) -> Any:
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     names = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
 
 
-def _model(name: str, dtype: torch.dtype) -> Any:
+def _model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The weights are exact in bfloat16, whatever the dtype."""
     shape = dict(zip(_SHAPE.split(), MODELS[name], strict=True))
     config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=PAD, eos_token_id=EOS)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.Qwen3ForCausalLM(config)
     for parameter in model.parameters():
@@ -103,7 +110,7 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
     count = steps * ROWS * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
     examples = [_Example(seed, job, model_name) for seed in range(count)]
     table = {"prompt": [_text(example.prompt) for example in examples]}
-    for index, column in enumerate({"DPO": ("chosen", "rejected"), "SFT": ("completion",)}.get(job.trainer, ())):
+    for index, column in enumerate(_COMPLETIONS.get(job.trainer, _PAIR)):
         table[column] = [_text(example.completions[index]) for example in examples]
 
     config: dict[str, Any] = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": job.micro_batches}
@@ -118,12 +125,18 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
         setup |= _replay(examples)
     else:
         config["max_length"] = 4096
+    if job.trainer == "GKD":  # on the dataset's completions, and from a teacher of the same shape
+        turns = zip(table["prompt"], table["completion"], strict=True)
+        chats = [[{"role": "user", "content": p}, {"role": "assistant", "content": c}] for p, c in turns]
+        setup["train_dataset"] = datasets.Dataset.from_dict({"messages": chats})
+        setup["teacher_model"], config["lmbda"] = _model(model_name, dtype, seed=1), 0.0
     if tune == "lora":
         setup["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
     elif job.trainer == "DPO":
         setup["ref_model"] = copy.deepcopy(model)
     torch.manual_seed(0)
-    args = getattr(trl, f"{job.trainer}Config")(**config | overrides)
-    trainer = getattr(trl, f"{job.trainer}Trainer")(model=model, args=args, **setup)
+    home = trl if f"{job.trainer}Trainer" in trl.__all__ else importlib.import_module(f"trl.experimental.{name}")
+    args = getattr(home, f"{job.trainer}Config")(**config | overrides)
+    trainer = getattr(home, f"{job.trainer}Trainer")(model=model, args=args, **setup)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
