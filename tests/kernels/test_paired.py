@@ -164,7 +164,7 @@ def test_trl_divergence_at_a_real_size_is_small_and_never_waits():
     found = run(summed_divergence, function, student, teacher)
     tiles, sums = 2 * 2048 * 151936 * 2, 4 * (student.hidden.numel() + student.weight.numel())
     assert torch.cuda.max_memory_allocated() - before - tiles - sums < 1.5 * 2**30
-    assert max(map(error, found, run(exact, function, student, teacher))) < 2e-2
+    assert max(map(error, found, run(eager, function, student, teacher))) < 2e-2
 
     function = weighted_kl(torch.ones(2500, device=DEVICE))
     torch.cuda.set_sync_debug_mode("error")

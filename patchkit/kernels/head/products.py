@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import backend_for
+from patchkit.kernels.backend import backend_for as backend_for  # the losses choose their path here too
 from patchkit.kernels.head import layout
 
 # The most that a tile may take. The torch path makes several float32 temporaries of its tile, so it gets less.
@@ -109,11 +109,19 @@ class Sums(NamedTuple):
         if self.bias is not None:
             self.bias.add_(tile.sum(dim=0, dtype=torch.float32))
 
-    def scale(self, factor: Tensor, rows: int) -> None:
-        """Multiply what the first `rows` rows have added."""
-        for total in None if self.hidden is None else self.hidden[:rows], self.weight, self.bias:
+    def in_units_of(self, wanted: Tensor, unit: Tensor, rows: slice) -> Tensor:
+        """The unit for the tile of `rows`, at least `wanted`. What was added so far, in `unit`, is converted to it."""
+        if rows.start == 0:
+            return wanted
+        larger = unit.maximum(wanted)
+        for total in None if self.hidden is None else self.hidden[: rows.start], self.weight, self.bias:
             if total is not None:
-                total.mul_(factor)
+                total.mul_(unit / larger)
+        return larger
+
+    def times(self, factor: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients, in their inputs' dtypes."""
+        return tuple(rescaled(total, factor, x) for total, x in zip(self, (hidden, weight, bias), strict=True))
 
 
 def multiple_of(assumed: Tensor, actual: Tensor) -> Tensor | None:

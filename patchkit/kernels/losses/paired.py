@@ -4,14 +4,15 @@ The loss is one number, so its gradients are summed while the forward pass holds
 rescales them. That is four products with a trained head, three with a frozen one, and two with no gradient.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks, rescaled
+from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks
 from patchkit.kernels.second_order import first_order_only
 
 # The float32 logits that a divergence written in torch gets at once. With its backward it makes over a dozen copies.
@@ -42,6 +43,13 @@ Comparison = Callable[[Tensor, Tensor, slice, bool], tuple[Tensor, Tensor | None
 Divergence = Callable[[Tensor, Tensor, slice], Tensor]
 
 
+@contextlib.contextmanager
+def own_graph() -> Iterator[None]:
+    """Autograd inside a forward pass, unseen by the hooks that a caller has for checkpointing or offloading."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield
+
+
 def row_units(largest: Tensor) -> Tensor:
     """Powers of two, so that they round nothing, which bring each of `largest` to just under `LARGEST_UPSTREAM`."""
     return (largest / LARGEST_UPSTREAM).log2().ceil().clamp(min=-100).exp2()
@@ -58,8 +66,7 @@ def summed_divergence(function: Divergence, student: Projection, teacher: Projec
         values, units = [], []
         for part in blocks(len(tile), max(1, SLICE_BYTES // (4 * max(tile.shape[1], teacher_tile.shape[1])))):
             products = tile[part].to(torch.float32, copy=True).requires_grad_(training)
-            # A caller's hooks, for checkpointing or offloading, must not see this short-lived graph.
-            with torch.set_grad_enabled(training), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            with own_graph() if training else contextlib.nullcontext():
                 within = slice(rows.start + part.start, rows.start + part.stop)
                 value = function(student.logits(products), teacher.logits(teacher_tile[part]), within)
             values.append(value.detach())
@@ -118,10 +125,8 @@ class _PairedHeads(torch.autograd.Function):
                 value, units = compare(tile, teacher_tile, rows, any(needs))
                 values.append(value)
                 if units is not None:
-                    earlier, unit = unit, units.amax() if rows.start == 0 else unit.maximum(units.amax())
+                    unit = sums.in_units_of(units.amax(), unit, rows)
                     tile.mul_((units / unit)[:, None])
-                    if rows.start:
-                        sums.scale(earlier / unit, rows.start)
                 sums.add(tile, states, heads[0].weight, rows)
         ctx.save_for_backward(hidden, weight, bias, unit, *sums)
         return torch.stack(values).sum()
@@ -130,5 +135,4 @@ class _PairedHeads(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, unit, *sums = ctx.saved_tensors
-        gradients = (rescaled(total, grad * unit, x) for total, x in zip(sums, (hidden, weight, bias), strict=True))
-        return *gradients, None, None, None
+        return *Sums(*sums).times(grad * unit, hidden, weight, bias), None, None, None
