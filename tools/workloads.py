@@ -16,7 +16,6 @@ import transformers
 import trl
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
-ROWS = 8  # in a micro-batch; for the preference trainers, pairs
 _SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
 MODELS = {"qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936), "tiny": (2, 64, 128, 4, 2, 16, 1000)}
 
@@ -28,6 +27,7 @@ class Job:
     completion: int
     longest_completion: int
     micro_batches: int
+    rows: int = 8  # in a micro-batch; for the preference trainers, pairs
 
 
 JOBS = {
@@ -37,7 +37,7 @@ JOBS = {
     "sft": Job("SFT", 200, 400, 1024, 6),
     "orpo": Job("ORPO", 600, 250, 1024, 2),
     "cpo": Job("CPO", 600, 250, 1024, 2),
-    "gkd": Job("GKD", 200, 400, 1024, 6),
+    "gkd": Job("GKD", 200, 400, 1024, 12, rows=4),  # with 8 rows, stock does not fit in 140 GiB
 }
 _COMPLETIONS = {"GRPO": (), "SFT": ("completion",), "GKD": ("completion",)}
 _PAIR = ("chosen", "rejected")
@@ -107,13 +107,14 @@ def _replay(examples: list[_Example]) -> dict[str, Any]:
 def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype, **overrides: Any) -> Any:
     """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16."""
     job, model = JOBS[name], _model(model_name, dtype)
-    count = steps * ROWS * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
+    count = steps * job.rows * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
     examples = [_Example(seed, job, model_name) for seed in range(count)]
     table = {"prompt": [_text(example.prompt) for example in examples]}
     for index, column in enumerate(_COMPLETIONS.get(job.trainer, _PAIR)):
         table[column] = [_text(example.completions[index]) for example in examples]
 
-    config: dict[str, Any] = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": job.micro_batches}
+    config: dict[str, Any] = {"per_device_train_batch_size": job.rows}
+    config["gradient_accumulation_steps"] = job.micro_batches
     config |= {"max_steps": steps, "learning_rate": 1e-6, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused"}
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
