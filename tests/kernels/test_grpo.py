@@ -386,6 +386,7 @@ ONES = torch.ones(2, 3)
         ({"epsilon_high": -1}, ValueError, "must be at least 0"),
         ({"beta": 0.1}, ValueError, "needs the reference"),
         ({"beta": None}, TypeError, "beta must be a Python number"),
+        ({"reduce": "none"}, TypeError, "reduce must be True or False"),
         ({"delta": 0}, ValueError, "delta must be positive"),
         ({"loss_type": "dr_grpo"}, ValueError, "needs a positive max_completion_length"),
         ({"temperature": 0}, ValueError, "temperature must be finite and positive"),

@@ -1,11 +1,13 @@
 """Cross-entropy, on logits and fused with the linear layer."""
 
+import math
 from typing import Any, Never
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import check_head, kept_positions, run_head
 from patchkit.kernels.head.checks import (
     ID_DTYPES,
@@ -18,7 +20,8 @@ from patchkit.kernels.head.checks import (
 from patchkit.kernels.head.layout import Wanted
 from patchkit.kernels.head.objective import Objective
 from patchkit.kernels.losses.configured import Configured, check_names
-from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
+from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits, logits_gradient, saved_by, summarised
+from patchkit.kernels.second_order import first_order_only
 
 
 @torch.compiler.disable
@@ -55,13 +58,20 @@ def cross_entropy(
     check_tensor("targets", targets, ID_DTYPES, ("logits", logits))
     check_shape("targets", targets, logits.shape[:-1])
     _check_options(ignore_index, reduction, label_smoothing, z_loss)
-    transform, kept = checked_transform(1.0, softcap, 1.0), targets != ignore_index
-    objective, divisor = _terms(targets, kept, logits.shape[-1], reduction, label_smoothing, class_weight, z_loss)
-    if check_targets:
-        check_ids("targets", targets, kept, logits.shape[-1], f"equal ignore_index={ignore_index}")
-    scoring = Scoring(transform, Wanted(), ignore_index, inplace, objective)
-    scores, *_ = ScoredLogits.apply(logits, targets, None, scoring)
-    return _reduced(scores, reduction, divisor)
+    objective, vocabulary = None, logits.shape[-1]
+    divisor: Tensor | float | None = None if reduction == "mean" else 1.0
+    if label_smoothing or z_loss or class_weight is not None:
+        kept = targets != ignore_index
+        objective, divisor = _terms(targets, kept, vocabulary, reduction, label_smoothing, class_weight, z_loss)
+    scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
+    if reduction == "none":
+        assert divisor is not None
+        loss = _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], divisor)
+    else:
+        loss = _SummedLoss.apply(logits, targets, scoring, divisor)
+    if check_targets and math.isnan((loss.sum() if loss.ndim else loss).item()):  # as any bad id makes it
+        check_ids("targets", targets, targets != ignore_index, vocabulary, f"equal ignore_index={ignore_index}")
+    return loss
 
 
 @torch.compiler.disable
@@ -92,7 +102,7 @@ def linear_cross_entropy(
     expected = None if reduction == "none" else torch.ones_like(targets, dtype=torch.float32)
     positions = kept_positions(targets, kept, len(weight), f"equal ignore_index={ignore_index}")
     scores, *_ = run_head(hidden, weight, targets, bias, positions, transform, Wanted(), expected, objective=objective)
-    return _reduced(scores, reduction, divisor)
+    return _loss(scores if reduction == "none" else scores.sum(), divisor)
 
 
 class CrossEntropyLoss(Configured):
@@ -113,6 +123,26 @@ class LinearCrossEntropyLoss(Configured):
 
     def forward(self, *args: Any, **options: Any) -> Tensor:
         return linear_cross_entropy(*args, **self.keywords(options))
+
+
+class _SummedLoss(torch.autograd.Function):
+    """`ScoredLogits` and the reduction in few launches, for those take as long as reading most batches' logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, scoring: Scoring, divisor: Tensor | float | None) -> Tensor:
+        """A `divisor` of None is the number of targets that are not ignored."""
+        ids, summary = summarised(ctx, logits, targets, None, scoring)
+        totals = summary.sum((0, 1))
+        divisor = totals[layout.SCORED].clamp(min=1) if divisor is None else divisor
+        ctx.divisor = -divisor
+        ctx.save_for_backward(logits, ids, summary)
+        return _loss(totals[layout.LOGPROB], divisor)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, ids, summary = saved_by(ctx)
+        return logits_gradient(ctx, logits, ids, summary, None, factor=grad / ctx.divisor), None, None, None
 
 
 def _terms(
@@ -140,8 +170,8 @@ def _terms(
     return objective, divisor / objective.unit
 
 
-def _reduced(scores: Tensor, reduction: str, divisor: Tensor | float) -> Tensor:
-    return (0 - (scores if reduction == "none" else scores.sum())) / divisor  # a minus sign alone would give -0.0
+def _loss(scores: Tensor, divisor: Tensor | float) -> Tensor:
+    return (0 - scores) / divisor  # a minus sign alone would give -0.0
 
 
 def _check_options(ignore_index: int, reduction: str, label_smoothing: float, z_loss: float) -> None:

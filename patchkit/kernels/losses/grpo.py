@@ -233,6 +233,8 @@ def _check_tokens(first: tuple[str, Tensor], targets: Tensor, mask: Tensor | Non
 def _check_settings(referenced: bool, **settings: Any) -> None:
     """By running the formula on one token, so that the kernels refuse just what it does."""
     for name, value in settings.items():
+        if isinstance(_FORMULA[name], bool) and value not in (True, False):
+            raise TypeError(f"{name} must be True or False, but is {value!r}")
         if not isinstance(_FORMULA[name], str | bool) and (value is not None or _FORMULA[name] is not None):
             check_number(name, value, positive=False)
     token = torch.zeros(1, 1, device="cpu")

@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.head import layout
-from patchkit.kernels.losses import triton_rows
-from patchkit.kernels.losses.rows import Scoring, as_rows, logits_gradient, saved_by
+from patchkit.kernels.losses.rows import Scoring, logits_gradient, saved_by, summarised
 from patchkit.kernels.second_order import first_order_only
 
 METRICS = ("kl", "clip_ratio", "completion_length", "logprob_mean", "logprob_std", "mean_logit")
@@ -323,10 +322,9 @@ class FusedGRPO(torch.autograd.Function):
         options: Mapping[str, Any],
         scoring: Scoring,
     ) -> tuple[Tensor, Tensor]:
-        targets = targets.contiguous()
-        summary = triton_rows.summarise(as_rows(logits), targets, None if mask is None else mask.contiguous(), scoring)
+        targets, summary = summarised(ctx, logits, targets, mask, scoring)
         loss, metrics, slopes = _evaluate(summary, inputs, options, 1 / scoring.transform.slope)
-        ctx.scoring, ctx.options = scoring, options
+        ctx.options = options
         ctx.save_for_backward(logits, targets, summary, *([slopes] if options["reduce"] else inputs))
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(metrics)

@@ -30,7 +30,7 @@ class Scoring(NamedTuple):
 def row_operations(device: torch.device) -> ModuleType:
     """Its functions take [batch, positions, V] logits whose last stride is 1, and contiguous targets and mask.
 
-    Those are [batch, length]. Positions past that length are skipped, like masked and ignored ones.
+    The targets are [batch, length]. Positions past that length are skipped, like masked and ignored ones.
     """
     return importlib.import_module(f"patchkit.kernels.losses.{products.backend_for(device.type)}_rows")
 
@@ -57,6 +57,19 @@ def _overlaps(rows: Tensor) -> bool:
     return False
 
 
+def summarised(
+    ctx: Any, logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """The targets as [batch, length], and their summary."""
+    rows, targets, ctx.scoring = as_rows(logits), targets.contiguous(), scoring
+    if targets.ndim != 2:
+        targets = targets.view(rows.shape[:2])
+    summary = row_operations(rows.device).summarise(rows, targets, None if mask is None else mask.contiguous(), scoring)
+    if scoring.objective:
+        scoring.objective.apply(summary.flatten(0, 1), targets.flatten())
+    return targets, summary
+
+
 def saved_by(ctx: Any) -> tuple[Tensor, ...]:
     if getattr(ctx, "overwritten", False):
         raise RuntimeError("the first backward pass overwrote the logits; a second one needs inplace=False")
@@ -68,16 +81,16 @@ def logits_gradient(
     logits: Tensor,
     targets: Tensor,
     summary: Tensor,
-    logprob_grad: Tensor,
+    logprob_grad: Tensor | None,
     entropy_grad: Tensor | None = None,
     factor: Tensor | None = None,
 ) -> Tensor:
-    """`factor` is a scalar that multiplies `logprob_grad`."""
+    """`factor` is a scalar that multiplies `logprob_grad`, for which None means ones."""
     rows, scoring = as_rows(logits), ctx.scoring
     ctx.overwritten = scoring.inplace and not _overlaps(rows)
     out = rows.detach() if ctx.overwritten else rows.new_empty(rows.shape)
-    upstream = logprob_grad.contiguous(), None if entropy_grad is None else entropy_grad.contiguous(), factor
-    row_operations(rows.device).differentiate(rows, targets, summary, scoring, *upstream, out)
+    upstream = [None if grad is None else grad.contiguous() for grad in (logprob_grad, entropy_grad)]
+    row_operations(rows.device).differentiate(rows, targets, summary, scoring, *upstream, factor, out)
     if ctx.overwritten:  # so that anything else that saved the logits fails, rather than reads their gradient
         torch.autograd.graph.increment_version(logits)
     return out if logits.ndim == 3 else out.view(logits.shape)
@@ -90,13 +103,7 @@ class ScoredLogits(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring
     ) -> tuple[Tensor | None, ...]:
-        rows = as_rows(logits)
-        ids = targets.contiguous().view(rows.shape[:-1] if logits.ndim != 3 else targets.shape)
-        mask = None if mask is None else mask.contiguous().view(ids.shape)
-        summary = row_operations(rows.device).summarise(rows, ids, mask, scoring)
-        if scoring.objective:
-            scoring.objective.apply(summary.flatten(0, 1), ids.flatten())
-        ctx.scoring = scoring
+        ids, summary = summarised(ctx, logits, targets, mask, scoring)
         ctx.save_for_backward(logits, ids, summary)
         ctx.set_materialize_grads(False)
         return outputs_of(ctx, summary.view(*targets.shape, summary.shape[2]), scoring.wanted)

@@ -24,7 +24,7 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
         )
     summary.masked_fill_((ids != targets)[..., None], torch.nan)[..., layout.SCORED] = 1
     if mask is not None:
-        summary.masked_fill_((mask == 0)[..., None], 0)
+        summary.masked_fill_((mask == 0).view(*targets.shape, 1), 0)
     if scoring.ignore_index is not None:
         summary.masked_fill_((targets == scoring.ignore_index)[..., None], 0)
     return summary
@@ -35,12 +35,14 @@ def differentiate(
     targets: Tensor,
     summary: Tensor,
     scoring: Scoring,
-    logprob_grad: Tensor,
+    logprob_grad: Tensor | None,
     entropy_grad: Tensor | None,
     factor: Tensor | None,
     out: Tensor,
 ) -> None:
     """Write the gradient to `out`, which may be `logits`."""
+    if logprob_grad is None:
+        logprob_grad = summary.new_ones(targets.shape)
     logprob_grad = (logprob_grad if factor is None else logprob_grad * factor).view(targets.shape)
     for at in _tiles(targets, logits.shape[2]):
         tile = logits[at].to(torch.float32, copy=True)

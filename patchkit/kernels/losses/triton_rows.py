@@ -14,7 +14,8 @@ _COLUMNS = tl.constexpr(layout.COLUMNS)
 _COLUMN_SLOTS = tl.constexpr(triton.next_power_of_2(layout.COLUMNS))
 
 SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
-DIFFERENTIATE_LAUNCH = {"BLOCK": 4096, "num_warps": 4}
+DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
+UNALIGNED_DIFFERENTIATE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["targets_ptr", "mask_ptr"])
@@ -121,7 +122,9 @@ def differentiate_logits_kernel(
     grad = tl.zeros([BLOCK], tl.float32)
     if tl.load(summary_ptr + _SCORED, mask=position < length, other=0.0) != 0:
         product = tl.load(logits_ptr + sequence * batch_stride + position * position_stride + columns, columns < WIDTH)
-        logprob_grad = tl.load(logprob_grad_ptr + token) * slope
+        logprob_grad = slope
+        if logprob_grad_ptr is not None:
+            logprob_grad *= tl.load(logprob_grad_ptr + token)
         if factor_ptr is not None:
             logprob_grad *= tl.load(factor_ptr)
         grad = differentiate_block(
@@ -147,15 +150,19 @@ def differentiate_logits_kernel(
     tl.store(out_ptr + columns, grad.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
 
 
+def _aligned(rows: Tensor) -> bool:
+    """Whether Triton can tell that wide accesses are safe."""
+    return (rows.data_ptr() | rows.stride(0) | rows.stride(1)) % 16 == 0 and rows.shape[2] % 8 == 0
+
+
 def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     """An id outside the vocabulary gets a summary of NaN."""
     summary = logits.new_empty((*targets.shape, layout.COLUMNS), dtype=torch.float32)
-    (batch_stride, position_stride, _), width, objective = logits.stride(), logits.shape[2], scoring.objective
+    objective = scoring.objective
     with torch.cuda.device_of(logits):
         summarise_logits_kernel[(targets.numel(),)](
             logits,
-            batch_stride,
-            position_stride,
+            *logits.stride()[:2],
             targets.shape[1],
             targets,
             mask,
@@ -165,8 +172,8 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
             *scoring.wanted,
             bool(objective and objective.smoothing),
             scoring.ignore_index,
-            width,
-            (logits.data_ptr() | batch_stride | position_stride) % 16 == 0 and width % 8 == 0,
+            logits.shape[2],
+            _aligned(logits),
             **SUMMARISE_LAUNCH,
         )
     return summary
@@ -177,15 +184,16 @@ def differentiate(
     targets: Tensor,
     summary: Tensor,
     scoring: Scoring,
-    logprob_grad: Tensor,
+    logprob_grad: Tensor | None,
     entropy_grad: Tensor | None,
     factor: Tensor | None,
     out: Tensor,
 ) -> None:
     """Write the gradient to `out`, which may be `logits`."""
     (batch, positions, width), objective = logits.shape, scoring.objective
+    launch = DIFFERENTIATE_LAUNCH if _aligned(logits) else UNALIGNED_DIFFERENTIATE_LAUNCH
     with torch.cuda.device_of(logits):
-        differentiate_logits_kernel[(batch * positions * -(-width // DIFFERENTIATE_LAUNCH["BLOCK"]),)](
+        differentiate_logits_kernel[(batch * positions * -(-width // launch["BLOCK"]),)](
             logits,
             *logits.stride()[:2],
             out,
@@ -203,5 +211,5 @@ def differentiate(
             objective is not None,
             bool(objective and objective.smoothing),
             width,
-            **DIFFERENTIATE_LAUNCH,
+            **launch,
         )
