@@ -10,12 +10,13 @@ LEAVES = ("hidden", "weight", "bias")
 
 
 def head(shape, size, vocabulary, dtype=torch.float32, prefix="", spread=3.0):
+    """Drawn on the CPU, so that every device gets the same."""
     tensors = {
-        "hidden": torch.randn(*shape, size, device=DEVICE),
-        "weight": torch.randn(vocabulary, size, device=DEVICE) * spread / size**0.5,
-        "bias": torch.randn(vocabulary, device=DEVICE),
+        "hidden": torch.randn(*shape, size),
+        "weight": torch.randn(vocabulary, size) * spread / size**0.5,
+        "bias": torch.randn(vocabulary),
     }
-    return {prefix + name: x.to(dtype) for name, x in tensors.items()}
+    return {prefix + name: x.to(DEVICE, dtype) for name, x in tensors.items()}
 
 
 def logits_of(hidden, weight, bias, logit_scale=1.0, softcap=None):

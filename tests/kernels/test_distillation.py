@@ -28,7 +28,7 @@ EVERYTHING |= {"teacher_logit_scale": 1.2, "teacher_softcap": 9.0}
 
 def problem(shape=(2, 3), vocabularies=(300, 300), sizes=(24, 40), dtype=torch.float32, bias=True):
     torch.manual_seed(0)
-    targets = torch.randint(vocabularies[0], shape, device=DEVICE)
+    targets = torch.randint(vocabularies[0], shape).to(DEVICE)
     targets[0, 0], targets[-1, -1] = -100, vocabularies[0] - 1
     inputs = head(shape, sizes[0], vocabularies[0], dtype) | head(shape, sizes[1], vocabularies[1], dtype, "teacher_")
     return inputs | {"targets": targets} | ({} if bias else {"bias": None, "teacher_bias": None})
@@ -144,7 +144,7 @@ def alike(nudge):
     """A teacher that differs from the student by its bias. The products are exact in float32."""
     inputs = problem((1, 3))
     inputs |= {name: (inputs[name] * 8).round() / 8 for name in LEAVES}
-    noise = (torch.randn_like(inputs["bias"]) * 4).round() / 4
+    noise = (torch.randn(300).to(DEVICE) * 4).round() / 4
     inputs |= {f"teacher_{name}": inputs[name] for name in LEAVES}
     return inputs | {"teacher_bias": inputs["bias"] + nudge * noise}
 

@@ -33,7 +33,7 @@ SPANS = [(1, 7), (2, 4), (3, 8), (1, 3), (2, 8), (3, 7)]  # of each completion; 
 def problem(kind, spans=SPANS, length=8, size=24, vocabulary=300, dtype=torch.float32, bias=True):
     torch.manual_seed(0)
     inputs = head((len(spans), length), size, vocabulary, dtype) | ({} if bias else {"bias": None})
-    ids = torch.randint(vocabulary, (len(spans), length), device=DEVICE)
+    ids = torch.randint(vocabulary, (len(spans), length)).to(DEVICE)
     starts, stops = torch.tensor(spans, device=DEVICE).T[..., None]
     positions = torch.arange(length, device=DEVICE)
     with_prompt = ids.masked_fill(positions >= stops, -100)
@@ -42,7 +42,7 @@ def problem(kind, spans=SPANS, length=8, size=24, vocabulary=300, dtype=torch.fl
         inputs["nll_targets"] = with_prompt
     if kind in ("dpo", "kto"):
         inputs |= {f"ref_{name}": inputs[name] for name in LEAVES}
-        inputs["ref_hidden"] = inputs["hidden"] + 0.2 * torch.randn_like(inputs["hidden"])
+        inputs["ref_hidden"] = inputs["hidden"] + 0.2 * torch.randn(inputs["hidden"].shape).to(inputs["hidden"])
     if kind == "kto":
         inputs["desirable"] = torch.arange(len(spans), device=DEVICE) % 3 > 0
         inputs["kl"] = torch.tensor([3.0, -1.0], device=DEVICE)
@@ -298,12 +298,14 @@ def test_any_chunk_size_and_upstream(monkeypatch, kind, rows, upstream):
         (64, LEAVES, 75),
         (8, LEAVES, 75),
         (7, LEAVES, 75),
-        (4, LEAVES, 79),
+        (3, LEAVES, 75),
+        (2, LEAVES, 77),
+        (1, LEAVES, 88),
         (7, ["bias"], 25),
         (7, [], 25),
     ],
 )
-def test_only_a_tile_inside_a_pair_is_projected_twice(monkeypatch, rows, train, tokens):
+def test_only_tiles_that_cannot_be_held_are_projected_twice(monkeypatch, rows, train, tokens):
     use_tiles_of(monkeypatch, rows)
     counted = count_products(monkeypatch)
     assert_exact("cpo", problem("cpo"), 1.0, train)
@@ -487,6 +489,6 @@ def test_bad_arguments(kind, changes, message):
 @pytest.mark.parametrize("kind", OURS)
 @pytest.mark.parametrize(("dtype", "upstream"), [(torch.bfloat16, 1.0), (torch.float16, 4096.0)])
 def test_a_real_vocabulary(monkeypatch, kind, dtype, upstream):
-    use_tiles_of(monkeypatch, 512)  # the second pair covers a whole tile, and parts of two more
+    use_tiles_of(monkeypatch, 192)  # the second pair spans more tiles than are held
     spans = [(10, 150), (40, 450), (10, 170), (40, 440)]
     assert_as_good_as_eager(kind, problem(kind, spans, 450, 128, 151936, dtype, bias=False), upstream, beta=0.01)

@@ -15,8 +15,8 @@ from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks
 from patchkit.kernels.second_order import first_order_only
 
-# The float32 logits that a divergence written in torch gets at once. With its backward it makes over a dozen copies.
-SLICE_BYTES = 96 * 2**20
+# The float32 logits that a divergence written in torch gets at once. With its backward TRL's makes 18 copies.
+SLICE_BYTES = 80 * 2**20
 
 
 class Projection(NamedTuple):

@@ -18,7 +18,7 @@ from patchkit.kernels.losses import preference_formulas as formulas
 from patchkit.kernels.losses.paired import Projection
 from patchkit.kernels.losses.paired_checks import check_between, check_choice, check_projection
 from patchkit.kernels.losses.preference_formulas import gap, logistic
-from patchkit.kernels.losses.preference_head import sequence_loss
+from patchkit.kernels.losses.preference_head import SequenceHead
 
 _WANTED = Wanted(mean_logits=True)
 
@@ -103,6 +103,10 @@ def linear_dpo_loss(
     def sums(logprobs: Tensor) -> Tensor:
         return batch.sums(logprobs if discount is None else logprobs * discount)
 
+    # Sorting ties each pair's gradient to the others, and so does weighing a mean over all their tokens.
+    coupled = any(name in formulas.SORTED or (name == "sft" and use_weighting) for name, _ in terms)
+    wanted = _WANTED._replace(log_sum_sq_probs=bool(use_weighting))
+    head = SequenceHead(model, targets, ignore_index, 1 if coupled else batch.pairs, wanted)
     given = _reference(model, targets, ignore_index, ref_logprobs, ref_hidden, ref_weight, ref_bias)
     reference = sums(given) if given.ndim == 2 else given.reshape(batch.counts.shape)
 
@@ -118,10 +122,7 @@ def linear_dpo_loss(
             losses = losses * batch.means(scores.logprobs.detach() - scores.log_sum_sq_probs).sum(dim=0).exp()
         return losses.mean()
 
-    # Sorting ties each pair's gradient to the others, and so does weighing a mean over all their tokens.
-    coupled = any(name in formulas.SORTED or (name == "sft" and use_weighting) for name, _ in terms)
-    wanted = _WANTED._replace(log_sum_sq_probs=bool(use_weighting))
-    loss, scores = sequence_loss(formula, model, targets, ignore_index, 1 if coupled else batch.pairs, wanted)
+    loss, scores = head.loss(formula)
     logprobs = sums(scores.logprobs)
     return batch.output(loss, scores, logprobs, beta * (logprobs - reference), batch.nll(scores))
 
@@ -174,7 +175,7 @@ def linear_cpo_loss(
         loss = (losses.where(batch.complete, 0.0) if averaged else losses).mean()
         return loss + cpo_alpha * batch.nll(scores) if cpo_alpha else loss
 
-    loss, scores = sequence_loss(formula, model, targets, ignore_index, batch.pairs, _WANTED)
+    loss, scores = SequenceHead(model, targets, ignore_index, batch.pairs, _WANTED).loss(formula)
     logprobs = pool(scores.logprobs)
     return batch.output(loss, scores, logprobs, beta * formulas.box_cox(logprobs, -alpha), batch.nll(scores))
 
@@ -257,7 +258,7 @@ def linear_orpo_loss(
         return nll(scores) + beta * losses.mean()
 
     either = torch.cat([nll_targets.where(in_nll, chosen), rejected])
-    loss, scores = sequence_loss(formula, model, either, ignore_index, batch.pairs, _WANTED)
+    loss, scores = SequenceHead(model, either, ignore_index, batch.pairs, _WANTED).loss(formula)
     logprobs = means(scores)
     output = batch.output(loss, scores, logprobs, beta * logprobs, nll(scores))
     return output._replace(log_odds=log_odds(logprobs))
@@ -306,6 +307,7 @@ def linear_kto_loss(
     check_number("desirable_weight", desirable_weight, positive=False)
     check_number("undesirable_weight", undesirable_weight, positive=False)
     estimate = _kl_estimate(kl if loss_type == "kto" else 0.0, hidden)
+    head = SequenceHead(model, targets, ignore_index, len(targets), _WANTED)
     given = _reference(model, targets, ignore_index, ref_logprobs, ref_hidden, ref_weight, ref_bias)
     reference = given.sum(dim=1) if given.ndim == 2 else given
     slopes = torch.where(desirable, -float(beta), float(beta)).float()
@@ -314,9 +316,9 @@ def linear_kto_loss(
     def formula(scores: TokenScores) -> Tensor:
         return (shares * (slopes * (scores.logprobs.sum(dim=1) - reference - estimate)).sigmoid()).sum()
 
-    loss, scores = sequence_loss(formula, model, targets, ignore_index, len(targets), _WANTED)
+    loss, scores = head.loss(formula)
     assert scores.mean_logits is not None
-    logprobs, lengths = scores.logprobs.sum(dim=1), (targets != ignore_index).sum(dim=1).clamp(min=1)
+    logprobs, lengths = scores.logprobs.sum(dim=1), head.scored.sum(dim=1).clamp(min=1)
     return KTOOutput(loss, beta * (logprobs - reference), logprobs, scores.mean_logits.sum(dim=1) / lengths, estimate)
 
 
