@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=["logits", "linear"], choices=["logits", "linear"])
     parser.add_argument("--batch", type=int, nargs="+", default=[2, 4, 8, 16], help=f"sequences of {LENGTH} tokens")
     parser.add_argument("--vocabulary", type=int, nargs="+", default=[32000, 151936], help="a head has the largest")
-    parser.add_argument("--linear-batch", type=int, nargs="+", default=[4, 16, 32])
+    parser.add_argument("--linear-batch", type=int, nargs="+", default=[8, 32])
     parser.add_argument("--hidden", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=3, help="for a head, the median round is reported")
     parser.add_argument("--json", type=Path, help="also write the figures here")

@@ -18,20 +18,17 @@ class Objective(NamedTuple):
     smoothing: float
     class_weight: Tensor | None  # contiguous float32
     z_weight: Tensor | float | None
-    unit: Tensor | float  # divides the score, so that a float16 tile can hold its gradient
+    unit: Tensor | float = 1.0  # divides the score
 
-    @classmethod
-    def of(
-        cls, vocabulary: int, smoothing: float, class_weight: Tensor | None, z_weight: Tensor | float | None
-    ) -> "Objective":
+    def for_tiles(self) -> "Objective":
+        """With a unit that lets float16 hold the gradient before the upstream's own size is applied."""
         unit: Tensor | float = 1.0
-        if class_weight is not None:
-            class_weight = class_weight.detach().float().contiguous()
-            largest = class_weight.abs().amax()
+        if self.class_weight is not None:
+            largest = self.class_weight.abs().amax()
             unit = torch.where(largest > 0, largest, 1.0)
-        if z_weight is not None:
-            unit = unit + 256 * z_weight  # enough for any logsumexp below 4,000
-        return cls(vocabulary, smoothing, class_weight, z_weight, unit)
+        if self.z_weight is not None:
+            unit = unit + 256 * self.z_weight  # enough for any logsumexp below 4,000
+        return self._replace(unit=unit)
 
     @property
     def spread_weight(self) -> Tensor | None:
@@ -40,19 +37,18 @@ class Objective(NamedTuple):
 
     def apply(self, summary: Tensor, targets: Tensor) -> None:
         """Replace the log-prob in `summary` by the score, and add the coefficients of its gradient."""
-        logprob, log_norm = summary[:, layout.LOGPROB], summary[:, layout.LOG_NORM]
-        own = (1 - self.smoothing) / self.unit
-        shift: Tensor | float = 0.0
+        share = self.smoothing / self.unit
+        own, shift = (1 - self.smoothing) / self.unit, -share
         if self.class_weight is not None:
             own = own * self.class_weight[targets.clamp(0, self.vocabulary - 1)]
-        score = own * logprob
+            shift = shift * self.class_weight.mean()
+        score = summary[..., layout.LOGPROB].mul_(own - shift)
         if self.smoothing:
-            share = self.smoothing / self.unit
-            shift = -share if self.class_weight is None else -share * self.class_weight.mean()
-            score += share * summary[:, layout.SPREAD] - shift * logprob
-            summary[:, layout.EVEN] = share / self.vocabulary
+            score += share * summary[..., layout.SPREAD]
+            summary[..., layout.EVEN] = share / self.vocabulary
         if self.z_weight is not None:
+            log_norm = summary[..., layout.LOG_NORM]
             pull = self.z_weight / self.unit * log_norm
             score -= pull * log_norm
             shift = shift - 2 * pull
-        summary[:, layout.LOGPROB], summary[:, layout.OWN], summary[:, layout.SHIFT] = score, own, shift
+        summary[..., layout.OWN], summary[..., layout.SHIFT] = own, shift

@@ -58,15 +58,11 @@ def cross_entropy(
     check_tensor("targets", targets, ID_DTYPES, ("logits", logits))
     check_shape("targets", targets, logits.shape[:-1])
     _check_options(ignore_index, reduction, label_smoothing, z_loss)
-    objective, vocabulary = None, logits.shape[-1]
-    divisor: Tensor | float | None = None if reduction == "mean" else 1.0
-    if label_smoothing or z_loss or class_weight is not None:
-        kept = targets != ignore_index
-        objective, divisor = _terms(targets, kept, vocabulary, reduction, label_smoothing, class_weight, z_loss)
+    vocabulary = logits.shape[-1]
+    objective, divisor = _terms(targets, vocabulary, ignore_index, reduction, label_smoothing, class_weight, z_loss)
     scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
     if reduction == "none":
-        assert divisor is not None
-        loss = _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], divisor)
+        loss = _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], 1.0)
     else:
         loss = _SummedLoss.apply(logits, targets, scoring, divisor)
     if check_targets and math.isnan((loss.sum() if loss.ndim else loss).item()):  # as any bad id makes it
@@ -98,7 +94,11 @@ def linear_cross_entropy(
     check_head(hidden, weight, targets, bias)
     _check_options(ignore_index, reduction, label_smoothing, z_loss)
     transform, kept = checked_transform(logit_scale, softcap, 1.0), targets != ignore_index
-    objective, divisor = _terms(targets, kept, len(weight), reduction, label_smoothing, class_weight, z_loss)
+    objective, divisor = _terms(targets, len(weight), ignore_index, reduction, label_smoothing, class_weight, z_loss)
+    divisor = kept.sum().clamp(min=1) if divisor is None else divisor
+    if objective:
+        objective = objective.for_tiles()
+        divisor = divisor / objective.unit
     expected = None if reduction == "none" else torch.ones_like(targets, dtype=torch.float32)
     positions = kept_positions(targets, kept, len(weight), f"equal ignore_index={ignore_index}")
     scores, *_ = run_head(hidden, weight, targets, bias, positions, transform, Wanted(), expected, objective=objective)
@@ -130,7 +130,6 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, scoring: Scoring, divisor: Tensor | float | None) -> Tensor:
-        """A `divisor` of None is the number of targets that are not ignored."""
         ids, summary = summarised(ctx, logits, targets, None, scoring)
         totals = summary.sum((0, 1))
         divisor = totals[layout.SCORED].clamp(min=1) if divisor is None else divisor
@@ -147,27 +146,27 @@ class _SummedLoss(torch.autograd.Function):
 
 def _terms(
     targets: Tensor,
-    kept: Tensor,
     vocabulary: int,
+    ignore_index: int,
     reduction: str,
     smoothing: float,
     class_weight: Tensor | None,
     z_loss: float,
-) -> tuple[Objective | None, Tensor | float]:
-    """How to score each token, and what to divide the scores by."""
+) -> tuple[Objective | None, Tensor | float | None]:
+    """How to score each token, and what to divide by: None for the number of targets that are not ignored."""
+    divisor: Tensor | float | None = None if reduction == "mean" else 1.0
+    z_weight: Tensor | float | None = z_loss or None
     if class_weight is not None:
         check_tensor("class_weight", class_weight, (*FLOAT_DTYPES, torch.float64), ("targets", targets))
         check_shape("class_weight", class_weight, (vocabulary,))
-    divisor: Tensor | float = kept.sum().clamp(min=1) if reduction == "mean" else 1.0
-    if not smoothing and not z_loss and class_weight is None:
-        return None, divisor
-    z_weight: Tensor | float | None = z_loss or None
-    if class_weight is not None and reduction == "mean":
-        total = (class_weight.detach().take(targets.long().clamp(0, vocabulary - 1)).float() * kept).sum()
-        total = torch.where(total == 0, 1.0, total)
-        z_weight, divisor = z_loss * total / divisor if z_loss else None, total
-    objective = Objective.of(vocabulary, smoothing, class_weight, z_weight)
-    return objective, divisor / objective.unit
+        class_weight = class_weight.detach().float().contiguous()
+        if reduction == "mean":
+            kept = targets != ignore_index
+            total = (class_weight.take(targets.long().clamp(0, vocabulary - 1)) * kept).sum()
+            divisor = torch.where(total == 0, 1.0, total)
+            z_weight = z_loss * divisor / kept.sum().clamp(min=1) if z_loss else None
+    plain = not smoothing and not z_loss and class_weight is None
+    return None if plain else Objective(vocabulary, smoothing, class_weight, z_weight), divisor
 
 
 def _loss(scores: Tensor, divisor: Tensor | float) -> Tensor:

@@ -66,7 +66,7 @@ def summarised(
         targets = targets.view(rows.shape[:2])
     summary = row_operations(rows.device).summarise(rows, targets, None if mask is None else mask.contiguous(), scoring)
     if scoring.objective:
-        scoring.objective.apply(summary.flatten(0, 1), targets.flatten())
+        scoring.objective.apply(summary, targets)
     return targets, summary
 
 

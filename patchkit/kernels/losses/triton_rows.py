@@ -15,7 +15,7 @@ _COLUMN_SLOTS = tl.constexpr(triton.next_power_of_2(layout.COLUMNS))
 
 SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
 DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
-UNALIGNED_DIFFERENTIATE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
+UNALIGNED_DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 8}
 
 
 @triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["targets_ptr", "mask_ptr"])
