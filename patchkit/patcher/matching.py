@@ -111,8 +111,8 @@ class FunctionMatcher:
             for node, found in sites
             if self._start(node) >= progress.after and progress.block in (None, self._block(node))
         ]
-        if step.count > 1:
-            return [sites] if len(sites) == len(placed) == step.count else []
+        if step.count != 1:
+            return [sites] if len(sites) == len(placed) and step.allows(len(sites)) else []
         return [
             [(node, found)]
             for node, found in placed
@@ -173,8 +173,9 @@ class FunctionMatcher:
         if step.marker == "!":
             node = sites[0][0]
             return f"expected no other `{step.text}`, but line {node.lineno} has `{self._line(node)}`"
-        expected = f"expected `{step.text}` " + ("once" if step.count == 1 else f"{step.count} times")
-        if len(sites) == step.count:
+        times = {None: "at least once", 1: "once"}.get(step.count, f"{step.count} times")
+        expected = f"expected `{step.text}` {times}"
+        if step.allows(len(sites)):
             return f"{expected}, but found it out of order or in another block, at line {sites[0][0].lineno}"
         if sites:
             return f"{expected}, but found {len(sites)}, at line {', '.join(str(node.lineno) for node, _ in sites)}"

@@ -6,6 +6,7 @@
     ? code    may be there, any number of times
     ! code    must not be there, except where a line above accounts for it
     @ 3       the next `-` matches exactly three times, not once
+    @ *       the next `-` matches once or more
 
 The `-` and `=` lines match in order. Those of one paragraph match in one block, with anything between them.
 """
@@ -24,8 +25,11 @@ class Step:
     text: str
     pattern: ast.AST
     new: str
-    count: int
+    count: int | None  # None for once or more
     opens_paragraph: bool
+
+    def allows(self, matches: int) -> bool:
+        return matches > 0 if self.count is None else matches == self.count
 
 
 @dataclass
@@ -33,7 +37,7 @@ class _Draft:
     marker: str
     old: list[str]
     new: list[str]
-    count: int
+    count: int | None
     opens_paragraph: bool
 
 
@@ -78,7 +82,8 @@ def _parse(text: str) -> list[ast.stmt]:
 
 def _drafts(patch: str) -> list[_Draft]:
     drafts: list[_Draft] = []
-    count, opens_paragraph = 1, True
+    count: int | None = 1
+    opens_paragraph = True
     for line in textwrap.dedent(patch).splitlines():
         marker, code = line[:1], line[2:]
         last = None if opens_paragraph else drafts[-1]
@@ -86,9 +91,11 @@ def _drafts(patch: str) -> list[_Draft]:
             opens_paragraph = True
         elif marker not in "-+=?!@" or line[1:2] != " ":
             raise ValueError(f"`{line}` must start with one of - + = ? ! @ and a space")
+        elif marker == "@" and code.strip() == "*":
+            count = None
         elif marker == "@":
             if not code.strip().isdecimal() or (count := int(code)) < 1:
-                raise ValueError(f"`{line}` must give a positive count")
+                raise ValueError(f"`{line}` must give a positive count, or *")
         elif marker == "+":
             if last is None or last.marker != "-":
                 raise ValueError(f"`{line}` must follow a `-` line")
