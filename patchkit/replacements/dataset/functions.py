@@ -1,0 +1,103 @@
+"""Read a live function: what it is written as, and whether calling it could have effects."""
+
+import ast
+import dis
+import inspect
+import linecache
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from patchkit.patcher.inlining import statements
+
+VOICES = ("logger", "warnings")  # the names through which TRL warns
+_CONSTANTS = (str, int, float, slice, frozenset, type(None))
+_EFFECTS = {"IMPORT_NAME", "STORE_ATTR", "DELETE_ATTR"}
+_PURE_MODULES = {"copy", "json"}
+_IMPURE_BUILTINS = {"__import__", "delattr", "eval", "exec", "globals", "input", "open", "print", "setattr"}
+
+
+def form(node: ast.FunctionDef | ast.Lambda) -> str:
+    """The same for two functions that differ only in layout, annotations, and the names of their own variables."""
+    body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else statements(node)
+    tree = ast.parse("\n".join(map(ast.unparse, body)))
+    names = [name for name in ast.walk(tree) if isinstance(name, ast.Name)]
+    parameters = [parameter.arg for parameter in node.args.args]
+    own = [*parameters, *(name.id for name in names if isinstance(name.ctx, ast.Store))]
+    numbers = {name: str(number) for number, name in enumerate(dict.fromkeys(own))}
+    for name in names:
+        name.id = numbers.get(name.id, name.id)
+    return f"{len(parameters)} {ast.dump(tree)}"
+
+
+def form_of(function: FunctionType) -> str | None:
+    """None if its source is not at hand, or if a name in it could mean anything but its own variable or a builtin."""
+    code = function.__code__
+    if function.__closure__ or any(name in function.__globals__ for _, name in _outer_names(code)):
+        return None
+    found = [
+        node
+        for node in _definitions("".join(linecache.getlines(code.co_filename, function.__globals__)))
+        if (node.lineno, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
+    ]
+    return form(found[0]) if len(found) == 1 else None
+
+
+@lru_cache(maxsize=1)
+def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+def _outer_names(code: CodeType) -> Iterator[tuple[str, str]]:
+    """Each global, import and assigned attribute in the code, with the instruction that has it."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith("_GLOBAL") or instruction.opname in _EFFECTS:
+            yield instruction.opname, instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _outer_names(constant)
+
+
+def is_constant(value: object) -> bool:
+    return all(map(is_constant, value)) if isinstance(value, tuple) else isinstance(value, _CONSTANTS)
+
+
+def foreign_name(function: object, but: Collection[str] = ()) -> str | None:
+    """A name through which a call could reach state, or code that is not TRL's, here or in a helper.
+
+    With none, calling the function again on the same row does the same, and nothing else. It may use those in `but`.
+    """
+    return _foreign_name(getattr(function, "__name__", type(function).__name__), function, but, set())
+
+
+def _foreign_name(name: str, value: Any, but: Collection[str], seen: set[FunctionType]) -> str | None:
+    if isinstance(value, ModuleType):
+        return None if value.__name__ in _PURE_MODULES else name
+    if isinstance(value, type):
+        return None if value.__module__.partition(".")[0] == "transformers" else name
+    if not isinstance(value, FunctionType) or inspect.iscoroutinefunction(value):
+        return None if is_constant(value) else name
+    if value in seen:
+        return None
+    seen.add(value)
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    if not value.__globals__.get("__name__", "").startswith("trl.") or not is_constant(defaults):
+        return name
+    if value.__closure__:
+        return value.__code__.co_freevars[0]
+    for operation, outer in _outer_names(value.__code__):
+        if operation != "LOAD_GLOBAL" or outer in _IMPURE_BUILTINS:
+            return outer
+        is_checked = outer in value.__globals__ and outer not in but
+        if is_checked and (found := _foreign_name(outer, value.__globals__[outer], (), seen)):
+            return found
+    return None
+
+
+def with_globals(function: FunctionType, **replacements: object) -> FunctionType:
+    """A copy that finds other values under those global names. The original, and its module, stay as they are."""
+    scope = function.__globals__ | replacements
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

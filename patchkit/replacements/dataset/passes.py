@@ -1,0 +1,80 @@
+"""`map` and `filter` for functions of one row, run a batch at a time wherever the result is the same."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from patchkit.replacements.dataset import columns, tokenizing
+from patchkit.replacements.dataset.functions import VOICES, foreign_name
+from patchkit.replacements.dataset.rows import row_by_row
+from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.scoring.recording import record
+
+_OPTIONS = {"batched", "desc", "fn_kwargs", "num_proc", "remove_columns"}
+_STREAM = Decline("a stream is prepared a row at a time, as it is read", by_request=True)
+
+
+def sft_prepare_dataset(trainer: Any, dataset: Any) -> Any:
+    """An object whose `map` and `filter` return what those of `dataset` would."""
+    if isinstance(dataset, IterableDataset):
+        record("dataset", trainer, "streaming", _STREAM)
+    return _Passes(trainer, dataset) if isinstance(dataset, Dataset) else dataset
+
+
+@dataclass(frozen=True)
+class _Passes:
+    trainer: Any
+    dataset: Dataset
+
+    def map(self, function: Any = None, *others: Any, **options: Any) -> Dataset:
+        arguments = options.get("fn_kwargs") or {}
+        if not (decline := self._obstacle(others, options)):
+            if operation := columns.operation_for("map", function):
+                self._record(options, "arrays")
+                return self._batched(partial(columns.map_columns, operation, function), options)
+            if name := tokenizing.tokenizer_argument(arguments):
+                if not (decline := tokenizing.obstacle(function, arguments, name)):
+                    return self._tokenized(tokenizing.Tokenize(function, name), options)
+            elif foreign := foreign_name(function, but=VOICES):
+                decline = Decline(f"it uses `{foreign}`, which is not part of TRL", by_request=True)
+            else:
+                self._record(options, "TRL's code, in batches")
+                return self._batched(partial(row_by_row, function), options)
+        self._record(options, decline)
+        return self.dataset.map(function, *others, **options)
+
+    def filter(self, function: Any = None, *others: Any, **options: Any) -> Dataset:
+        decline = self._obstacle(others, options)
+        if decline is None and (operation := columns.operation_for("filter", function)):
+            self._record(options, "arrays")
+            test = partial(columns.filter_columns, operation, function)
+            return self.dataset.filter(test, **options | {"batched": True})
+        self._record(options, decline or Decline("it filters rows by an unknown test"))
+        return self.dataset.filter(function, *others, **options)
+
+    def _obstacle(self, others: tuple[Any, ...], options: dict[str, Any]) -> Decline | None:
+        if options.get("batched"):
+            return Decline("it is batched already", by_request=True)
+        if unknown := sorted(options.keys() - _OPTIONS) or ["a positional argument"] * len(others):
+            return Decline(f"a pass over the dataset is given {unknown[0]}")
+        if type(self.dataset) is not Dataset:
+            return Decline(f"{type(self.dataset).__name__} is a custom dataset class")
+        if kind := self.dataset.format["type"]:
+            return Decline(f"the dataset has the {kind} format", by_request=True)
+        if self.dataset.list_indexes():
+            return Decline("the dataset has a search index", by_request=True)
+        return None
+
+    def _batched(self, function: Any, options: dict[str, Any]) -> Dataset:
+        return self.dataset.map(function, **options | {"batched": True})
+
+    def _tokenized(self, tokenize: tokenizing.Tokenize, options: dict[str, Any]) -> Dataset:
+        result = self._batched(tokenize, options)
+        unbatched = Decline("most rows pad their text, or do more with the tokenizer than encode it", by_request=True)
+        self._record(options, unbatched if tokenize.alone > tokenize.together else "batched tokenizer")
+        return result
+
+    def _record(self, options: dict[str, Any], outcome: Decline | str) -> None:
+        record("dataset", self.trainer, options.get("desc") or "preparing", outcome)

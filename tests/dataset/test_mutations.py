@@ -1,0 +1,156 @@
+"""Altered copies of TRL's method: rewritten, each gives what it gives as it is, by the fastest way that is exact."""
+
+import ast
+import random
+import re
+import textwrap
+import warnings
+from types import SimpleNamespace
+
+import accelerate
+import pytest
+from trl.trainer import sft_trainer
+
+from patchkit import RL_REPLACEMENTS
+from patchkit.patcher.matching import find_function
+from patchkit.patcher.registry import resolve
+from patchkit.patcher.report import Journal
+from patchkit.patcher.rewrite import rewrite
+from patchkit.patcher.sources import SourceFile, SourceTree
+from patchkit.replacements.dataset import tokenizing
+from patchkit.replacements.rules import SFT, sft_dataset
+from patchkit.replacements.scoring import recording
+from tests.dataset.cases import ARRAYS, BATCHES, CHAT, TOKENIZED, data, fast
+from tests.dataset.worker import observe
+from tests.support import RELEASES, trl_release
+
+
+@pytest.fixture(scope="module")
+def source():
+    text = SourceTree(trl_release(RELEASES[0])).read(SFT).content.decode()
+    method = find_function(ast.parse(text), "SFTTrainer._prepare_dataset")
+    return "class SFTTrainer:\n" + "".join(text.splitlines(keepends=True)[method.lineno - 1 : method.end_lineno])
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Runs a text both ways, and returns what it gave, and how each pass ran."""
+    monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
+    accelerate.PartialState(cpu=True)
+    monkeypatch.setattr(recording, "JOURNAL", journal := Journal())
+    monkeypatch.setattr(journal, "complain", lambda message: None)
+
+    def execute(text, kind, masks, scope):
+        (path := tmp_path / f"{hash(text)}.py").write_text(text)
+        scope = vars(sft_trainer) | {"random": random, "warnings": warnings} | scope
+        exec(compile(text, str(path), "exec"), scope)
+        trainer = SimpleNamespace(chat_template=None, completion_only_loss=True, _tokenizer=(tokenizer := fast()))
+        options = {"max_length": 24, "truncation_mode": "keep_start", "shuffle_dataset": False}
+        args = SimpleNamespace(dataset_num_proc=None, dataset_text_field="text", assistant_only_loss=masks, **options)
+        random.seed(0)
+        prepare = scope["SFTTrainer"]._prepare_dataset
+        return observe(lambda: prepare(trainer, data(kind, 20), tokenizer, args, False, None, "train"))
+
+    def both(text, kind="chat-pairs", masks=False, **scope):
+        rules = [resolve(RL_REPLACEMENTS, rule) for rule in sft_dataset.RULES]
+        result = rewrite(rules, {SFT: SourceFile("sft_trainer.py", text.encode())})[SFT]
+        assert [verdict.status for verdict in result.verdicts] == ["applied", "applied"]
+        journal._calls.clear()
+        stock = execute(text, kind, masks, scope)
+        assert stock["error"] is None
+        assert execute(result.built.content.decode(), kind, masks, scope) == stock
+        return stock, tuple(path.backend or path.reason for path in journal.paths()[-4:])
+
+    return both
+
+
+def test_comments_formatting_and_renamed_locals_do_not_matter(source, compare):
+    names = "dataset|example|masks|bits|token_id|label|labels|sl|mask_columns|tokenize_fn|build_labels|truncate"
+    renamed = re.sub(rf"(?<![.\w\"])({names})\b(?!\")", r"\1_2", source)
+    renamed = re.sub(r'"(sl|mask_columns)":', r'"\1_2":', renamed)
+    annotated = renamed.replace("sl_2):", 'sl_2: slice) -> dict:\n                    "Cuts."')
+    assert compare(ast.unparse(ast.parse(annotated)))[1] == CHAT
+
+
+START = 'tools = example.get("tools")'
+END = 'if "assistant_masks" in output and'
+
+
+def before(anchor, code):
+    return anchor, textwrap.indent(code, " " * 20).lstrip() + "\n" + " " * 20 + anchor
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "place", "outcome"),
+    [
+        ("if all(bits) else -100", "if all(bits) else -1", 1, BATCHES),
+        ("if all(bits)", "if not all(bits)", 1, BATCHES),
+        ("token_id if all", "bits[0] if all", 1, BATCHES),
+        ('return {"labels": labels}', 'labels[-1] = -100; return {"labels": labels}', 1, BATCHES),
+        ('mask_columns.append("completion_mask")', "pass", 1, ARRAYS),
+        ('example["labels"][sl]', 'example["labels"][1:][sl]', 2, BATCHES),
+        ("slice(None, args.max_length)", "slice(2, args.max_length)", 2, ARRAYS),
+        ("slice(None, args.max_length)", "slice(None, args.max_length, 2)", 2, ARRAYS),
+        ('fn_kwargs={"sl": sl}', 'fn_kwargs={"sl": sl}, features=dataset.features, writer_batch_size=2', 2, "features"),
+        ("any(label != -100", "any(label == -100", 3, "unknown test"),
+        ("add_generation_prompt=True", "add_generation_prompt=False", 0, TOKENIZED),
+        ("[0] * prompt_len + [1]", "[1] * prompt_len + [1]", 0, TOKENIZED),
+        (*before(START, 'example["prompt"].insert(0, {"role": "system", "content": "a"})'), 0, TOKENIZED),
+        (*before(END, 'example["size"] = len(example.pop("completion")[0]["content"])'), 0, TOKENIZED),
+        (*before(START, 'logger.warning(str(example["prompt"]))\nwarnings.warn("too")'), 0, TOKENIZED),
+        (
+            *before(END, 'output["cuts"] = processing_class(str(example), return_offsets_mapping=True).offset_mapping'),
+            0,
+            TOKENIZED,
+        ),
+        (
+            *before(END, 'if len(example["prompt"]) == 1: output["input_ids"][:2] = processing_class.encode(" a")'),
+            0,
+            TOKENIZED,
+        ),
+        (*before(START, 'example["prompt"][0]["content"] += str(random.random())'), 0, "`random`"),
+        (*before(START, 'import random as r\nexample["prompt"][0]["content"] += str(r.random())'), 0, "`random`"),
+        (*before(START, 'example["prompt"][0]["content"] += dataset_name'), 0, "`dataset_name`"),
+        (*before(END, 'processing_class.chat_template = "a" + processing_class.chat_template'), 0, "`chat_template`"),
+        (*before(START, 'with warnings.catch_warnings(): example["prompt"] *= 2'), 0, "most rows"),
+    ],
+)
+def test_a_change_of_meaning_is_carried_through(source, compare, old, new, place, outcome):
+    assert source.count(old) == 1
+    unchanged, _ = compare(source)
+    changed, passes = compare(source.replace(old, new))
+    assert changed != unchanged or outcome == "features"
+    assert outcome in passes[place]
+    assert passes[:place] + passes[place + 1 :] == CHAT[:place] + CHAT[place + 1 :]
+
+
+def test_an_overridden_helper_is_called_as_under_stock(source, compare):
+    calls = []
+
+    def helper(*args, **kwargs):
+        calls.append(args[1])
+        return sft_trainer._tokenize(*args, **kwargs)
+
+    _, passes = compare(source, _tokenize=helper)
+    assert "`_tokenize`" in passes[0]
+    assert calls[:40] == calls[40:]
+
+
+def test_a_shadowed_builtin_is_not_taken_for_the_real_one(source, compare):
+    assert "`all`" in compare(source, all=lambda bits: not any(bits))[1][1]
+
+
+@pytest.mark.parametrize(("kind", "masks", "texts"), [("chat", False, 1), ("chat", True, 1), ("chat-pairs", True, 2)])
+def test_each_text_is_rendered_once_and_encoded_with_others(source, compare, monkeypatch, kind, masks, texts):
+    scope, renders, batches = type(fast()).apply_chat_template.__globals__, [], []
+    render, encode = scope["render_jinja_template"], tokenizing._Memory._encode
+    monkeypatch.setitem(scope, "render_jinja_template", lambda **options: renders.append(1) or render(**options))
+
+    def encode_together(self, texts, options):
+        batches.append((len(texts), options.offsets))
+        return encode(self, texts, options)
+
+    monkeypatch.setattr(tokenizing._Memory, "_encode", encode_together)
+    compare(source, kind, masks)
+    assert len(renders) == 2 * 20 * texts
+    assert batches == [(19, False), (19, masks)][-texts:]
