@@ -71,12 +71,12 @@ def dpo_formula(beta=0.1, loss_type="sigmoid", loss_weights=None, label_smoothin
     (pc, pr), (qc, qr) = ((y.logprobs * weights).sum(1).chunk(2) for y in (policy, scores(x, "ref_")))
     c, r, power = pc - qc, pr - qr, x.get("f_alpha_divergence_coef", 0.5) - 1
     f = {
-        "reverse_kl": torch.log,
-        "forward_kl": lambda t: 1 - 1 / t,
-        "js_divergence": lambda t: (2 * t / (t + 1)).log(),
-        "alpha_divergence": lambda t: (t**power - 1) / power if power else t.log(),
+        "reverse_kl": lambda t: t,
+        "forward_kl": lambda t: 1 - 1 / t.exp(),
+        "js_divergence": lambda t: (2 * t.exp() / (t.exp() + 1)).log(),
+        "alpha_divergence": lambda t: (t.exp() ** power - 1) / power if power else t,
     }[x.get("f_divergence_type", "reverse_kl")]
-    m, per_token = beta * (f(c.exp()) - f(r.exp())), f(c.exp()) / counts.chunk(2)[0] - f(r.exp()) / counts.chunk(2)[1]
+    m, per_token = beta * (f(c) - f(r)), f(c) / counts.chunk(2)[0] - f(r) / counts.chunk(2)[1]
     gate, a = sigmoid(m / discopop_tau), e / (1 - e)
     losses = {
         "sigmoid": lambda: smoothed(m),
