@@ -42,7 +42,9 @@ _FUNCTIONS = {
     "scoring.model_loss": "model_loss evaluation_loss",
     "scoring.stand_in": "read_logprobs read_entropy read_cross_entropy",
     "scoring.preferences": "score_unpaired score_unpaired_columns score_online score_concatenated forward_for_loss",
-    "scoring.distillation": "defer_forward defer_teacher built_logits chunked_divergence completion_states",
+    "scoring.distillation": """
+        defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
+    """,
     "scoring.log_softmax": "selective_log_softmax fused_log_softmax",
     "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",

@@ -245,6 +245,11 @@ for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
     vary(name, "capped-teacher", twist="capped_teacher")
     vary(name, "hooked-teacher", twist="hook_on_teacher", moves=False, stock_runs=declined("the head has hooks"))
 vary("gkd", "subclass", twist="own_divergence", stock_runs=overridden)
+one_row = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "lmbda": 0.0}
+vary("gkd", "unlabelled", one_row, twist="some_empty_answers", releases=(NEW,))
+itself = {"model": "dropout", "twist": "own_teacher", "stock_runs": declined("shares modules"), "releases": (NEW,)}
+vary("gkd", "own-teacher", {"disable_dropout": False, "gradient_checkpointing": False}, moves=False, **itself)
+vary("sft", "unused-teachers", moves=False, twist="unused_teachers", releases=(NEW,))
 vary("distillation", "warm", {"temperature": 2.0})
 vary("distillation", "two-teachers", twist="two_teachers", releases=(NEW,))
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from trl.experimental.gkd import GKDTrainer
-from trl.experimental.orpo import ORPOTrainer
 
 import patchkit
 from patchkit.replacements.planning.plan import IGNORED
@@ -23,8 +22,7 @@ LABELS = IDS.masked_fill((MASK == 0) | (torch.arange(5, device=DEVICE) < 2), IGN
 
 
 def concatenated(model, labels=LABELS, for_the_loss=True):
-    methods = {name: getattr(ORPOTrainer, name) for name in ("concatenated_forward", "get_batch_logps")}
-    trainer = types.SimpleNamespace(is_encoder_decoder=False, **methods)
+    trainer = types.SimpleNamespace(is_encoder_decoder=False)
     batch = {"concatenated_input_ids": IDS, "concatenated_attention_mask": MASK, "concatenated_labels": labels}
     token = preferences._FOR_THE_LOSS.set(for_the_loss)
     try:
@@ -98,6 +96,6 @@ def test_a_reward_model_that_pools_in_another_way_runs_as_stock(journal):
 def test_an_encoder_as_reward_model_runs_as_stock(journal):
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=1, **shape))
-    with pytest.warns(patchkit.PatchkitWarning, match="BertForSequenceClassification"):
-        rewards(model.to(DEVICE).eval())
+    rewards(model.to(DEVICE).eval())
+    assert [path.reason for path in journal.paths()] == ["BertForSequenceClassification is not a causal decoder"]
     assert not journal.tokens

@@ -165,3 +165,21 @@ def loss_reads_logits(setup):
 
 def margins(setup):
     setup["train_dataset"] = setup["train_dataset"].map(lambda _, row: {"margin": row % 3 * 1.0}, with_indices=True)
+
+
+def some_empty_answers(setup):
+    def emptied(row, index):
+        return {"messages": [row["messages"][0], row["messages"][1] | ({"content": ""} if index % 3 == 0 else {})]}
+
+    setup["train_dataset"] = setup["train_dataset"].map(emptied, with_indices=True)
+
+
+def own_teacher(setup):
+    setup["teacher_model"] = setup["model"]
+
+
+def unused_teachers(setup):
+    class Subclass(setup["class"]):
+        teacher_model, teacher_models = "a name", ("another",)
+
+    setup["class"] = Subclass

@@ -57,14 +57,16 @@ def _obstacle(body: Body, inputs: dict[str, Any]) -> Decline | None:
         return Decline(f"{type(model).__name__}'s forward is not transformers' own, and may pool in another way")
     if model.base_model is model or model.config.get_text_config().pad_token_id is None:
         return Decline("the model has no backbone, or no pad token", by_request=True)
-    return _reads_padding(body)
+    return _unknown_pooling(body)
 
 
 @once_per_model
-def _reads_padding(body: Body) -> Decline | None:
+def _unknown_pooling(body: Body) -> Decline | None:
     """Watch the forward once, with NaN for the state of every pad token."""
-    model, ids = body.language_model, ordinary_ids(body, 2, 4)
-    pad = model.config.get_text_config().pad_token_id
+    model = body.language_model
+    if not any(getattr(module, "is_causal", False) for module in model.modules()):  # short rows upset some encoders
+        return Decline(f"{type(model).__name__} is not a causal decoder", by_request=True)
+    ids, pad = ordinary_ids(body, 2, 4), model.config.get_text_config().pad_token_id
     ids[0, -1] = ids[1, 0] = pad
     mask, given = (ids != pad).long(), []
 

@@ -10,7 +10,7 @@ _GKD = f"""
     + $student = defer_forward(self, model, return_outputs, {_INPUTS})
 
     - $teacher = self.teacher_model({_INPUTS})
-    + $teacher = defer_forward(self, self.teacher_model, return_outputs, {_INPUTS})
+    + $teacher = defer_beside($student, self.teacher_model, {_INPUTS})
 
     = $student_logits = $student.logits[:, :-1, :]
     = $teacher_logits = $teacher.logits[:, :-1, :]
@@ -72,7 +72,7 @@ def _gkd(name: str, has_liger: bool) -> Rule:
         function="GKDTrainer.compute_loss",
         when=condition if has_liger else "$_",
         unless=None if has_liger else condition,
-        uses=("defer_forward", "chunked_divergence", "built_logits"),
+        uses=("defer_forward", "defer_beside", "chunked_divergence", "built_logits"),
         patch=_LIGER_BRANCH * has_liger + _GKD + _NO_OTHER_USE,
         matches=(case,),
         near_misses=(
@@ -115,6 +115,7 @@ def f(self, student, inputs):
     keep = inputs["completion_mask"]
     mask = keep if "tool_mask" not in inputs else keep * inputs["tool_mask"]
     h = self._get_last_hidden_state(student, ids)
+    teacher = self._forward_redirection(a, b, self._get_last_hidden_state, ids)
     own = mask[rows] if rows else torch.zeros_like(mask[:1])
     return _chunked_divergence_loss(h[rows], teacher, w, v, own, self.beta)
 """
@@ -122,6 +123,22 @@ def f(self, student, inputs):
 RULES = (
     _gkd("gkd-logits", has_liger=False),
     _gkd("gkd-logits-beside-liger", has_liger=True),
+    # Changes nothing. Both passes are put off until the divergence, so they must not need a context that ends earlier.
+    Rule(
+        name="gkd-contexts",
+        feature="head",
+        module=GKD,
+        function="GKDTrainer.compute_loss",
+        when="$_",
+        patch=f"""
+            = $_ = model({_INPUTS})
+            = with torch.no_grad():
+            =     $_ = self.teacher_model({_INPUTS})
+            = $_ = self.generalized_jsd_loss($$_)
+        """,
+        matches=(_GKD_CASE.format(liger=""),),
+        near_misses=(_GKD_CASE.format(liger="").replace("no_grad()", "no_grad(), model.disable_adapter()"),),
+    ),
     Rule(
         name="distillation-logits",
         feature="head",
@@ -164,14 +181,17 @@ RULES = (
         when="$_",
         patch=f"""
             = self.teacher_model.eval()
-
-            = return self.teacher_model({_INPUTS}).logits
+            = with torch.no_grad():
+            =     return self.teacher_model({_INPUTS}).logits
 
             ! return $_
             ! inputs
         """,
         matches=(_TEACHER_CASE,),
-        near_misses=(_TEACHER_CASE.replace(".logits", ".logits / 2"),),
+        near_misses=(
+            _TEACHER_CASE.replace(".logits", ".logits / 2"),
+            _TEACHER_CASE.replace("no_grad()", "no_grad(), other()"),
+        ),
     ),
     Rule(
         name="distillation-states",
@@ -208,17 +228,25 @@ RULES = (
             = $mask = $completion if "tool_mask" not in inputs else $completion * inputs["tool_mask"]
             = $states = self._get_last_hidden_state($$_)
 
+            = $taught = self._forward_redirection($_, $_, self._get_last_hidden_state, $$_)
+
             = $own = $mask[$rows] if $_ else torch.zeros_like($mask[:1])
 
-            = _chunked_divergence_loss($states[$rows], $_, $_, $_, $own, $$_)
+            = _chunked_divergence_loss($states[$rows], $taught, $_, $_, $own, $$_)
 
             ? $states = $states.to($_)
             ? $states.device
             ? $mask = $mask.to($_)
+            ? $taught = $taught.to($_)
             ! $states
+            ! $taught
             ! $mask = $_
         """,
         matches=(_MASKING_CASE,),
-        near_misses=(_MASKING_CASE.replace("v, own", "v, everything"), _MASKING_CASE + "    self.log(h.norm())"),
+        near_misses=(
+            _MASKING_CASE.replace("v, own", "v, everything"),
+            _MASKING_CASE + "    self.log(h.norm())",
+            _MASKING_CASE + "    self.log(teacher.norm())",
+        ),
     ),
 )

@@ -33,8 +33,10 @@ _LOSS = f"""
     + $ref = score_unpaired(self, self.ref_model, $ref_kwargs, batch["completion_mask"], return_outputs)
     {_reduction("$ref.logits", "reference", "batch")}
 
-    - entropy_from_logits($policy_shifted.detach())
-    + read_entropy($policy_shifted.detach())
+    - $entropy = entropy_from_logits($policy_shifted.detach())
+    + $entropy = read_entropy($policy_shifted.detach())
+    = $mask = batch["completion_mask"][:, 1:]
+    = $entropy * $mask
     = $chosen = $policy_shifted.detach().index_select(0, $_)
     = $rejected = $policy_shifted.detach().index_select(0, $_)
     = $chosen[$_].mean(-1)
@@ -47,6 +49,7 @@ _LOSS = f"""
     ! $ref
     ! $policy_shifted
     ! $reference_shifted
+    ! $entropy
     ! $chosen
     ! $rejected
 """
@@ -59,6 +62,8 @@ def f(self, model, batch, kw, return_outputs):
     else:
         ref = self.ref_model(**kw){_reduction_case("ref.logits", "y", "batch")}
     entropy = entropy_from_logits(x.detach())
+    keep = batch["completion_mask"][:, 1:]
+    self.log(entropy * keep)
     good = x.detach().index_select(0, liked)
     bad = x.detach().index_select(0, disliked)
     self.log(good[good_mask].mean(-1), bad[bad_mask].mean(-1))

@@ -18,10 +18,14 @@ _STEP = """
 def f(self, model, ids, keep):
     lp = self._forward(model, prompts, prompt_mask, ids, keep)
     ordered = lp[order]
+    ordered_ref = ref[order]
     padding = ~keep.bool()
     ordered_padding = padding[order]
-    total = (ordered * ~ordered_padding).sum(1)
-    self.log(-lp.sum(1).mean())
+    gaps = (ordered * ~ordered_padding).sum(1) - (ordered_ref * ~ordered_padding).sum(1)
+    loss = gaps.mean()
+    kl = lp - ref
+    entropy = -lp.sum(1).mean()
+    self.accelerator.backward(loss)
 """
 
 RULES = (
@@ -62,17 +66,31 @@ RULES = (
         patch="""
             = $logprobs = self._forward(model, $_, $_, $_, $mask, $$_)
             = $ordered = $logprobs[$order]
+            = $ordered_reference = $reference[$order]
             = $padding = ~$mask.bool()
             = $ordered_padding = $padding[$order]
             = $ordered * ~$ordered_padding
+            = $ordered_reference * ~$ordered_padding
+            = $loss = $_.mean()
+            = $_ = $logprobs - $reference
+            = $_ = -$logprobs.sum(1).mean()
+            = self.accelerator.backward($loss, $$_)
 
             ? $logprobs.device
-            ? $logprobs.sum(1).mean()
-            ? kl = $logprobs - $_
+            ? $reference = self._forward($$_)
+            ? $loss = $loss.mean()
+            ? $loss.detach()
             ! $logprobs
+            ! $reference
             ! $ordered
+            ! $ordered_reference
+            ! $loss
         """,
         matches=(_STEP,),
-        near_misses=(_STEP.replace(" * ~ordered_padding", ""), _STEP + "    total += lp.mean()"),
+        near_misses=(
+            _STEP.replace("ordered * ~ordered_padding", "ordered"),
+            _STEP.replace("ordered_ref * ~ordered_padding", "ordered_ref"),
+            _STEP.replace("    self.acc", "    loss = loss + kl.mean()\n    self.acc"),
+        ),
     ),
 )

@@ -19,6 +19,7 @@ from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
 from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.recording import count_tokens
 from patchkit.replacements.scoring.seam import Request, accepts, declined, run_with_head
+from patchkit.replacements.walking import all_modules
 
 
 @dataclass
@@ -46,10 +47,20 @@ class Deferred:
 
 
 def defer_forward(trainer: Any, model: nn.Module, keep_logits: bool, /, **inputs: Any) -> Any:
+    """The student's."""
+    teacher = trainer.teacher_model
     if keep_logits:
         declined(trainer, model, LOGITS_WANTED)
-        return model(**inputs)
-    return Deferred(model, inputs, torch.is_grad_enabled())
+    elif isinstance(teacher, nn.Module) and not set(all_modules(teacher)).isdisjoint(all_modules(model)):
+        declined(trainer, model, Decline("the student shares modules with the teacher, whose turn changes their mode"))
+    else:
+        return Deferred(model, inputs, torch.is_grad_enabled())
+    return model(**inputs)
+
+
+def defer_beside(student: Any, teacher: nn.Module, /, **inputs: Any) -> Any:
+    """The teacher's forward, put off if the student's is."""
+    return Deferred(teacher, inputs, with_gradient=False) if isinstance(student, Deferred) else teacher(**inputs)
 
 
 def built_logits(outputs: Any) -> bool:

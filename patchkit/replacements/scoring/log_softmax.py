@@ -12,7 +12,7 @@ from patchkit.replacements.layers.operations import suits_triton
 def selective_log_softmax(
     logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None
 ) -> Tensor:
-    """Float32 log-probs, with TRL's arguments. It never waits for the device, so an id out of range gives NaN."""
+    """Float32 log-probs of one id a row. It never waits for the device, so an id out of range gives NaN."""
     scores = kernel.selective_log_softmax(logits, index, mask=row_mask, temperature=temperature, check_targets=False)
     return scores.logprobs
 

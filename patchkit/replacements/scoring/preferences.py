@@ -56,6 +56,10 @@ def score_online(trainer: Any, model: nn.Module, ids: Tensor, others: dict[str, 
 
 def forward_for_loss(trainer: Any, model: nn.Module, batch: dict[str, Any]) -> Any:
     """ORPO's or CPO's `concatenated_forward`, for a caller that takes only the mean of the logits."""
+    for method in "concatenated_forward", "get_batch_logps":
+        if not is_trls_own(trainer, method, ORPO, CPO):
+            declined(trainer, model, Decline(f"{method} is overridden, and may read the logits"))
+            return trainer.concatenated_forward(model, batch)
     token = _FOR_THE_LOSS.set(True)
     try:
         return trainer.concatenated_forward(model, batch)
@@ -95,9 +99,6 @@ def _labels(trainer: Any, ids: Tensor, mask: Tensor, labels: Tensor, whole_rows:
         return LOGITS_WANTED
     if trainer.is_encoder_decoder:
         return Decline("the model is an encoder-decoder")
-    for method in "concatenated_forward", "get_batch_logps":
-        if not is_trls_own(trainer, method, ORPO, CPO):
-            return Decline(f"{method} is overridden, and may read the logits")
     if labels.shape != ids.shape:
         return Decline("the batch does not have one label for each of its input_ids", by_request=True)
     whole = (mask == 1) & (torch.arange(len(ids), device=ids.device) < whole_rows)[:, None]

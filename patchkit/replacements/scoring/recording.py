@@ -7,6 +7,7 @@ from torch import nn
 
 from patchkit.replacements import ACTIVE, JOURNAL
 from patchkit.replacements.layers.rivals import owned_elsewhere
+from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
 from patchkit.replacements.scoring.eligibility import Decline
 
 if TYPE_CHECKING:
@@ -15,14 +16,20 @@ if TYPE_CHECKING:
 
 
 def teachers_of(trainer: Any) -> list[nn.Module]:
+    if all(cls.__module__ not in (GKD, DISTILLATION, EARLY_DISTILLATION) for cls in type(trainer).__mro__):
+        return []
     teachers = [getattr(trainer, "teacher_model", None), *(getattr(trainer, "teacher_models", None) or {}).values()]
-    return [teacher for teacher in teachers if teacher is not None]
+    return [teacher for teacher in teachers if isinstance(teacher, nn.Module)]
+
+
+def _without_adapter(model: Any) -> nn.Module:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def stage_of(trainer: Any, model: nn.Module) -> str:
     if model is getattr(trainer, "ref_model", None):
         return "reference model"
-    if any(model is teacher for teacher in teachers_of(trainer)):
+    if any(model is x for teacher in teachers_of(trainer) for x in (teacher, _without_adapter(teacher))):
         return "teacher"
     return "training" if torch.is_grad_enabled() else "no-grad"
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ def run_with_head(trainer: Any, model: nn.Module, request: Request, head: Head) 
     """The model's outputs, with what `head` returns as their logits, or None. For trainers that have no idle rows."""
     if (found := _recognised(trainer, model, request)) is None:
         return None
-    ((_, outputs),) = _run_passes(trainer, model, request, *found, head)
+    ((_, outputs),) = _run_passes(trainer, model, request, *found, head, sparing=False)
     return outputs
 
 
@@ -116,10 +116,12 @@ def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
 
 
 def _run_passes(
-    trainer: Any, model: nn.Module, request: Request, parts: Parts, tail: Tail, head: Head
+    trainer: Any, model: nn.Module, request: Request, parts: Parts, tail: Tail, head: Head, *, sparing: bool = True
 ) -> list[tuple[Pass, Any]]:
     inputs, stage = request.forward_inputs, stage_of(trainer, model)
     plan = make_plan(trainer, parts, inputs, request.targets.to(parts.device))
+    if not sparing:  # a batch with no target at all is idle too, but only scores can be given a zero gradient
+        plan.passes = [replace(step, idle=False) for step in plan.passes]
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
     packed = None if plan.decoder is None else PackedRun(plan.decoder, plan.lean)
