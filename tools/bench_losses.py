@@ -139,8 +139,10 @@ def microseconds(p: Logits, losses: dict[str, Loss], timer: Any, repeats: int) -
     }
 
 
-def on_logits(batches: list[int], vocabularies: list[int], copy_rate: float) -> Iterator[dict[str, Any]]:
-    for kind, vocabulary, batch in itertools.product(ON_LOGITS, vocabularies, batches):
+def on_logits(
+    kinds: list[str], batches: list[int], vocabularies: list[int], copy_rate: float
+) -> Iterator[dict[str, Any]]:
+    for kind, vocabulary, batch in itertools.product(kinds, vocabularies, batches):
         p = Logits(batch, LENGTH + kind.startswith("grpo"), vocabulary)  # Liger's GRPO takes one position more
         losses = ON_LOGITS[kind](p)
         values, peaks = {}, {}
@@ -205,6 +207,7 @@ def through_a_head(batches: list[int], size: int, vocabulary: int, rounds: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", default=["logits", "linear"], choices=["logits", "linear"])
+    parser.add_argument("--losses", nargs="+", default=list(ON_LOGITS), choices=ON_LOGITS, help="those on logits")
     parser.add_argument("--batch", type=int, nargs="+", default=[2, 4, 8, 16], help=f"sequences of {LENGTH} tokens")
     parser.add_argument("--vocabulary", type=int, nargs="+", default=[32000, 151936], help="a head has the largest")
     parser.add_argument("--linear-batch", type=int, nargs="+", default=[8, 32])
@@ -221,7 +224,7 @@ def main() -> None:
     record |= {name: importlib.metadata.version(name) for name in ["torch", "triton"] + ["liger_kernel"] * LIGER}
     print(", ".join(f"{key} {value}" for key, value in record.items()))
     parts = {
-        "logits": (["clock us", "device us", "peak MiB"], on_logits(args.batch, args.vocabulary, rate)),
+        "logits": (["clock us", "device us", "peak MiB"], on_logits(args.losses, args.batch, args.vocabulary, rate)),
         "linear": (
             ["ms", "peak GiB"],
             through_a_head(args.linear_batch, args.hidden, max(args.vocabulary), args.rounds),

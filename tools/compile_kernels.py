@@ -49,7 +49,18 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     bias, angles = None if plain else new(1152), new(1, 5, 128 if plain else 32).detach()
     options: dict[str, Any] = {"softcap": 9.0, "entropy": True, "lookahead": False, "bias": new(50257)}
     scores = kernels.linear_logprobs(new(5, 8), new(50257, 8), ids, **{} if plain else options)
+    logits, tokens = new(1, 5, 32000 if plain else 50257), torch.zeros(1, 5)
+    smooth: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4, "class_weight": torch.ones(50257)}
+    policy: dict[str, Any] = dict.fromkeys(("old_logprobs", "ref_logprobs", "vllm_ratio"), tokens)
+    policy["loss_type"] = "vespo"
+    teacher: dict[str, Any] = {"teacher_hidden": new(5, 8), "teacher_weight": new(50304, 8)}
+    if not plain:
+        teacher |= {"bias": new(50257), "teacher_bias": new(50304), "softcap": 9.0, "teacher_softcap": 9.0}
+        teacher |= {"beta": 1.0, "hard_weight": 0.5}
     outputs = [
+        kernels.cross_entropy(logits, ids[None], **{} if plain else smooth),
+        kernels.grpo_loss(logits, ids[None], tokens, **{} if plain else policy).loss,
+        kernels.linear_distillation_loss(new(5, 8), new(50257, 8), ids, **teacher).loss,
         *(score for score in scores if score is not None),
         *(kernels.add_rms_norm(x, x, weight) if plain else [kernels.layer_norm(x, weight, bias)]),
         kernels.rms_norm(new(5, 4, 128), new(128).requires_grad_(plain)),

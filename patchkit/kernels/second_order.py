@@ -28,7 +28,9 @@ class _Refusal(torch.autograd.Function):
 
     @staticmethod
     def backward(_ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError("patchkit's fused head has no second derivative. Call patch_all(skip='head').")
+        raise RuntimeError(
+            "patchkit's head and losses have no second derivative. In a trainer, call patch_all(skip='head')."
+        )
 
 
 def first_order_only(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

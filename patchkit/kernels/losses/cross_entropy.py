@@ -1,6 +1,7 @@
 """Cross-entropy, on logits and fused with the linear layer."""
 
-import math
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Never
 
 import torch
@@ -61,13 +62,10 @@ def cross_entropy(
     vocabulary = logits.shape[-1]
     objective, divisor = _terms(targets, vocabulary, ignore_index, reduction, label_smoothing, class_weight, z_loss)
     scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
-    if reduction == "none":
-        loss = _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], 1.0)
-    else:
-        loss = _SummedLoss.apply(logits, targets, scoring, divisor)
-    if check_targets and math.isnan((loss.sum() if loss.ndim else loss).item()):  # as any bad id makes it
-        check_ids("targets", targets, targets != ignore_index, vocabulary, f"equal ignore_index={ignore_index}")
-    return loss
+    with _checking(targets, vocabulary, ignore_index) if check_targets else contextlib.nullcontext():
+        if reduction == "none":
+            return _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], 1.0)
+        return _SummedLoss.apply(logits, targets, scoring, divisor)
 
 
 @torch.compiler.disable
@@ -142,6 +140,17 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, ids, summary = saved_by(ctx)
         return logits_gradient(ctx, logits, ids, summary, None, factor=grad / ctx.divisor), None, None, None
+
+
+@contextlib.contextmanager
+def _checking(targets: Tensor, vocabulary: int, ignore_index: int) -> Iterator[None]:
+    """Check the ids on the host while the device does the block's work, so that the backward pass can queue behind."""
+    ids = targets.to("cpu", non_blocking=targets.is_cuda)
+    copied = torch.cuda.current_stream(targets.device).record_event() if targets.is_cuda else None
+    yield
+    if copied is not None:
+        copied.synchronize()
+    check_ids("targets", ids, ids != ignore_index, vocabulary, f"equal ignore_index={ignore_index}")
 
 
 def _terms(
