@@ -32,6 +32,12 @@ def source():
     return "class SFTTrainer:\n" + "".join(text.splitlines(keepends=True)[method.lineno - 1 : method.end_lineno])
 
 
+@pytest.fixture(scope="module")
+def unchanged():
+    """What the method gives as released. The first test that needs it fills this."""
+    return {}
+
+
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
     """Runs a text both ways, and returns what it gave, and how each pass ran."""
@@ -115,9 +121,10 @@ def before(anchor, code):
         (*before(START, 'with warnings.catch_warnings(): example["prompt"] *= 2'), 0, "most rows"),
     ],
 )
-def test_a_change_of_meaning_is_carried_through(source, compare, old, new, place, outcome):
+def test_a_change_of_meaning_is_carried_through(source, compare, unchanged, old, new, place, outcome):
     assert source.count(old) == 1
-    unchanged, _ = compare(source)
+    if not unchanged:
+        unchanged |= compare(source)[0]
     changed, passes = compare(source.replace(old, new))
     assert changed != unchanged or outcome == "features"
     assert outcome in passes[place]
