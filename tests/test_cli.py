@@ -15,11 +15,17 @@ from tests.support import RELEASES, environment, python, run, trl_release
 NEW, OLD = RELEASES
 APPLIED = {
     NEW: {"grpo-fused", "rloo-fused", "dpo-fused", "dpo-reference-fused", "sft-fused", "fused-head-interface"}
-    | {"grpo-table", "rloo-table"},
+    | {"grpo-table", "rloo-table", "kto-fused", "kto-kl-fused", "kto-reference-fused", "gkd-logits"}
+    | {"distillation-states", "distillation-masking", "log-softmax-kernel"},
     OLD: {"grpo-logits", "rloo-logits", "dpo-logits", "dpo-reference-logits", "sft-chunked"}
-    | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward"},
+    | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward", "log-softmax"}
+    | {"kto-logits", "kto-kl-logits", "kto-reference-logits", "gkd-logits-beside-liger"}
+    | {"distillation-logits", "distillation-teacher"},
 }
 ON_BOTH = {f"{trainer}-{rule}" for trainer in ("grpo", "rloo") for rule in ("regroup", "zero-rows", "chores")}
+ON_BOTH |= {f"{trainer}-{rule}" for trainer in ("orpo", "cpo") for rule in ("logits", "logprobs", "metrics")}
+ON_BOTH |= {"online-dpo-logits", "online-dpo-masking", "gkd-contexts", "reward-packing"}
+ON_BOTH |= {"sft-dataset-map", "sft-dataset-filter"}
 
 
 def patchkit(*arguments, status=0):
@@ -29,7 +35,7 @@ def patchkit(*arguments, status=0):
 
 
 def copy_of(release, folder):
-    shutil.copytree(trl_release(release) / "trl" / "trainer", folder / "trl" / "trainer")
+    shutil.copytree(trl_release(release) / "trl", folder / "trl")
     return folder
 
 
@@ -77,10 +83,10 @@ def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_p
     python(
         "import patchkit; patchkit.patch_all(strict=True)", trl_release(release), PATCHKIT_CACHE_DIR=tmp_path / "cache"
     )
-    (entry,) = (path.parent for path in (tmp_path / "cache").glob("*/trl"))
-    cached = list(entry.rglob("*.py"))
-    assert len(cached) == 4
-    assert all(path.read_bytes() == (tmp_path / "copy" / path.relative_to(entry)).read_bytes() for path in cached)
+    entries = [path.parent for path in (tmp_path / "cache").glob("*/trl")]
+    cached = {path.relative_to(entry): path.read_bytes() for entry in entries for path in entry.rglob("*.py")}
+    assert len(cached) == diff.count("+++ b/") == 12
+    assert all(content == (tmp_path / "copy" / path).read_bytes() for path, content in cached.items())
 
 
 def test_diff_and_check_import_neither_torch_nor_trl():
@@ -97,8 +103,8 @@ def test_diff_of_one_module_one_feature_or_as_counts():
     path = ["--path", trl_release(NEW)]
     counts = patchkit("diff", "trl.trainer.grpo_trainer", "--stat", "--feature", "head", *path).stdout
     assert counts == "trl/trainer/grpo_trainer.py | +2 -1\n"
-    assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 4
-    assert patchkit("diff", "--feature", "dataset", *path).stdout == ""
+    assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 7
+    assert patchkit("diff", "--feature", "dataset", *path).stdout.count("+++ b/") == 1
     layers = patchkit("diff", "transformers.models.qwen3").stdout
     assert layers.count("+++ b/") == 1 and all(name in layers for name in ("fused_rms_norm", "fused_rope", "gated("))
 
@@ -131,7 +137,7 @@ def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
     (tmp_path / "notes").mkdir()
     python("import patchkit; patchkit.patch_all(strict=True)")
     shown = patchkit("cache").stdout
-    assert shown.startswith(f"{tmp_path}: 2 entries")
+    assert shown.startswith(f"{tmp_path}: 9 entries")
     assert "trl/trainer/grpo_trainer.py" in shown
-    assert "removed 2 entries" in patchkit("cache", "--clear").stdout
+    assert "removed 9 entries" in patchkit("cache", "--clear").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]

@@ -1,4 +1,4 @@
-"""The registry, filled: `rules` changes upstream source, which then calls `scoring`, `planning` and `layers`.
+"""The registry, filled: `rules` changes upstream source, which then calls the other packages here.
 
 Importing this, or `rules`, imports neither torch nor TRL.
 """
@@ -46,6 +46,7 @@ _FUNCTIONS = {
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
     "scoring.log_softmax": "selective_log_softmax fused_log_softmax",
+    "dataset.passes": "sft_prepare_dataset",
     "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",
     "planning.regroup": "regroup_rows count_micro_batch",
@@ -65,8 +66,6 @@ RL_REPLACEMENTS["layer_calls"] = layers.CALLS
 for _module, _names in _FUNCTIONS.items():
     for _name in _names.split():
         RL_REPLACEMENTS.add_lazy(_name, f"{__name__}.{_module}:{_name}")
-for _name, _target in sft_dataset.FUNCTIONS.items():
-    RL_REPLACEMENTS.add_lazy(_name, _target)
 for _file in _RULES:
     for _rule in _file.RULES:
         RL_REPLACEMENTS.add_rule(_rule)

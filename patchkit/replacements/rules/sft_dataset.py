@@ -6,8 +6,6 @@ The new object gives the same result for any function, so these rules need to kn
 from patchkit.patcher.registry import Rule
 from patchkit.replacements.rules import SFT
 
-FUNCTIONS = {"sft_prepare_dataset": "patchkit.replacements.dataset.passes:sft_prepare_dataset"}
-
 _PREPARE = """
 def f(self, rows, tokenizer):
     rows = rows.METHOD(first, fn_kwargs={"tokenizer": tokenizer})
