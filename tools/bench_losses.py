@@ -79,7 +79,7 @@ def grpo_losses(p: Logits, level: str) -> dict[str, Loss]:
     shared: dict[str, Any] = {"beta": BETA, "loss_type": "dapo", "importance_sampling_level": level}
     shared["use_bias_correction_kl"] = False
     options: dict[str, Any] = shared | {"old_logprobs": old, "ref_logprobs": ref}
-    ours = functools.partial(grpo_loss, targets=p.targets, advantages=advantages, mask=mask, **options)
+    ours: Any = functools.partial(grpo_loss, targets=p.targets, advantages=advantages, mask=mask, **options)
     losses: dict[str, Loss] = {
         "patchkit": lambda x: ours(x, inplace=True, check_targets=False).loss,
         "patchkit, default": lambda x: ours(x).loss,
@@ -176,9 +176,11 @@ def linear_grpo_losses(problem: bench_head.Problem, on_policy: bool) -> dict[str
         advantages, mask, old, ref = _rollouts(linear_logprobs(problem.hidden.view(shape), problem.weight, targets)[0])
     shared: dict[str, Any] = {"beta": 0.0 if on_policy else BETA, "use_bias_correction_kl": False}
     others = {} if on_policy else {"old": old, "ref": ref}
-    ours = shared | {f"{name}_logprobs": x for name, x in others.items()}
+    ours: dict[str, Any] = (
+        shared | {"advantages": advantages, "mask": mask} | {f"{name}_logprobs": x for name, x in others.items()}
+    )
     heads: dict[str, bench_head.Head] = {
-        "patchkit": lambda p: linear_grpo_loss(p.hidden.view(shape), p.weight, targets, advantages, mask, **ours).loss
+        "patchkit": lambda p: linear_grpo_loss(p.hidden.view(shape), p.weight, targets, **ours).loss
     }
     if LIGER:  # four sequences a chunk fill its tile; its default is one
         module = _liger("chunked_loss", "LigerFusedLinearGRPOLoss")(use_ref_model=not on_policy, chunk_size=4, **shared)

@@ -59,7 +59,7 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
         teacher |= {"beta": 1.0, "hard_weight": 0.5}
     outputs = [
         kernels.cross_entropy(logits, ids[None], **{} if plain else smooth),
-        kernels.grpo_loss(logits, ids[None], tokens, **{} if plain else policy).loss,
+        kernels.grpo_loss(logits, ids[None], advantages=tokens, **{} if plain else policy).loss,
         kernels.linear_distillation_loss(new(5, 8), new(50257, 8), ids, **teacher).loss,
         *(score for score in scores if score is not None),
         *(kernels.add_rms_norm(x, x, weight) if plain else [kernels.layer_norm(x, weight, bias)]),

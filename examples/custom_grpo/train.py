@@ -52,7 +52,9 @@ def from_hidden_states(model: Any, batch: Batch) -> Tensor:
     hidden = model.model(ids).last_hidden_state[:, -LENGTH - 1 : -1]
     given = {"old_logprobs": batch["old_per_token_logps"], "ref_logprobs": batch["ref_per_token_logps"]}
     criterion = RL_REPLACEMENTS["EfficientGRPO"](**SETTINGS)
-    return criterion(hidden, model.lm_head.weight, batch["completion_ids"], batch["advantages"], **given).loss
+    return criterion(
+        hidden, model.lm_head.weight, batch["completion_ids"], advantages=batch["advantages"], **given
+    ).loss
 
 
 def gradient(model: Any, loss: Tensor) -> Tensor:

@@ -2,23 +2,23 @@
 
 from patchkit.kernels.head.api import TokenScores, linear_logprobs
 from patchkit.kernels.layers.api import DynamicTanh, add_rms_norm, dynamic_tanh, glu, layer_norm, rms_norm, rope
-from patchkit.kernels.losses.cross_entropy import (
-    CrossEntropyLoss,
-    LinearCrossEntropyLoss,
-    cross_entropy,
-    linear_cross_entropy,
-)
+from patchkit.kernels.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from patchkit.kernels.losses.distillation import DistillationOutput, linear_distillation_loss
-from patchkit.kernels.losses.grpo import GRPOLoss, GRPOOutput, LinearGRPOLoss, grpo_loss, linear_grpo_loss
+from patchkit.kernels.losses.grpo import GRPOOutput, grpo_loss, linear_grpo_loss
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
 from patchkit.kernels.losses.logits import selective_log_softmax
-from patchkit.kernels.losses.paired_modules import (
+from patchkit.kernels.losses.modules import (
+    CrossEntropyLoss,
+    GRPOLoss,
     LinearCPOLoss,
+    LinearCrossEntropyLoss,
     LinearDistillationLoss,
     LinearDPOLoss,
+    LinearGRPOLoss,
     LinearKTOLoss,
     LinearORPOLoss,
     LinearSimPOLoss,
+    SelectiveLogSoftmax,
 )
 from patchkit.kernels.losses.preference import (
     KTOOutput,
@@ -46,6 +46,7 @@ __all__ = [
     "LinearORPOLoss",
     "LinearSimPOLoss",
     "PreferenceOutput",
+    "SelectiveLogSoftmax",
     "TokenScores",
     "add_rms_norm",
     "cross_entropy",

@@ -3,6 +3,7 @@
 Importing this, or `rules`, imports neither torch nor TRL.
 """
 
+import os
 from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
@@ -30,6 +31,7 @@ FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset"
 # The planner's features act behind the seam, which the head's rules put in.
 NEEDS = {"packing": ("head",), "shared-prompt": ("head", "packing"), "skip-zero": ("head",)}
 
+FIRST_PROCESS = os.getpid()  # any other that has this module is a fork
 ACTIVE: set[str] = set()  # those of FEATURES that are on
 JOURNAL = Journal()
 RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from patchkit.kernels.head import products
-from patchkit.kernels.losses.cross_entropy import (
+from patchkit.kernels import (
     CrossEntropyLoss,
     LinearCrossEntropyLoss,
     cross_entropy,
     linear_cross_entropy,
 )
+from patchkit.kernels.head import products
 
 from .reference import DEVICE, assert_close, error, problem
 
@@ -181,7 +181,7 @@ def test_the_modules_hold_options_that_a_call_may_override():
     options = cases()["all"]
     for (module, function), tensors in zip(pairs, inputs(), strict=True):
         criterion = module(**options | {"class_weight": options["class_weight"].cpu()}, reduction="sum").to(DEVICE)
-        assert list(criterion.state_dict()) == ["class_weight"]
+        assert criterion.class_weight.device.type == DEVICE
         assert torch.equal(criterion(*tensors.values(), reduction="mean"), function(**tensors, **options))
         with pytest.raises(TypeError, match=r"unknown option weight; the options are .*class_weight"):
             module(weight=None)

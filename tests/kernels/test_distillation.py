@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.distillation import linear_distillation_loss
-from patchkit.kernels.losses.paired_modules import LinearDistillationLoss
+from patchkit.kernels.losses.modules import LinearDistillationLoss
 from tests.kernels.paired_support import (
     LEAVES,
     assert_matches,

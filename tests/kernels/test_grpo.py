@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from patchkit.kernels.head import products
-from patchkit.kernels.losses.grpo import GRPOLoss, LinearGRPOLoss, grpo_loss, linear_grpo_loss
+from patchkit.kernels.losses.grpo import grpo_loss, linear_grpo_loss
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
+from patchkit.kernels.losses.modules import GRPOLoss, LinearGRPOLoss
 
 from .reference import DEVICE, assert_close, error, exact, problem
 
@@ -354,10 +355,11 @@ def test_the_modules_hold_options_that_a_call_may_override(torch_path):
     batch = Batch()
     head = batch.head["hidden"], batch.head["weight"]
     for module, function, first in (GRPOLoss, grpo_loss, [batch.logits]), (LinearGRPOLoss, linear_grpo_loss, head):
-        args = *first, batch.targets, batch.advantages, batch.mask
+        args = *first, batch.targets
+        options = batch.options | {"advantages": batch.advantages, "mask": batch.mask}
         criterion = module(loss_type="sapo", temperature=0.7, beta=0.5)
-        expected = function(*args, loss_type="sapo", temperature=0.7, **batch.options)
-        torch.testing.assert_close(criterion(*args, **batch.options), expected)
+        expected = function(*args, loss_type="sapo", temperature=0.7, **options)
+        torch.testing.assert_close(criterion(*args, **options), expected)
         assert "loss_type='sapo'" in repr(criterion)
         with pytest.raises(TypeError, match=r"unknown option epsilon; the options are .*epsilon_low"):
             module(epsilon=0.1)
@@ -369,7 +371,7 @@ def test_logits_past_two_to_the_31():
     targets, advantages = torch.randint(151936, (28, 512), device=DEVICE), torch.ones(28, device=DEVICE)
     last = logits[-1:].double().requires_grad_()
     (expected,) = torch.autograd.grad(float64(last, targets[-1:], None, advantages=advantages[-1:])[0] / 28, last)
-    loss, _ = grpo_loss(logits.requires_grad_(), targets, advantages, inplace=True)
+    loss, _ = grpo_loss(logits.requires_grad_(), targets, advantages=advantages, inplace=True)
     assert error(torch.autograd.grad(loss, logits)[0][-1:], expected) <= 4e-3
 
 

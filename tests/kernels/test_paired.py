@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from patchkit.kernels.head import products
 from patchkit.kernels.losses import paired
-from patchkit.kernels.losses.paired import Projection, summed_divergence
+from patchkit.kernels.losses.paired import summed_divergence
+from patchkit.kernels.losses.projection import Projection
 from tests.kernels.reference import DEVICE, error, problem
 
 

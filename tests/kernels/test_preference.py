@@ -11,7 +11,7 @@ import torch
 from torch import sigmoid
 from torch.nn.functional import pad
 
-from patchkit.kernels.losses import paired_modules, preference, preference_formulas
+from patchkit.kernels.losses import modules, preference, preference_formulas
 from tests.kernels.paired_support import (
     LEAVES,
     assert_matches,
@@ -415,7 +415,7 @@ def test_any_strides_and_inputs_untouched(backend, kind, train):
 
 @pytest.mark.parametrize("name", ["DPO", "CPO", "SimPO", "ORPO", "KTO"])
 def test_module_backward_twice_and_no_other_gradient(name):
-    kind, module = name.lower(), getattr(paired_modules, f"Linear{name}Loss")
+    kind, module = name.lower(), getattr(modules, f"Linear{name}Loss")
     inputs = {key: x.clone().requires_grad_(x.is_floating_point()) for key, x in problem(kind).items()}
     output = module(beta=0.3)(**inputs)
     assert not any(x.requires_grad for x in output[1:] if x is not None)

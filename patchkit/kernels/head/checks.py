@@ -1,7 +1,7 @@
 """Argument checks that the head shares with the losses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 import torch
@@ -53,3 +53,14 @@ def check_ids(name: str, ids: Tensor, kept: Tensor | None, vocabulary: int, exce
             f"{name} must be in [0, {vocabulary}) or {exception}, but {invalid.sum().item()} "
             f"of them are not; the first is {ids[invalid][0].item()}"
         )
+
+
+def check_choice(name: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise ValueError(f"{name} must be one of {', '.join(valid)}, but is {value!r}")
+
+
+def check_between(name: str, value: float, low: float, high: float) -> None:
+    check_number(name, value, positive=False)
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be in [{low}, {high}], but is {value}")

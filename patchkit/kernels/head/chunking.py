@@ -19,13 +19,13 @@ from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
 from patchkit.kernels.head.products import (
     LARGEST_UPSTREAM,
+    Sums,
     Workspace,
     accumulate,
     blocks,
     float32_like,
     multiple_of,
     rescaled,
-    spans,
     tile_operations,
     unit_of,
 )
@@ -44,12 +44,6 @@ class Settings(NamedTuple):
     objective: Objective | None = None  # its score takes the place of the log-prob
 
 
-class Gradients(NamedTuple):
-    hidden: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-
 def _score(
     hidden: Tensor,
     weight: Tensor,
@@ -57,7 +51,7 @@ def _score(
     targets: Tensor,
     settings: Settings,
     assumed: Tensor | None,
-    sums: Gradients,
+    sums: Sums,
 ) -> Tensor:
     """Return the summary. Given an `assumed` upstream gradient, also fill `sums` with the gradients that follow."""
     summary = hidden.new_empty(len(hidden), layout.COLUMNS, dtype=torch.float32)
@@ -65,8 +59,6 @@ def _score(
     roomy = not settings.training and weight.dtype == settings.dtype
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, len(weight), settings.dtype, roomy=roomy)
     weight, transform, objective = weight.to(settings.dtype), settings.transform, settings.objective
-    if sums.bias is not None:
-        sums.bias.zero_()
     for rows in blocks(len(hidden), workspace.rows):
         states = hidden[rows].to(settings.dtype)
         tile = workspace.project(states, weight)
@@ -76,13 +68,7 @@ def _score(
         if assumed is None:
             continue
         tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], transform, assumed[rows], None, objective)
-        for ids in spans(weight):
-            if sums.hidden is not None:
-                accumulate(sums.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
-            if sums.weight is not None:
-                accumulate(sums.weight[ids], tile[:, ids].T, states, first=rows.start == 0)
-        if sums.bias is not None:
-            sums.bias.add_(tile.sum(dim=0, dtype=torch.float32))
+        sums.add(tile, states, weight, rows)
     return summary
 
 
@@ -96,7 +82,7 @@ def _recompute(
     logprob_grad: Tensor,
     entropy_grad: Tensor | None,
     needs: tuple[bool, ...],
-) -> Gradients:
+) -> tuple[Tensor | None, ...]:
     """The gradients for any upstream, from logits built a second time."""
     unit = unit_of(logprob_grad) if entropy_grad is None else unit_of(logprob_grad, entropy_grad)
     logprob_grad = logprob_grad / unit
@@ -126,7 +112,7 @@ def _recompute(
         if slice_sum is not None and weight_grad is not None:
             tiles.rescale(slice_sum[: len(vectors)], factor.expand(len(vectors)), weight_grad[ids])
     bias_grad = None if bias is None else rescaled(bias_sum, factor, bias)
-    return Gradients(rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad)
+    return rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad
 
 
 def outputs_of(ctx: Any, summary: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
@@ -160,7 +146,7 @@ class ChunkedHead(torch.autograd.Function):
                 assumed = expected_grad / unit_of(expected_grad)
             elif needs[0] and not trained:
                 assumed = torch.full_like(targets, LARGEST_UPSTREAM, dtype=torch.float32)
-        sums = Gradients() if assumed is None else Gradients(*map(float32_like, (hidden, weight, bias), needs))
+        sums = Sums() if assumed is None else Sums.like(hidden, weight, bias, needs)
         with torch.autocast(hidden.device.type, enabled=False):
             summary = _score(hidden, weight, bias, targets, settings, assumed, sums)
 
@@ -188,7 +174,6 @@ class ChunkedHead(torch.autograd.Function):
             trained = needs[1] or needs[2]
             factor = multiple_of(assumed, logprob_grad) if trained else logprob_grad / assumed
             if factor is not None:
-                factor = factor * ctx.settings.transform.slope
-                return *(rescaled(total, factor, x) for total, x in zip(sums, inputs, strict=True)), *untracked
+                return *Sums(*sums).times(factor * ctx.settings.transform.slope, *inputs), *untracked
         with torch.autocast(hidden.device.type, enabled=False):
             return *_recompute(*inputs, targets, ctx.settings, summary, logprob_grad, entropy_grad, needs), *untracked

@@ -1,5 +1,6 @@
 """What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
 
+import contextlib
 import importlib
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -129,3 +130,10 @@ def multiple_of(assumed: Tensor, actual: Tensor) -> Tensor | None:
     largest = assumed.abs().argmax(dim=0, keepdim=True)
     scalar = (actual[largest] / assumed[largest]).nan_to_num(0.0, 0.0, 0.0).squeeze(0)
     return scalar if torch.allclose(actual, scalar * assumed, rtol=_EXPECTATION_TOLERANCE, atol=0) else None
+
+
+@contextlib.contextmanager
+def own_graph() -> Iterator[None]:
+    """Autograd inside a forward pass, unseen by the hooks that a caller has for checkpointing or offloading."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Never
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import check_head, kept_positions, run_head
 from patchkit.kernels.head.checks import (
     ID_DTYPES,
+    check_between,
+    check_choice,
     check_ids,
     check_number,
     check_shape,
@@ -20,12 +22,12 @@ from patchkit.kernels.head.checks import (
 )
 from patchkit.kernels.head.layout import Wanted
 from patchkit.kernels.head.objective import Objective
-from patchkit.kernels.losses.configured import Configured, check_names
+from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits, logits_gradient, saved_by, summarised
 from patchkit.kernels.second_order import first_order_only
 
 
-@torch.compiler.disable
+@public_loss()
 def cross_entropy(
     logits: Tensor,
     targets: Tensor,
@@ -38,7 +40,6 @@ def cross_entropy(
     softcap: float | None = None,
     inplace: bool = False,
     check_targets: bool = True,
-    **unknown: Never,
 ) -> Tensor:
     """Torch's cross-entropy over the last dimension, in float32. With every target ignored it is 0.
 
@@ -54,11 +55,10 @@ def cross_entropy(
         inplace: Let the backward pass overwrite the logits with their gradient.
         check_targets: False saves a wait for the device. An id outside [0, V) then gives NaN instead of an error.
     """
-    check_names(cross_entropy, unknown)
     check_logits(logits)
     check_tensor("targets", targets, ID_DTYPES, ("logits", logits))
     check_shape("targets", targets, logits.shape[:-1])
-    _check_options(ignore_index, reduction, label_smoothing, z_loss)
+    _check_options(reduction, label_smoothing, z_loss)
     vocabulary = logits.shape[-1]
     objective, divisor = _terms(targets, vocabulary, ignore_index, reduction, label_smoothing, class_weight, z_loss)
     scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
@@ -68,7 +68,7 @@ def cross_entropy(
         return _SummedLoss.apply(logits, targets, scoring, divisor)
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -82,15 +82,13 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     logit_scale: float = 1.0,
-    **unknown: Never,
 ) -> Tensor:
     """`cross_entropy` on the logits logit_scale * (hidden @ weight.T + bias), which never exist all at once.
 
     `hidden` is [..., H], `weight` [V, H] and `bias` [V]. Ignored tokens are not projected.
     """
-    check_names(linear_cross_entropy, unknown)
     check_head(hidden, weight, targets, bias)
-    _check_options(ignore_index, reduction, label_smoothing, z_loss)
+    _check_options(reduction, label_smoothing, z_loss)
     transform, kept = checked_transform(logit_scale, softcap, 1.0), targets != ignore_index
     objective, divisor = _terms(targets, len(weight), ignore_index, reduction, label_smoothing, class_weight, z_loss)
     divisor = kept.sum().clamp(min=1) if divisor is None else divisor
@@ -101,26 +99,6 @@ def linear_cross_entropy(
     positions = kept_positions(targets, kept, len(weight), f"equal ignore_index={ignore_index}")
     scores, *_ = run_head(hidden, weight, targets, bias, positions, transform, Wanted(), expected, objective=objective)
     return _loss(scores if reduction == "none" else scores.sum(), divisor)
-
-
-class CrossEntropyLoss(Configured):
-    """`cross_entropy`, with these options unless a call gives others."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(cross_entropy, options)
-
-    def forward(self, *args: Any, **options: Any) -> Tensor:
-        return cross_entropy(*args, **self.keywords(options))
-
-
-class LinearCrossEntropyLoss(Configured):
-    """`linear_cross_entropy`, with these options unless a call gives others."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(linear_cross_entropy, options)
-
-    def forward(self, *args: Any, **options: Any) -> Tensor:
-        return linear_cross_entropy(*args, **self.keywords(options))
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -182,14 +160,9 @@ def _loss(scores: Tensor, divisor: Tensor | float) -> Tensor:
     return (0 - scores) / divisor  # a minus sign alone would give -0.0
 
 
-def _check_options(ignore_index: int, reduction: str, label_smoothing: float, z_loss: float) -> None:
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, not {type(ignore_index).__name__}")
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be one of mean, sum, none, but is {reduction!r}")
-    check_number("label_smoothing", label_smoothing, positive=False)
+def _check_options(reduction: str, label_smoothing: float, z_loss: float) -> None:
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_between("label_smoothing", label_smoothing, 0, 1)
     check_number("z_loss", z_loss, positive=False)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be in [0, 1], but is {label_smoothing}")
     if z_loss < 0:
         raise ValueError(f"z_loss must be at least 0, but is {z_loss}")

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from patchkit.kernels.head import products
 from patchkit.kernels.head.api import check_head, kept_positions
-from patchkit.kernels.head.checks import check_number
+from patchkit.kernels.head.checks import check_between, check_choice, check_number
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
-from patchkit.kernels.losses.paired import Projection, summed_comparison, summed_divergence
-from patchkit.kernels.losses.paired_checks import check_between, check_choice, check_projection
+from patchkit.kernels.losses.options import public_loss
+from patchkit.kernels.losses.paired import summed_comparison, summed_divergence
+from patchkit.kernels.losses.projection import Projection, check_projection
 
 
 class DistillationOutput(NamedTuple):
@@ -24,7 +25,7 @@ class DistillationOutput(NamedTuple):
     entropy: Tensor  # the student's, as the divergence sees it
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_distillation_loss(
     hidden: Tensor,
     weight: Tensor,

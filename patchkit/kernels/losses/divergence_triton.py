@@ -16,7 +16,8 @@ from patchkit.kernels.head.layout import Transform
 from patchkit.kernels.head.triton_tiles import tanh
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
-from patchkit.kernels.losses.paired import Projection, row_units
+from patchkit.kernels.losses.paired import row_units
+from patchkit.kernels.losses.projection import Projection
 
 _DIVERGENCE = tl.constexpr(divergence.DIVERGENCE)
 _CROSS_ENTROPY = tl.constexpr(divergence.CROSS_ENTROPY)

@@ -1,6 +1,8 @@
-"""GRPO's public functions and modules: argument checks, advantages, and the way to per-token log-probs."""
+"""GRPO's public functions: argument checks, advantages, and the way to per-token log-probs."""
 
 import functools
+import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ from patchkit.kernels.head import products
 from patchkit.kernels.head.api import check_head, kept_positions, run_head
 from patchkit.kernels.head.checks import (
     ID_DTYPES,
+    check_between,
+    check_choice,
     check_ids,
     check_number,
     check_shape,
@@ -17,8 +21,8 @@ from patchkit.kernels.head.checks import (
     checked_transform,
 )
 from patchkit.kernels.head.layout import Transform, Wanted
-from patchkit.kernels.losses.configured import Configured, check_names
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
+from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
 
 _FORMULA = dict(grpo_compute_loss.__kwdefaults__ or {})
@@ -36,13 +40,13 @@ class GRPOOutput(NamedTuple):
     metrics: dict[str, Tensor]
 
 
-@torch.compiler.disable
+@public_loss(*_OPTIONS)
 def grpo_loss(
     logits: Tensor,
     targets: Tensor,
+    *,
     advantages: Tensor | None = None,
     mask: Tensor | None = None,
-    *,
     temperature: float = 1.0,
     inplace: bool = False,
     check_targets: bool = True,
@@ -65,7 +69,6 @@ def grpo_loss(
             `ref_hidden` [B, T, H], `ref_weight` [V, H] and, optionally, `ref_bias` [V] give `ref_logprobs`.
             `old_hidden`, `old_weight` and `old_bias` give `old_logprobs`.
     """
-    check_names(grpo_loss, options, _OPTIONS)
     check_logits(logits)
     _check_tokens(("logits", logits), targets, mask)
     (batch, length), width = targets.shape, logits.shape[-1]
@@ -89,15 +92,15 @@ def grpo_loss(
     return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
 
 
-@torch.compiler.disable
+@public_loss(*_OPTIONS)
 def linear_grpo_loss(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
+    bias: Tensor | None = None,
+    *,
     advantages: Tensor | None = None,
     mask: Tensor | None = None,
-    *,
-    bias: Tensor | None = None,
     temperature: float = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -108,7 +111,6 @@ def linear_grpo_loss(
     `hidden` is [B, T, H], `weight` [V, H] and `bias` [V]. Masked tokens are not projected. A reference or old policy
     that comes as hidden states gets the same scale, cap and temperature.
     """
-    check_names(linear_grpo_loss, options, _OPTIONS)
     check_head(hidden, weight, targets, bias)
     _check_tokens(("hidden", hidden), targets, mask)
     transform = checked_transform(logit_scale, softcap, temperature)
@@ -120,29 +122,11 @@ def linear_grpo_loss(
     if trained and options["old_logprobs"] is None and options["beta"] == 0 and options["reduce"]:
         # Every ratio is 1, so the loss's gradient is the same whatever the log-probs turn out to be.
         anything = torch.zeros_like(targets, dtype=torch.float32, requires_grad=True)
-        (expected,) = torch.autograd.grad(grpo_compute_loss(anything, advantages, mask, **options)[0], anything)
+        with products.own_graph():
+            loss, _ = grpo_compute_loss(anything, advantages, mask, **options)
+        (expected,) = torch.autograd.grad(loss, anything)
     logprobs, _, mean_logits, *_ = run_head(hidden, weight, targets, bias, kept, transform, _WANTED, expected)
     return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
-
-
-class GRPOLoss(Configured):
-    """`grpo_loss`, with these options unless a call gives others."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(grpo_loss, options, _OPTIONS)
-
-    def forward(self, *args: Any, **options: Any) -> GRPOOutput:
-        return grpo_loss(*args, **self.keywords(options))
-
-
-class LinearGRPOLoss(Configured):
-    """`linear_grpo_loss`, with these options unless a call gives others."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(linear_grpo_loss, options, _OPTIONS)
-
-    def forward(self, *args: Any, **options: Any) -> GRPOOutput:
-        return linear_grpo_loss(*args, **self.keywords(options))
 
 
 def _by_formula(
@@ -170,7 +154,9 @@ def _resolved(
     """The advantages and every keyword of `grpo_compute_loss`, checked."""
     options, first = {name: given.get(name, default) for name, default in _FORMULA.items()}, ("targets", targets)
     referenced = options["ref_logprobs"] is not None or given.get("ref_hidden") is not None
-    _check_settings(referenced, **{name: given[name] for name in _SETTINGS if name in given})
+    settings = {name: given[name] for name in _SETTINGS if name in given}
+    hashable = all(isinstance(value, Hashable) for value in settings.values())
+    (_check_settings if hashable else _check_settings.__wrapped__)(referenced, **settings)
     (batch, length), rewards = targets.shape, given.get("rewards")
     if (advantages is None) == (rewards is None):
         raise ValueError("give either advantages, or rewards and a group_size")
@@ -185,7 +171,7 @@ def _resolved(
     if isinstance(items := options["num_items_in_batch"], Tensor):
         check_shape("num_items_in_batch", items, ())
     elif items is not None:
-        check_number("num_items_in_batch", items, positive=False)
+        check_between("num_items_in_batch", items, 0, math.inf)
 
     for policy, names in _HEADS.items():
         name, (hidden, weight, bias) = f"{policy}_logprobs", map(given.get, names)
@@ -209,8 +195,7 @@ def _advantages(rewards: Tensor, group_size: object, scale_rewards: str) -> Tens
     """As in TRL, a reward of NaN is left out of the statistics and gets an advantage of 0."""
     if not isinstance(group_size, int) or group_size < 1 or len(rewards) % group_size:
         raise ValueError(f"group_size must be a positive int that divides {len(rewards)} rewards, but is {group_size}")
-    if scale_rewards not in ("group", "batch", "none"):
-        raise ValueError(f"scale_rewards must be one of group, batch, none, but is {scale_rewards!r}")
+    check_choice("scale_rewards", scale_rewards, ("group", "batch", "none"))
     groups = rewards.detach().float().reshape(len(rewards) // group_size, group_size)
     advantages = groups - groups.nanmean(1, keepdim=True)
     if scale_rewards != "none":

@@ -325,7 +325,10 @@ class FusedGRPO(torch.autograd.Function):
         targets, summary = summarised(ctx, logits, targets, mask, scoring)
         loss, metrics, slopes = _evaluate(summary, inputs, options, 1 / scoring.transform.slope)
         ctx.options = options
-        ctx.save_for_backward(logits, targets, summary, *([slopes] if options["reduce"] else inputs))
+        kept = (
+            [slopes] if options["reduce"] else [x.clone() if x is not None and x.is_inference() else x for x in inputs]
+        )
+        ctx.save_for_backward(logits, targets, summary, *kept)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(metrics)
         return loss, metrics

@@ -1,15 +1,15 @@
 """Per-token log-probs, from logits that already exist."""
 
-import torch
 from torch import Tensor
 
 from patchkit.kernels.head.api import TokenScores
 from patchkit.kernels.head.checks import ID_DTYPES, check_ids, check_shape, check_tensor, checked_transform
 from patchkit.kernels.head.layout import Wanted
+from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
 
 
-@torch.compiler.disable
+@public_loss()
 def selective_log_softmax(
     logits: Tensor,
     index: Tensor,

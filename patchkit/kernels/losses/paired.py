@@ -5,35 +5,19 @@ rescales them. That is four products with a trained head, three with a frozen on
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks
+from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks, own_graph
+from patchkit.kernels.losses.projection import Projection
 from patchkit.kernels.second_order import first_order_only
 
 # The float32 logits that a divergence written in torch gets at once. With its backward TRL's makes 18 copies.
 SLICE_BYTES = 80 * 2**20
-
-
-class Projection(NamedTuple):
-    """The logits softcap(logit_scale * (hidden @ weight.T + bias)), not yet built."""
-
-    hidden: Tensor  # [N, H]
-    weight: Tensor  # [V, H]
-    bias: Tensor | None = None
-    logit_scale: float = 1.0
-    softcap: float | None = None
-
-    def logits(self, tile: Tensor) -> Tensor:
-        """The float32 logits, from some rows of hidden @ weight.T."""
-        z = tile.float() if self.bias is None else tile.float() + self.bias.detach()
-        if self.logit_scale != 1:
-            z = z * self.logit_scale
-        return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
 
 
 # Takes the student's and the teacher's tiles of hidden @ weight.T, their rows, and whether to differentiate. Returns
@@ -41,13 +25,6 @@ class Projection(NamedTuple):
 # there each row is divided by its `row_units`, which are returned too.
 Comparison = Callable[[Tensor, Tensor, slice, bool], tuple[Tensor, Tensor | None]]
 Divergence = Callable[[Tensor, Tensor, slice], Tensor]
-
-
-@contextlib.contextmanager
-def own_graph() -> Iterator[None]:
-    """Autograd inside a forward pass, unseen by the hooks that a caller has for checkpointing or offloading."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        yield
 
 
 def row_units(largest: Tensor) -> Tensor:

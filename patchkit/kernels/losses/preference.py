@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.head.api import TokenScores, check_head, linear_logprobs
-from patchkit.kernels.head.checks import ID_DTYPES, check_number, check_shape, check_tensor
+from patchkit.kernels.head.checks import ID_DTYPES, check_between, check_choice, check_number, check_shape, check_tensor
 from patchkit.kernels.head.layout import Wanted
 from patchkit.kernels.losses import preference_formulas as formulas
-from patchkit.kernels.losses.paired import Projection
-from patchkit.kernels.losses.paired_checks import check_between, check_choice, check_projection
+from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.preference_formulas import gap, logistic
 from patchkit.kernels.losses.preference_head import SequenceHead
+from patchkit.kernels.losses.projection import Projection, check_projection
 
 _WANTED = Wanted(mean_logits=True)
 
@@ -49,7 +49,7 @@ class KTOOutput(NamedTuple):
     kl: Tensor  # the estimate that the loss used
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_dpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -127,7 +127,7 @@ def linear_dpo_loss(
     return batch.output(loss, scores, logprobs, beta * (logprobs - reference), batch.nll(scores))
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_cpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -180,6 +180,7 @@ def linear_cpo_loss(
     return batch.output(loss, scores, logprobs, beta * formulas.box_cox(logprobs, -alpha), batch.nll(scores))
 
 
+@public_loss()
 def linear_simpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -213,7 +214,7 @@ def linear_simpo_loss(
     )
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_orpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -264,7 +265,7 @@ def linear_orpo_loss(
     return output._replace(log_odds=log_odds(logprobs))
 
 
-@torch.compiler.disable
+@public_loss()
 def linear_kto_loss(
     hidden: Tensor,
     weight: Tensor,

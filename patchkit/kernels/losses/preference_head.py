@@ -21,8 +21,8 @@ from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import TokenScores, kept_positions, linear_logprobs
 from patchkit.kernels.head.layout import Transform, Wanted
-from patchkit.kernels.head.products import Sums, Workspace, blocks, tile_operations, unit_of
-from patchkit.kernels.losses.paired import Projection, own_graph
+from patchkit.kernels.head.products import Sums, Workspace, blocks, own_graph, tile_operations, unit_of
+from patchkit.kernels.losses.projection import Projection
 from patchkit.kernels.second_order import first_order_only
 
 # How many tiles may wait besides the present one. Each is allocated only when a group needs it.

@@ -61,6 +61,9 @@ def summarised(
     ctx: Any, logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """The targets as [batch, length], and their summary."""
+    # Under such hooks, as in checkpointing, torch would not notice that another operation's saved logits had changed.
+    if scoring.inplace and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        scoring = scoring._replace(inplace=False)
     rows, targets, ctx.scoring = as_rows(logits), targets.contiguous(), scoring
     if targets.ndim != 2:
         targets = targets.view(rows.shape[:2])

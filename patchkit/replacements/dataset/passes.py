@@ -1,12 +1,13 @@
 """`map` and `filter` for functions of one row, run a batch at a time wherever the result is the same."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from patchkit.replacements.dataset import columns, tokenizing
+from patchkit.replacements.dataset import columns, threads, tokenizing
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
 from patchkit.replacements.dataset.rows import row_by_row
 from patchkit.replacements.scoring.eligibility import Decline
@@ -71,7 +72,8 @@ class _Passes:
         return self.dataset.map(function, **options | {"batched": True})
 
     def _tokenized(self, tokenize: tokenizing.Tokenize, options: dict[str, Any]) -> Dataset:
-        result = self._batched(tokenize, options)
+        with contextlib.nullcontext() if options.get("num_proc") else threads.as_the_user_set_them():
+            result = self._batched(tokenize, options)
         unbatched = Decline("most rows pad their text, or do more with the tokenizer than encode it", by_request=True)
         self._record(options, unbatched if tokenize.alone > tokenize.together else "batched tokenizer")
         return result

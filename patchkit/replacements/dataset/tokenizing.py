@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, Proce
 
 from patchkit.replacements.dataset.functions import VOICES, foreign_name, is_constant, with_globals
 from patchkit.replacements.dataset.rows import Columns, Row, gather, rows_of
+from patchkit.replacements.dataset.threads import may_hang
 from patchkit.replacements.scoring.eligibility import Decline
 
 _CHUNK = 200  # texts that are encoded while the next are rendered
@@ -39,6 +40,10 @@ def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Decli
         return Decline("a processor takes one row at a time", by_request=True)
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         return Decline(f"{kind.__name__} is not backed by the `tokenizers` library", by_request=True)
+    if getattr(tokenizer._tokenizer.model, "dropout", None):
+        return Decline("the tokenizer samples, so equal texts must be encoded apart", by_request=True)
+    if may_hang():
+        return Decline("TOKENIZERS_PARALLELISM is on in a child process, where a batch can hang", by_request=True)
     if not all(base.__module__.startswith("transformers.") for base in kind.__mro__[:-1]):
         return Decline(f"{kind.__name__} is a custom tokenizer class")
     for method in "apply_chat_template", "__call__", "_encode_plus":
@@ -76,15 +81,15 @@ class Tokenize:
 
             # The first row shows how many texts a row has, and leaves the Rust tokenizer set up as it will be used.
             outputs = [perform(0)]
-            texts, memory.alone = memory.alone, 0
+            texts, memory.alone, failure = memory.alone, 0, None
             try:
                 for _ in range(texts):  # the function may change its row, so each rehearsal decodes its own
                     memory.rehearse(practise, rows_of(LazyBatch(batch.pa_table, batch.formatter)))
-            except Exception:
-                for index in range(1, memory.row):  # the warnings of the rows above come first, and so would an error
-                    perform(index)
-                raise
+            except Exception as error:  # noqa: BLE001 - the real run meets it too, after the warnings that come first
+                failure = error
             outputs += map(perform, range(1, len(rows)))
+            if failure is not None:
+                raise failure
         self.together += memory.together
         self.alone += memory.alone
         return gather(batch, rows, outputs)

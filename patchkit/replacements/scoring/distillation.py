@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.kernels.losses.paired import Projection, summed_divergence
+from patchkit.kernels.losses.paired import summed_divergence
+from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements.planning.losses import is_trls_own
 from patchkit.replacements.planning.plan import IGNORED, Pass, next_tokens
 from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD

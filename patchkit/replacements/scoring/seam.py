@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
-from patchkit.kernels.losses.paired import Projection
+from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements import RL_REPLACEMENTS
 from patchkit.replacements.planning.attention import PackedRun
 from patchkit.replacements.planning.choice import make_plan

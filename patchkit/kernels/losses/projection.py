@@ -1,23 +1,29 @@
-"""Argument checks for the losses that have a second model, or options by name."""
+"""A model's logits, before they are built."""
 
-from collections.abc import Collection
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.head.checks import check_number, check_shape, check_tensor
-from patchkit.kernels.losses.paired import Projection
 
 
-def check_choice(name: str, value: object, valid: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in valid:
-        raise ValueError(f"{name} must be one of {', '.join(valid)}, but is {value!r}")
+class Projection(NamedTuple):
+    """The logits softcap(logit_scale * (hidden @ weight.T + bias)), not yet built."""
 
+    hidden: Tensor  # [N, H]
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
 
-def check_between(name: str, value: float, low: float, high: float) -> None:
-    check_number(name, value, positive=False)
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be in [{low}, {high}], but is {value}")
+    def logits(self, tile: Tensor) -> Tensor:
+        """The float32 logits, from some rows of hidden @ weight.T."""
+        z = tile.float() if self.bias is None else tile.float() + self.bias.detach()
+        if self.logit_scale != 1:
+            z = z * self.logit_scale
+        return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
 
 
 def check_projection(prefix: str, model: Projection, hidden: Tensor) -> None:
