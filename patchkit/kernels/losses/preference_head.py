@@ -19,7 +19,8 @@ from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.head import layout
-from patchkit.kernels.head.api import TokenScores, kept_positions, linear_logprobs
+from patchkit.kernels.head.api import TokenScores, linear_logprobs
+from patchkit.kernels.head.checks import check_ids
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.products import Sums, Workspace, blocks, own_graph, tile_operations, unit_of
 from patchkit.kernels.losses.projection import Projection
@@ -40,7 +41,7 @@ class SequenceHead:
         self.ends = [0]  # of each group, among the scored tokens
         trained = model.weight.requires_grad or (model.bias is not None and model.bias.requires_grad)
         if trained and torch.is_grad_enabled() and targets.numel():
-            kept_positions(targets, self.scored, len(model.weight), f"equal ignore_index={ignore_index}")
+            check_ids("targets", targets, self.scored, len(model.weight), f"equal ignore_index={ignore_index}")
             by_group = torch.arange(targets.numel(), device=targets.device).view(-1, groups, targets.shape[1])
             by_group = by_group.transpose(0, 1).flatten(1)
             scored_by_group = self.scored.take(by_group)

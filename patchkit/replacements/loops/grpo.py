@@ -75,7 +75,8 @@ def _scores(trainer: Any, model: nn.Module, batch: dict[str, Any], **options: An
     ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], dim=1) for name in ("ids", "mask"))
     score = trainer._get_per_token_logps_and_entropies
     given = options | {name: batch[name] for name in MODEL_COLUMNS & batch.keys()}
-    accepted = {name: value for name, value in given.items() if name in inspect.signature(score).parameters}
+    parameters = inspect.signature(score).parameters
+    accepted = {name: value for name, value in given.items() if name in parameters}
     return score(model, ids, mask, batch["completion_ids"].shape[1], **accepted)
 
 

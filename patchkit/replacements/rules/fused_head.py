@@ -1,7 +1,7 @@
 """Trainers that ask their model for log-probs through TRL's own fused head, as in TRL 1.20."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, SFT
+from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, SFT, UTILS
 
 
 def _calls(name: str, module: str, function: str, count: int) -> Rule:
@@ -60,7 +60,7 @@ RULES = (
     Rule(
         name="fused-head-interface",
         feature="head",
-        module="trl.trainer.utils",
+        module=UTILS,
         function="add_fused_lm_head",
         when="fused_lm_head",
         helper_of=(GRPO, RLOO, DPO, SFT, KTO),

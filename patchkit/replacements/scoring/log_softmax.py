@@ -1,9 +1,9 @@
 """TRL's `selective_log_softmax` on our kernel, for the trainers and the declined calls that still build logits."""
 
-import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.head.checks import ID_DTYPES
 from patchkit.kernels.losses import logits as kernel
 from patchkit.replacements import JOURNAL, RL_REPLACEMENTS
 from patchkit.replacements.layers.operations import suits_triton
@@ -19,7 +19,7 @@ def selective_log_softmax(
 
 def fused_log_softmax(logits: Tensor, index: Tensor, *options: object, rounded: bool = False) -> Tensor | None:
     """None if the stock code must run. If `rounded`, the result has the dtype that torch's log-softmax would give."""
-    one_id_a_row = index.shape == logits.shape[:-1] and index.dtype in (torch.int64, torch.int32)
+    one_id_a_row = index.shape == logits.shape[:-1] and index.dtype in ID_DTYPES
     if not (one_id_a_row and index.device == logits.device and suits_triton(logits)):
         return None
     JOURNAL.record("head", "any", "selective_log_softmax", "ran", backend="triton")
