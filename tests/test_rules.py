@@ -62,7 +62,7 @@ def test_comments_formatting_and_renamed_locals_do_not_matter(release):
     ],
 )
 def test_a_change_of_meaning_declines_the_trainers_that_it_affects(release, file, old, new, lost):
-    among = {*lost, "utils", "rloo_trainer"}  # with a helper and a bystander
+    among = {*lost, *FUSED, "utils"}  # with bystanders and their helper
 
     def alter(name, text):
         assert old in text or name != file
