@@ -119,6 +119,13 @@ def milliseconds(head: Head, p: Problem) -> float:
     return start.elapsed_time(end) / repeats
 
 
+def median_milliseconds(heads: dict[str, Head], p: Problem, rounds: int) -> dict[str, float]:
+    """Each round times every head, in a shuffled order."""
+    orders = [random.Random(seed).sample(list(heads), len(heads)) for seed in range(rounds)]
+    samples = [{name: milliseconds(heads[name], p) for name in order} for order in orders]
+    return {name: round(statistics.median(sample[name] for sample in samples), 2) for name in heads}
+
+
 def peak_gib(head: Head, p: Problem) -> float:
     """The peak above the inputs, gradients included."""
     step(head, p)  # compiles
@@ -148,12 +155,10 @@ def measure(mode: str, tokens: int, size: int, vocabulary: int, rounds: int) -> 
         heads["Liger"] = liger_head
     p = Problem.random(mode, tokens, size, vocabulary)
     peaks = {name: round(peak_gib(head, p), 2) for name, head in heads.items()}
-    orders = [random.Random(seed).sample(list(heads), len(heads)) for seed in range(rounds)]
-    samples = [{name: milliseconds(heads[name], p) for name in order} for order in orders]
     return {
         "hidden": size,
         "mode": mode,
-        "ms": {name: round(statistics.median(sample[name] for sample in samples), 2) for name in heads},
+        "ms": median_milliseconds(heads, p, rounds),
         "peak_gib": peaks,
         "working_gib": round(working_gib(p), 3),
         "working_gib_at_10x_tokens": round(working_gib(Problem.random(mode, 10 * tokens, size, vocabulary)), 3),

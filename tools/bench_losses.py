@@ -16,7 +16,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import json
-import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -199,11 +198,8 @@ def through_a_head(batches: list[int], size: int, vocabulary: int, rounds: int) 
         _check_agreement({name: loss.detach() for name, head in heads.items() if (loss := head(p)) is not None})
         heads["bare"] = bench_head.bare_products
         peaks = {name: round(bench_head.peak_gib(head, p), 2) for name, head in heads.items()}
-        orders = [random.Random(seed).sample(list(heads), len(heads)) for seed in range(rounds)]
-        samples = [{name: bench_head.milliseconds(heads[name], p) for name in order} for order in orders]
-        yield {"loss": kind, "head": mode, "tokens": batch * LENGTH} | {
-            name: [round(statistics.median(sample[name] for sample in samples), 2), peaks[name]] for name in heads
-        }
+        ms = bench_head.median_milliseconds(heads, p, rounds)
+        yield {"loss": kind, "head": mode, "tokens": batch * LENGTH} | {name: [ms[name], peaks[name]] for name in heads}
 
 
 def main() -> None:

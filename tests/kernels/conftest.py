@@ -15,6 +15,11 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def torch_path(monkeypatch):
+    monkeypatch.setattr(products, "backend_for", lambda _: "torch")
+
+
+@pytest.fixture
 def small_tiles(monkeypatch):
     """Cut a 13-token, 300-word problem into several tiles along both axes, the last ones ragged."""
     monkeypatch.setattr(products, "TILE_BYTES", dict.fromkeys(products.TILE_BYTES, 3000))

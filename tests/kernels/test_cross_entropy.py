@@ -82,8 +82,7 @@ def test_logits_match_float64(case, reduction, small_tiles):
 
 @pytest.mark.parametrize("route", ["frozen", "mean", "sum", "none"])
 @pytest.mark.parametrize("case", cases())
-def test_the_fused_head_matches_float64(case, route, small_tiles, recomputations, monkeypatch):
-    monkeypatch.setattr(products, "backend_for", lambda _: "torch")
+def test_the_fused_head_matches_float64(case, route, small_tiles, recomputations, torch_path):
     options = {"reduction": "none", "train": ["hidden"]} if route == "frozen" else {"reduction": route}
     check(inputs(13)[0], scale=-2.0, **options | cases()[case])
     assert len(recomputations) == (route == "none")

@@ -81,11 +81,6 @@ def path(request, monkeypatch):
         monkeypatch.setattr(divergence, "terms_of", None)
 
 
-@pytest.fixture
-def torch_path(monkeypatch):
-    use_path(monkeypatch, "torch")
-
-
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
 def test_matches_float64(path, beta, options):

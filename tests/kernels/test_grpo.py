@@ -6,7 +6,6 @@ import types
 import pytest
 import torch
 
-from patchkit.kernels.head import products
 from patchkit.kernels.losses.grpo import grpo_loss, linear_grpo_loss
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
 from patchkit.kernels.losses.modules import GRPOLoss, LinearGRPOLoss
@@ -287,11 +286,6 @@ def test_no_tokens(shape):
     loss.backward()
     assert loss == 0
     assert not any(metrics.values())
-
-
-@pytest.fixture
-def torch_path(monkeypatch):
-    monkeypatch.setattr(products, "backend_for", lambda _: "torch")
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)

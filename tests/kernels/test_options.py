@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from patchkit import kernels
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from .reference import DEVICE
+
 MODULES = [getattr(kernels, name) for name in kernels.__all__ if name.endswith(("Loss", "Softmax"))]
 
 
