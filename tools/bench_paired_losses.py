@@ -14,14 +14,13 @@ import importlib.util
 import itertools
 import json
 import multiprocessing
-import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from bench_head import Head, Problem, milliseconds, peak_gib, step
+from bench_head import Head, Problem, median_milliseconds, peak_gib, step
 from tabulate import tabulate
 from torch import Tensor
 
@@ -104,15 +103,14 @@ def measure(loss: str, mode: str, batch: str, args: argparse.Namespace, *, timed
             step(head, p)
         return {}
     peaks = {name: round(peak_gib(head, p), 2) for name, head in heads.items()}
-    orders = [list(heads)[:: (-1) ** turn] for turn in range(args.rounds)]
-    samples = [{name: milliseconds(heads[name], p) for name in order} for order in orders]
+    ms = median_milliseconds(heads, p, args.rounds)
     return {
         "loss": loss,
         "head": mode,
         "batch": batch,
         "scored_tokens": int((labels(p.targets.view(SEQUENCES, -1), batch == "masked")[0] != -100).sum()),
         "value": {name: round(float(torch.as_tensor(head(p)).detach()), 4) for name, head in heads.items()},
-        "ms": {name: round(statistics.median(sample[name] for sample in samples), 2) for name in heads},
+        "ms": ms,
         "peak_gib": peaks,
     }
 

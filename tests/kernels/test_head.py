@@ -86,7 +86,7 @@ def test_an_overflowed_loss_scale_reaches_the_gradients(name):
 
 
 @pytest.mark.parametrize("vocabulary", [1, 2, 257, 4096, 50257, 129920])
-@pytest.mark.parametrize("name", ["expected", "entropy"])
+@pytest.mark.parametrize("name", ["frozen", "expected", "entropy"])
 def test_any_vocabulary(vocabulary, name):
     inputs = problem(tokens=2, size=8, vocabulary=vocabulary)
     options = ALL_STATISTICS | route(name, inputs)
@@ -113,6 +113,16 @@ def test_probability_near_one_keeps_relative_precision(margin, name):
     actual, expected = run(linear_logprobs, inputs, **options), run(stable, inputs, **options)
     assert (actual["logprobs"] < 0).all()
     assert_close(actual, expected, 3e-5)
+
+
+@pytest.mark.parametrize("lead", [40.0, 50.0, 300.0])
+def test_a_frozen_head_whose_target_is_far_behind(lead):
+    """Past 44, the one-pass gradient has to be finished by a second. The leaders come late, early and in between."""
+    inputs = problem(tokens=3, vocabulary=9000, bias=True)
+    inputs["bias"][[2100, 4200, 4201, 8999]] = lead - torch.tensor([8, 1, 2, 0], device=DEVICE)
+    inputs["targets"][:] = torch.tensor([5, 4202, 8999])
+    options = ALL_STATISTICS | route("frozen", inputs)
+    assert_close(run(linear_logprobs, inputs, **options), run(exact, inputs, **options), 3e-5)
 
 
 def test_very_negative_logits():

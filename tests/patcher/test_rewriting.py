@@ -202,3 +202,18 @@ def test_a_helper_stands_or_falls_with_the_modules_that_it_serves(a, b, helper, 
 def test_a_blocked_helper_keeps_its_module_stock():
     rules = [rule(FITS, "a"), rule(FITS, "c", module="pkg.c", helper_of=("pkg.a",))]
     assert statuses(rules, blocked={"pkg.c": "in use"}) == (set(), set())
+
+
+EVERY = "@ *\n- g($x)\n+ h($x)"
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_a_star_changes_every_match(calls):
+    _, built = decide([rule(EVERY)], a=function("\n".join(f"g({n})" for n in range(calls))))
+    assert built["a"].decode() == function("\n".join(f"h({n})" for n in range(calls)))
+
+
+def test_a_star_needs_one_match():
+    verdicts, built = decide([rule(EVERY)], a=function("h(a)"))
+    assert not built
+    assert "at least once" in str(verdicts)

@@ -5,8 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
-from patchkit.kernels.head.checks import ID_DTYPES, check_ids, check_shape, check_tensor, checked_transform
+from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.head.checks import (
+    ID_DTYPES,
+    check_ids,
+    check_linear,
+    check_shape,
+    check_tensor,
+    checked_transform,
+)
 from patchkit.kernels.head.chunking import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
@@ -95,7 +102,8 @@ def run_head(
 ) -> TokenScores:
     """`linear_logprobs` after its checks. `kept` holds the flat positions to score, or is None for all."""
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
-    settings = Settings(transform, wanted, _product_dtype(hidden, weight, bias), training, lookahead, objective)
+    dtype = autocast_dtype(hidden.device.type) or hidden.dtype
+    settings = Settings(transform, wanted, dtype, training, lookahead, objective)
     states = hidden.reshape(targets.numel(), hidden.shape[-1])
     ids = targets.reshape(-1).long()
     expected = None if expected_grad is None else expected_grad.detach().reshape(-1).float()
@@ -121,27 +129,9 @@ def kept_positions(targets: Tensor, kept: Tensor, vocabulary: int, exception: st
 def check_head(
     hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, expected_grad: Tensor | None = None
 ) -> None:
-    optional = {"bias": bias, "expected_grad": expected_grad}
-    given = {"hidden": hidden, "weight": weight, "targets": targets}
-    given |= {name: tensor for name, tensor in optional.items() if tensor is not None}
-    for name, tensor in given.items():
-        dtypes = {"targets": ID_DTYPES, "expected_grad": None}.get(name, FLOAT_DTYPES)
-        check_tensor(name, tensor, dtypes, ("hidden", hidden))
-
-    if weight.ndim != 2 or 0 in weight.shape:
-        raise ValueError(f"weight must be [vocabulary, hidden size] and not empty, but is {list(weight.shape)}")
-    if hidden.shape[-1:] != weight.shape[1:]:
-        raise ValueError(f"hidden must be [..., {weight.shape[1]}] to match weight, but is {list(hidden.shape)}")
-    shapes = {"targets": hidden.shape[:-1], "expected_grad": hidden.shape[:-1], "bias": weight.shape[:1]}
-    for name, shape in shapes.items():
-        if name in given:
-            check_shape(name, given[name], shape)
-
-
-def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    if dtype := autocast_dtype(hidden.device.type):
-        return dtype
-    for name, tensor in ("weight", weight), ("bias", bias):
-        if tensor is not None and tensor.dtype != hidden.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} but hidden is {hidden.dtype}; outside autocast they must match")
-    return hidden.dtype
+    check_linear("", hidden, weight, bias, ("hidden", hidden))
+    check_tensor("targets", targets, ID_DTYPES, ("hidden", hidden))
+    check_shape("targets", targets, hidden.shape[:-1])
+    if expected_grad is not None:
+        check_tensor("expected_grad", expected_grad, None, ("hidden", hidden))
+        check_shape("expected_grad", expected_grad, hidden.shape[:-1])

@@ -7,6 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.head.layout import Transform
 
 ID_DTYPES = (torch.int64, torch.int32)
@@ -26,6 +27,25 @@ def check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
     if tensor.shape not in shapes:
         valid = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise ValueError(f"{name} must have shape {valid}, but has {list(tensor.shape)}")
+
+
+def check_linear(prefix: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, first: tuple[str, Tensor]) -> None:
+    """The operands of hidden @ weight.T + bias, whose names begin with `prefix`."""
+    for name, tensor in ({"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})).items():
+        check_tensor(prefix + name, tensor, FLOAT_DTYPES, first)
+        if tensor.dtype != hidden.dtype and not autocast_dtype(hidden.device.type):
+            raise TypeError(
+                f"{prefix}{name} is {tensor.dtype} but {prefix}hidden is {hidden.dtype}; "
+                "outside autocast they must match"
+            )
+    if weight.ndim != 2 or 0 in weight.shape:
+        raise ValueError(f"{prefix}weight must be [vocabulary, hidden size] and not empty, but is {list(weight.shape)}")
+    if hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"{prefix}hidden must be [..., {weight.shape[1]}] to match {prefix}weight, but is {list(hidden.shape)}"
+        )
+    if bias is not None:
+        check_shape(f"{prefix}bias", bias, weight.shape[:1])
 
 
 def check_number(name: str, value: object, *, positive: bool) -> None:

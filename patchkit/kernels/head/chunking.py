@@ -59,15 +59,19 @@ def _score(
     roomy = not settings.training and weight.dtype == settings.dtype
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, len(weight), settings.dtype, roomy=roomy)
     weight, transform, objective = weight.to(settings.dtype), settings.transform, settings.objective
+    # A frozen head's tokens are rescaled one by one in backward, so any upstream serves, and `summarise` may choose.
+    frozen = sums.weight is None and sums.bias is None
+    one_pass = frozen and not objective and not transform.capped and settings.dtype != torch.float16
     for rows in blocks(len(hidden), workspace.rows):
-        states = hidden[rows].to(settings.dtype)
-        tile = workspace.project(states, weight)
-        tiles.summarise(tile, bias, targets[rows], summary[rows], transform, settings.wanted, objective)
+        states, upstream = hidden[rows].to(settings.dtype), None if assumed is None else assumed[rows]
+        tile, chosen = workspace.project(states, weight), upstream if one_pass else None
+        tiles.summarise(tile, bias, targets[rows], summary[rows], transform, settings.wanted, objective, chosen)
         if objective:
             objective.apply(summary[rows], targets[rows])
-        if assumed is None:
+        if upstream is None:
             continue
-        tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], transform, assumed[rows], None, objective)
+        if not one_pass:
+            tiles.differentiate(tile, bias, 0, targets[rows], summary[rows], transform, upstream, None, objective)
         sums.add(tile, states, weight, rows)
     return summary
 

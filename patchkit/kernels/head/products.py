@@ -1,6 +1,7 @@
 """What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -25,13 +26,15 @@ LARGEST_UPSTREAM = 2.0**11
 # How far, relatively, an upstream gradient may be from a multiple of the expected one: a few float32 roundings.
 _EXPECTATION_TOLERANCE = 2e-6
 
+imported = functools.cache(importlib.import_module)
+
 
 def blocks(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
 def tile_operations(device: torch.device) -> ModuleType:
-    return importlib.import_module(f"patchkit.kernels.head.{backend_for(device.type)}_tiles")
+    return imported(f"patchkit.kernels.head.{backend_for(device.type)}_tiles")
 
 
 def spans(weight: Tensor) -> Iterator[slice]:
@@ -39,18 +42,28 @@ def spans(weight: Tensor) -> Iterator[slice]:
     return blocks(len(weight), _MOST_ELEMENTS // weight.shape[1] // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
 
 
+def _padded(width: int) -> int:
+    return -(-width // layout.ROW_ALIGNMENT) * layout.ROW_ALIGNMENT
+
+
+def tile_rows(device: torch.device, width: int, dtype: torch.dtype, *, roomy: bool = False) -> int:
+    fitting = max(1, TILE_BYTES[backend_for(device.type)] // (_padded(width) * dtype.itemsize))
+    rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
+    return min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
+
+
 class Workspace:
-    """One reusable tile, of `rows` tokens by up to `width` vocabulary entries."""
+    """Room for some `tiles`, end to end, each of `rows` tokens by up to `width` vocabulary entries."""
 
-    def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False) -> None:
-        stride = -(-width // layout.ROW_ALIGNMENT) * layout.ROW_ALIGNMENT
-        fitting = max(1, TILE_BYTES[backend_for(hidden.device.type)] // (stride * dtype.itemsize))
-        rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
-        self.rows = min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
-        self._buffer = hidden.new_empty(min(len(hidden), self.rows), stride, dtype=dtype)
+    def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False, tiles: int = 1) -> None:
+        self.rows = tile_rows(hidden.device, width, dtype, roomy=roomy)
+        self._buffer = hidden.new_empty(min(len(hidden), tiles * self.rows), _padded(width), dtype=dtype)
 
-    def project(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        tile = self._buffer[: len(hidden), : len(weight)]
+    def held(self, slot: int, tokens: int, width: int) -> Tensor:
+        return self._buffer[slot * self.rows : slot * self.rows + tokens, :width]
+
+    def project(self, hidden: Tensor, weight: Tensor, slot: int = 0) -> Tensor:
+        tile = self.held(slot, len(hidden), len(weight))
         for ids in spans(weight):
             torch.mm(hidden, weight[ids].T, out=tile[:, ids])
         return tile

@@ -21,8 +21,13 @@ def summarise(
     transform: Transform,
     wanted: Wanted,
     objective: Objective | None = None,
+    upstream: Tensor | None = None,
 ) -> None:
-    """Fill `summary` from a tile that spans the whole vocabulary."""
+    """Fill `summary` from a tile that spans the whole vocabulary.
+
+    Given `upstream`, also `differentiate` the tile for it, after changing it to whatever is cheapest. That is only for
+    a tile with float32's range, no cap and no objective.
+    """
     z = _logits(tile, bias, transform)
     peak, best = z.max(dim=1)
     if wanted.mean_logits:
@@ -53,6 +58,9 @@ def summarise(
         summary[:, layout.ENTROPY] = total.log() - z.clamp_(min=layout.FLOOR).mul_(mass).sum(dim=1) / total
     if wanted.log_sum_sq_probs:
         summary[:, layout.LOG_SUM_SQ] = mass.square_().sum(dim=1).log() - 2 * log_total
+    if upstream is not None:
+        del z, mass
+        differentiate(tile, bias, 0, targets, summary, transform, upstream, None)
 
 
 def differentiate(

@@ -1,6 +1,7 @@
 """The tile operations in Triton. `torch_tiles` states the same maths.
 
-`summarise` reads the tile once, and `differentiate` reads and writes it once. Logits become float32 in registers only.
+`summarise` reads the tile once, and `differentiate` reads and writes it once. For a frozen head `summarise` does both
+jobs in one pass. Logits become float32 in registers only.
 No kernel specialises on the number of rows, so a new batch length never compiles anything.
 
 Beside cuBLAS the GPU lowers its clock, and `summarise` then keeps up with memory only at about ten instructions an
@@ -33,6 +34,7 @@ _COLUMNS = tl.constexpr(layout.COLUMNS)
 _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_MOST_LEAD = tl.constexpr(64.0)  # log2 of the largest p / p(target) that `summarise_row` writes to a tile
 
 SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
 DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
@@ -88,9 +90,10 @@ def tanh(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log1p(x: tl.tensor) -> tl.tensor:
-    rounded = (1.0 + x) - 1.0
-    return tl.where(rounded == 0.0, x, tl.log(1.0 + x) * (x / tl.where(rounded == 0.0, 1.0, rounded)))
+def log1p(x: tl.tensor) -> tl.tensor:
+    """For x > -1. The second term puts back what the addition rounded away."""
+    total = 1.0 + x
+    return tl.log(total) + tl.where(x < 1.0, x - (total - 1.0), 0.0)
 
 
 @triton.jit
@@ -100,6 +103,7 @@ def summarise_row(
     class_weight_ptr: tl.tensor,
     target: tl.tensor,
     summary_ptr: tl.tensor,
+    upstream_ptr: tl.tensor,
     inner: tl.float32,
     scale: tl.float32,
     BIASED: tl.constexpr,
@@ -118,6 +122,10 @@ def summarise_row(
     """An online softmax, with a second sum that leaves the target out.
 
     Each lane of 8 columns keeps its own running maximum, so threads do not wait for one another inside the loop.
+
+    Given `upstream_ptr`, it overwrites the row with the gradient for an upstream of 1 / p(target). That needs no
+    normaliser: it is -exp(z - z_target), but at the target. A lane stops writing where this would grow too large, and
+    a second pass then finishes the row for a smaller upstream.
     """
     if ALIGNED:
         offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
@@ -136,7 +144,11 @@ def summarise_row(
     earlier_peak = lane_peak  # before the target: argmax gives a tie to the earlier token
     if SMOOTHED:
         spread = tl.zeros([LANES], tl.float32)
+    if SMOOTHED or upstream_ptr is not None:
         origin = _level(tl.load(tile_ptr + target), bias_ptr, target, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+    if upstream_ptr is not None:
+        written = tl.zeros([LANES], tl.int32)  # columns before this, in each lane
+        tl.debug_barrier()  # every thread has read the target's logit
     product = tl.load(tile_ptr + offsets, mask=offsets < READABLE)
     for start in range(0, WIDTH, LANES * 8):
         columns = start + offsets
@@ -164,6 +176,11 @@ def summarise_row(
         decay = tl.exp2(drop * rate)
         d = y - new_peak[:, None]
         e = tl.exp2(d * rate)
+        if upstream_ptr is not None:
+            leads = (new_peak - origin) * rate
+            written = tl.where(leads <= _MOST_LEAD, start + LANES * 8, written)
+            ratios = (e * -tl.exp2(leads)[:, None]).to(tile_ptr.dtype.element_ty)
+            tl.store(tile_ptr + columns, ratios, mask=(leads <= _MOST_LEAD)[:, None] & (columns < READABLE))
         if ENTROPY:
             moment = (moment + drop * mass) * decay + tl.sum(d * e, axis=1)
         if LOG_SUM_SQ:
@@ -181,7 +198,22 @@ def summarise_row(
     decay = tl.exp2(drop * rate)
     total = tl.sum(mass * decay, axis=0)
     others = tl.sum(other_mass * decay, axis=0)
-    log_total = tl.where(own == peak, _log1p(others), tl.log(total))
+    log_total = tl.where(own == peak, log1p(others), tl.log(total))
+
+    if upstream_ptr is not None:
+        lead = (peak - origin) * rate
+        tl.debug_barrier()
+        if lead > _MOST_LEAD:
+            for start in range(0, WIDTH, LANES * 8):
+                columns = start + offsets
+                held = tl.load(tile_ptr + columns, mask=columns < READABLE)
+                y = _level(held, bias_ptr, columns, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+                grad = tl.where(start < written[:, None], held * tl.exp2(-lead), -tl.exp2((y - peak) * rate))
+                tl.store(tile_ptr + columns, grad.to(tile_ptr.dtype.element_ty), mask=columns < READABLE)
+            tl.debug_barrier()
+        lift = tl.exp2(tl.where(lead > _MOST_LEAD, 0.0, lead))
+        tl.store(tile_ptr + target, (others * lift).to(tile_ptr.dtype.element_ty))
+        tl.store(upstream_ptr, total * lift)
 
     tl.store(summary_ptr + _LOGPROB, (own - peak) * scale - log_total)
     tl.store(summary_ptr + _PEAK, peak)
@@ -200,7 +232,7 @@ def summarise_row(
         tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(tl.sum(squares * decay * decay, axis=0)) - 2.0 * log_total)
 
 
-@triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["targets_ptr", "upstream_ptr"])
 def summarise_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
@@ -208,6 +240,7 @@ def summarise_kernel(
     class_weight_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     summary_ptr: tl.tensor,
+    upstream_ptr: tl.tensor,
     inner: tl.float32,
     scale: tl.float32,
     BIASED: tl.constexpr,
@@ -229,6 +262,7 @@ def summarise_kernel(
         class_weight_ptr,
         tl.load(targets_ptr + row).to(tl.int32),
         summary_ptr + row * _COLUMNS,
+        None if upstream_ptr is None else upstream_ptr + row,
         inner,
         scale,
         BIASED,
@@ -364,8 +398,9 @@ def summarise(
     transform: Transform,
     wanted: Wanted,
     objective: Objective | None = None,
+    upstream: Tensor | None = None,
 ) -> None:
-    """Fill `summary` from a tile that spans the whole vocabulary."""
+    """Fill `summary` from a tile that spans the whole vocabulary. See `torch_tiles.summarise` for `upstream`."""
     rows, width = tile.shape
     with torch.cuda.device_of(tile):
         summarise_kernel[(rows,)](
@@ -375,6 +410,7 @@ def summarise(
             objective and objective.spread_weight,
             targets,
             summary,
+            upstream,
             *level_arguments(transform, bias),
             *wanted,
             bool(objective and objective.smoothing),

@@ -1,9 +1,8 @@
 """Cross-entropy, on logits and fused with the linear layer."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,10 +61,13 @@ def cross_entropy(
     vocabulary = logits.shape[-1]
     objective, divisor = _terms(targets, vocabulary, ignore_index, reduction, label_smoothing, class_weight, z_loss)
     scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
-    with _checking(targets, vocabulary, ignore_index) if check_targets else contextlib.nullcontext():
-        if reduction == "none":
-            return _loss(ScoredLogits.apply(logits, targets, None, scoring)[0], 1.0)
-        return _SummedLoss.apply(logits, targets, scoring, divisor)
+    host = _HostTargets(targets, vocabulary, ignore_index) if check_targets else None
+    if reduction != "none":
+        return _SummedLoss.apply(logits, targets, scoring, divisor, host)
+    scores = ScoredLogits.apply(logits, targets, None, scoring)[0]
+    if host:
+        host.count()
+    return _loss(scores, 1.0)
 
 
 @public_loss()
@@ -101,34 +103,51 @@ def linear_cross_entropy(
     return _loss(scores if reduction == "none" else scores.sum(), divisor)
 
 
+class _HostTargets:
+    """A copy that is checked while the device reads the logits, so that the backward pass can queue behind."""
+
+    def __init__(self, targets: Tensor, vocabulary: int, ignore_index: int) -> None:
+        self.vocabulary, self.ignore_index = vocabulary, ignore_index
+        self.ids = targets.to("cpu", non_blocking=targets.is_cuda)
+        self.copied = torch.accelerator.current_stream(targets.get_device()).record_event() if targets.is_cuda else None
+
+    def count(self) -> int:
+        """Of those not ignored, which must be in the vocabulary. Waits for the copy."""
+        if self.copied is not None:
+            self.copied.synchronize()
+        ids = self.ids.numpy()  # a third of torch's time for each operation
+        kept = ids[ids != self.ignore_index]
+        if np.count_nonzero(kept.astype(np.uint64) >= self.vocabulary):  # negative ids wrap round
+            exception = f"equal ignore_index={self.ignore_index}"
+            check_ids("targets", self.ids, self.ids != self.ignore_index, self.vocabulary, exception)
+        return len(kept)
+
+
 class _SummedLoss(torch.autograd.Function):
     """`ScoredLogits` and the reduction in few launches, for those take as long as reading most batches' logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, scoring: Scoring, divisor: Tensor | float | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor,
+        scoring: Scoring,
+        divisor: Tensor | float | None,
+        host: _HostTargets | None,
+    ) -> Tensor:
         ids, summary = summarised(ctx, logits, targets, None, scoring)
-        totals = summary.sum((0, 1))
-        divisor = totals[layout.SCORED].clamp(min=1) if divisor is None else divisor
-        ctx.divisor = -divisor
         ctx.save_for_backward(logits, ids, summary)
-        return _loss(totals[layout.LOGPROB], divisor)
+        total, count = summary.select(2, layout.LOGPROB).sum(), host.count() if host else None
+        if divisor is None:
+            divisor = summary.select(2, layout.SCORED).sum().clamp(min=1) if count is None else max(count, 1)
+        ctx.divisor = -divisor
+        return total.div_(ctx.divisor) if count else _loss(total, divisor)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, ids, summary = saved_by(ctx)
-        return logits_gradient(ctx, logits, ids, summary, None, factor=grad / ctx.divisor), None, None, None
-
-
-@contextlib.contextmanager
-def _checking(targets: Tensor, vocabulary: int, ignore_index: int) -> Iterator[None]:
-    """Check the ids on the host while the device does the block's work, so that the backward pass can queue behind."""
-    ids = targets.to("cpu", non_blocking=targets.is_cuda)
-    copied = torch.cuda.current_stream(targets.device).record_event() if targets.is_cuda else None
-    yield
-    if copied is not None:
-        copied.synchronize()
-    check_ids("targets", ids, ids != ignore_index, vocabulary, f"equal ignore_index={ignore_index}")
+        return logits_gradient(ctx, logits, ids, summary, None, factor=grad / ctx.divisor), *(None,) * 4
 
 
 def _terms(

@@ -13,7 +13,7 @@ from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.paired import summed_comparison, summed_divergence
-from patchkit.kernels.losses.projection import Projection, check_projection
+from patchkit.kernels.losses.projection import Projection, check_projection, check_scaling
 
 
 class DistillationOutput(NamedTuple):
@@ -69,8 +69,8 @@ def linear_distillation_loss(
     check_head(hidden, weight, targets, bias)
     student = Projection(hidden, weight, bias, logit_scale, softcap)
     teacher = Projection(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
-    check_projection("", student, hidden)
-    check_projection("teacher_", teacher, hidden)
+    check_scaling("", student)
+    check_projection("teacher_", teacher, targets)
     check_between("beta", beta, 0, 1)
     check_number("temperature", temperature, positive=True)
     check_number("soft_weight", soft_weight, positive=False)

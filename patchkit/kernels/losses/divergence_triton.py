@@ -13,7 +13,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform
-from patchkit.kernels.head.triton_tiles import tanh
+from patchkit.kernels.head.triton_tiles import log1p, tanh
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.paired import row_units
@@ -86,13 +86,6 @@ def _excess(minor: tl.tensor, major: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log_one_plus(x: tl.tensor) -> tl.tensor:
-    """For x > -1. The second term puts back what the addition rounded away."""
-    total = 1.0 + x
-    return tl.log(total) + tl.where(x < 1.0, x - (total - 1.0), 0.0)
-
-
-@triton.jit
 def normalise_kernel(
     tile_ptr: tl.tensor,
     stride: tl.tensor,
@@ -124,7 +117,7 @@ def normalise_kernel(
     ties = tl.sum((peaks == peak).to(tl.float32), axis=0) - 1.0
     rest = tl.sum(tl.where(peaks == peak, rests, (rests + 1.0) * _exp((peaks - peak) * coldness)), axis=0)
     tl.store(normalisers_ptr + 2 * row, peak)
-    tl.store(normalisers_ptr + 2 * row + 1, _log_one_plus(rest + ties))
+    tl.store(normalisers_ptr + 2 * row + 1, log1p(rest + ties))
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets_ptr", "terms_ptr"])
@@ -177,7 +170,7 @@ def divergence_kernel(
             major, minor, t = p, q, log_q - log_p
         if MIXED:
             t = tl.minimum(t, _LARGEST_LOG_RATIO)
-            lift = _log_one_plus(share * _expm1(t))
+            lift = log1p(share * _expm1(t))
             total += tl.sum(share * minor * t - (major + share * (minor - major)) * lift, axis=1)
             centre += tl.sum(q * (-lift if STUDENT_IS_MAJOR else t - lift), axis=1)
         else:
@@ -241,7 +234,7 @@ def divergence_gradient_kernel(
     q, t = _exp(log_q), log_p - log_q if STUDENT_IS_MAJOR else log_q - log_p
     if MIXED:
         t = tl.minimum(t, _LARGEST_LOG_RATIO)
-        lift = _log_one_plus(share * _expm1(t))
+        lift = log1p(share * _expm1(t))
         grad = q * ((-lift if STUDENT_IS_MAJOR else t - lift) - tl.load(centres_ptr + row))
     elif STUDENT_IS_MAJOR:
         grad = -_excess(_exp(log_p), q, t)

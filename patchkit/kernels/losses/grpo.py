@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from patchkit.kernels.head.checks import (
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
 from patchkit.kernels.losses.options import public_loss
+from patchkit.kernels.losses.projection import Projection, check_projection
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
 
 _FORMULA = dict(grpo_compute_loss.__kwdefaults__ or {})
@@ -31,6 +32,9 @@ _SETTINGS = [name for name in _FORMULA if name not in _PER_BATCH]
 _HEADS = {policy: [f"{policy}_{part}" for part in ("hidden", "weight", "bias")] for policy in ("old", "ref")}
 _OPTIONS = dict.fromkeys([*_FORMULA, "rewards", "group_size", "scale_rewards", *_HEADS["old"], *_HEADS["ref"]])
 _WANTED = Wanted(mean_logits=True)
+
+# `kept_positions` for a size of vocabulary, with one wait for the device however many policies ask.
+Finder = Callable[[int], Tensor | None]
 
 
 class GRPOOutput(NamedTuple):
@@ -74,7 +78,7 @@ def grpo_loss(
     (batch, length), width = targets.shape, logits.shape[-1]
     check_shape("logits", logits, (batch, length, width), (batch, length + 1, width))
     transform = checked_transform(1.0, None, temperature)
-    advantages, options = _resolved(targets, advantages, mask, transform, options)
+    advantages, options = _resolved(targets, advantages, _finder(targets, mask), transform, options)
     if check_targets:
         check_ids("targets", targets, mask, width, "be masked")
     scoring = Scoring(transform, _WANTED, inplace=inplace)
@@ -114,8 +118,9 @@ def linear_grpo_loss(
     check_head(hidden, weight, targets, bias)
     _check_tokens(("hidden", hidden), targets, mask)
     transform = checked_transform(logit_scale, softcap, temperature)
-    advantages, options = _resolved(targets, advantages, mask, transform, options)
-    kept = _kept(targets, mask, weight)
+    find = _finder(targets, mask)
+    advantages, options = _resolved(targets, advantages, find, transform, options)
+    kept = find(len(weight))
 
     expected = None
     trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
@@ -143,13 +148,20 @@ def _by_formula(
     return GRPOOutput(loss, metrics | {"mean_logit": mean_logits.sum() * temperature / tokens})
 
 
-def _kept(targets: Tensor, mask: Tensor | None, weight: Tensor) -> Tensor | None:
-    kept = torch.ones_like(targets, dtype=torch.bool) if mask is None else mask != 0
-    return kept_positions(targets, kept, len(weight), "be masked")
+def _finder(targets: Tensor, mask: Tensor | None) -> Finder:
+    found: dict[int, Tensor | None] = {}
+
+    def find(vocabulary: int) -> Tensor | None:
+        if vocabulary not in found:
+            kept = torch.ones_like(targets, dtype=torch.bool) if mask is None else mask != 0
+            found[vocabulary] = kept_positions(targets, kept, vocabulary, "be masked")
+        return found[vocabulary]
+
+    return find
 
 
 def _resolved(
-    targets: Tensor, advantages: Tensor | None, mask: Tensor | None, transform: Transform, given: dict[str, Any]
+    targets: Tensor, advantages: Tensor | None, find: Finder, transform: Transform, given: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Any]]:
     """The advantages and every keyword of `grpo_compute_loss`, checked."""
     options, first = {name: given.get(name, default) for name, default in _FORMULA.items()}, ("targets", targets)
@@ -176,12 +188,9 @@ def _resolved(
     for policy, names in _HEADS.items():
         name, (hidden, weight, bias) = f"{policy}_logprobs", map(given.get, names)
         if hidden is not None and weight is not None and options[name] is None:
-            try:
-                check_head(hidden, weight, targets, bias)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"for {', '.join(names)}: {error}") from None
+            check_projection(f"{policy}_", Projection(hidden, weight, bias), targets)
             with torch.no_grad():
-                kept = _kept(targets, mask, weight)
+                kept = find(len(weight))
                 options[name] = run_head(hidden, weight, targets, bias, kept, transform, Wanted()).logprobs
         elif hidden is not None or weight is not None or bias is not None:
             raise ValueError(f"give either {name}, or both {names[0]} and {names[1]}")

@@ -18,7 +18,7 @@ from patchkit.kernels.losses import preference_formulas as formulas
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.preference_formulas import gap, logistic
 from patchkit.kernels.losses.preference_head import SequenceHead
-from patchkit.kernels.losses.projection import Projection, check_projection
+from patchkit.kernels.losses.projection import Projection, check_projection, check_scaling
 
 _WANTED = Wanted(mean_logits=True)
 
@@ -360,7 +360,7 @@ class _Pairs:
 
 def _check_sequences(model: Projection, targets: Tensor) -> None:
     check_head(model.hidden, model.weight, targets, model.bias)
-    check_projection("", model, model.hidden)
+    check_scaling("", model)
     if targets.ndim != 2 or len(targets) == 0:
         shape = list(model.hidden.shape)
         raise ValueError(f"hidden must be [sequences, tokens, hidden size], with at least one sequence, but is {shape}")
@@ -419,7 +419,7 @@ def _reference(
         return logprobs.where(targets != ignore_index, 0.0) if logprobs.ndim == 2 else logprobs
     if logprobs is not None or hidden is None or weight is None:
         raise ValueError("give the reference either as ref_logprobs, or as ref_hidden and ref_weight (and ref_bias)")
-    check_projection("ref_", Projection(hidden, weight, bias), policy.hidden)
+    check_projection("ref_", Projection(hidden, weight, bias), targets)
     return linear_logprobs(
         hidden, weight, targets, bias, logit_scale=policy.logit_scale, softcap=policy.softcap, ignore_index=ignore_index
     ).logprobs

@@ -7,6 +7,7 @@ So the tokens go in order of group, and a tile waits while the rest of its last 
     tile i      project, summarise, . . . . . . . . . . differentiate, sum
     tile i + 1                      project, summarise, . . . . . . . . . . (and waits for i + 2)
 
+Tiles that become ready together are summed as one, which rewrites the weight's float32 gradient less often.
 Where a group spans more tiles than may be held, the surplus is projected twice.
 """
 
@@ -22,12 +23,12 @@ from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import TokenScores, linear_logprobs
 from patchkit.kernels.head.checks import check_ids
 from patchkit.kernels.head.layout import Transform, Wanted
-from patchkit.kernels.head.products import Sums, Workspace, blocks, own_graph, tile_operations, unit_of
+from patchkit.kernels.head.products import Sums, Workspace, blocks, own_graph, tile_operations, tile_rows, unit_of
 from patchkit.kernels.losses.projection import Projection
 from patchkit.kernels.second_order import first_order_only
 
-# How many tiles may wait besides the present one. Each is allocated only when a group needs it.
-SPARE_TILES = 3
+# How many tiles may be held at once, if a group needs them. Together they are still few enough elements for cuBLAS.
+MOST_TILES = 4
 
 Formula = Callable[[TokenScores], Tensor]
 
@@ -69,29 +70,32 @@ class SequenceHead:
 def _ready_tiles(
     states: Tensor, weight: Tensor, ends: list[int], score: Callable[[Tensor, slice], None]
 ) -> Iterator[tuple[Tensor, slice]]:
-    """Each tile of products in turn, with its rows, once `score` has seen every token of the groups in it."""
-    current = Workspace(states, len(weight), states.dtype)
-    tiles, scored = list(blocks(len(states), current.rows)), 0
-    spares: list[Workspace] = []
-    waiting: dict[int, tuple[int, Tensor]] = {}  # by tile: which spare holds it, and its products
-    for index, rows in enumerate(tiles):
-        if index in waiting:
-            slot, tile = waiting.pop(index)
-            current, spares[slot] = spares[slot], current
-        else:
-            tile = current.project(states[rows], weight)
-        if index == scored:
-            score(tile, rows)
+    """The products in order, with their rows, once `score` has seen every token of the groups in them."""
+    height = tile_rows(states.device, len(weight), states.dtype)
+    tiles = list(blocks(len(states), height))
+    awaited = [(ends[bisect.bisect_left(ends, rows.stop)] - 1) // height for rows in tiles]
+    room = min(MOST_TILES, max(last - index + 1 for index, last in enumerate(awaited)))
+    workspace = Workspace(states, len(weight), states.dtype, tiles=room)
+    slots: dict[int, int] = {}  # by tile
+
+    def project(index: int) -> Tensor:
+        free = set(range(room)).difference(slots.values())
+        slots[index] = min(free) if free else slots.pop(max(slots))
+        return workspace.project(states[tiles[index]], weight, slots[index])
+
+    first = scored = 0
+    while first < len(tiles):
+        while scored <= awaited[first]:
+            score(project(scored), tiles[scored])
             scored += 1
-        while scored * current.rows < ends[bisect.bisect_left(ends, rows.stop)]:
-            slot = (scored - index - 1) % SPARE_TILES
-            if slot == len(spares):
-                spares.append(Workspace(states[tiles[scored].start :], len(weight), states.dtype))
-            waiting.pop(scored - SPARE_TILES, None)
-            waiting[scored] = slot, spares[slot].project(states[tiles[scored]], weight)
-            score(waiting[scored][1], tiles[scored])
-            scored += 1
-        yield tile, rows
+        if first not in slots:
+            project(first)
+        slot, stop = slots.pop(first), first + 1
+        while slots.get(stop) == slot + stop - first and awaited[stop] < scored:
+            del slots[stop]
+            stop += 1
+        rows, first = slice(tiles[first].start, tiles[stop - 1].stop), stop
+        yield workspace.held(slot, rows.stop - rows.start, len(weight)), rows
 
 
 class _GroupedHead(torch.autograd.Function):

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
-from patchkit.kernels.head.checks import check_number, check_shape, check_tensor
+from patchkit.kernels.head.checks import check_linear, check_number, check_shape
 
 
 class Projection(NamedTuple):
@@ -26,22 +25,14 @@ class Projection(NamedTuple):
         return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
 
 
-def check_projection(prefix: str, model: Projection, hidden: Tensor) -> None:
-    """`model` has a state for each of `hidden`'s, of any size. Its arguments' names begin with `prefix`."""
-    tensors = {"hidden": model.hidden, "weight": model.weight} | ({} if model.bias is None else {"bias": model.bias})
-    for name, tensor in tensors.items():
-        check_tensor(prefix + name, tensor, FLOAT_DTYPES, ("hidden", hidden))
-        if tensor.dtype != model.hidden.dtype and not autocast_dtype(hidden.device.type):
-            raise TypeError(
-                f"{prefix}{name} is {tensor.dtype} but {prefix}hidden is {model.hidden.dtype}; "
-                "outside autocast they must match"
-            )
-    if model.weight.ndim != 2 or 0 in model.weight.shape:
-        shape = list(model.weight.shape)
-        raise ValueError(f"{prefix}weight must be [vocabulary, hidden size] and not empty, but is {shape}")
-    check_shape(f"{prefix}hidden", model.hidden, (*hidden.shape[:-1], model.weight.shape[1]))
-    if model.bias is not None:
-        check_shape(f"{prefix}bias", model.bias, model.weight.shape[:1])
+def check_projection(prefix: str, model: Projection, targets: Tensor) -> None:
+    """`model` has a state for each of the checked `targets`. Its arguments' names begin with `prefix`."""
+    check_linear(prefix, model.hidden, model.weight, model.bias, ("targets", targets))
+    check_shape(f"{prefix}hidden", model.hidden, (*targets.shape, model.weight.shape[1]))
+    check_scaling(prefix, model)
+
+
+def check_scaling(prefix: str, model: Projection) -> None:
     check_number(f"{prefix}logit_scale", model.logit_scale, positive=False)
     if model.softcap is not None:
         check_number(f"{prefix}softcap", model.softcap, positive=True)

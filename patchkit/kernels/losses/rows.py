@@ -3,7 +3,6 @@
 The forward pass reads them once. The backward pass reads them once more, and writes the gradient.
 """
 
-import importlib
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ def row_operations(device: torch.device) -> ModuleType:
 
     The targets are [batch, length]. Positions past that length are skipped, like masked and ignored ones.
     """
-    return importlib.import_module(f"patchkit.kernels.losses.{products.backend_for(device.type)}_rows")
+    return products.imported(f"patchkit.kernels.losses.{products.backend_for(device.type)}_rows")
 
 
 def check_logits(logits: Tensor) -> None:

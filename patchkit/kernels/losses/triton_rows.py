@@ -61,6 +61,7 @@ def summarise_logits_kernel(
             class_weight_ptr,
             target.to(tl.int32),
             summary_ptr,
+            None,
             inner,
             scale,
             BIASED,
