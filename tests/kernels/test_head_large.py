@@ -91,7 +91,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
             run(linear_logprobs, batch, lambda scores: scores.logprobs.sum(), names, entropy=True)
 
     train(0, 100)
-    assert len(compiled) == 3
+    assert len(compiled) == 4  # a frozen head has a `summarise_kernel` of its own
     for length in [1, 16, *random.Random(0).sample(range(2, 4990), 200)]:
         train(length % 7, length)
-    assert len(compiled) == 3
+    assert len(compiled) == 4
