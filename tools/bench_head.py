@@ -176,6 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--hidden", type=int, nargs="+", default=[896, 2048, 4096])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--vocabulary", type=int, default=151936)
     parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -186,7 +187,9 @@ def main() -> None:
     packages = ["torch", "triton", "trl"] + (["liger_kernel"] if importlib.util.find_spec("liger_kernel") else [])
     setting = {"device": torch.cuda.get_device_name(), "tokens": args.tokens, "vocabulary": args.vocabulary}
     setting |= {name: importlib.metadata.version(name) for name in packages}
-    results = [measure(mode, args.tokens, size, args.vocabulary, args.rounds) for size in args.hidden for mode in MODES]
+    results = [
+        measure(mode, args.tokens, size, args.vocabulary, args.rounds) for size in args.hidden for mode in args.modes
+    ]
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
     print("Time as a multiple of the bare products, and peak GiB above the inputs.\n")
     print(tabulate(map(table_row, results), "keys", "github", disable_numparse=True, missingval="-"))
