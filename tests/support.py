@@ -1,33 +1,47 @@
 """Other TRL releases, and other processes."""
 
 import contextlib
-import functools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
+import tomllib
 from pathlib import Path
 
+from packaging.version import Version
+
 ROOT = Path(__file__).parent.parent
-RELEASES = ("1.20.0", "1.9.2")
+PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
+ERAS = tuple(PINNED["trained"]["trl"])
+# The two that get every case. The other eras get those that touch code of their own.
+RELEASES = (ERAS[-1], "1.9.2")
 
 
-@functools.cache
-def trl_release(version):
-    """A folder that holds that release of TRL, installed from PyPI on first use."""
-    folder = ROOT / ".releases" / f"trl-{version}"
+def _installed(*requirements):
+    """A folder that holds those packages, installed from PyPI on first use."""
+    folder = ROOT / ".releases" / "+".join(requirements).replace("==", "-")
     if not folder.is_dir():
         folder.parent.mkdir(exist_ok=True)
         staging = tempfile.mkdtemp(dir=folder.parent)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", staging, f"trl=={version}"], check=True)
+        subprocess.run([*pip, "--target", staging, *requirements], check=True)
         with contextlib.suppress(OSError):  # another test process got there first
             os.rename(staging, folder)
         shutil.rmtree(staging, ignore_errors=True)
     assert folder.is_dir()
     return folder
+
+
+def trl_release(version):
+    return _installed(f"trl=={version}")
+
+
+def runnable(version):
+    """The folders from which that release of TRL runs. All share the installed torch."""
+    is_older = Version(version) < Version(PINNED["older"]["before"])
+    return trl_release(version), *([_installed(*PINNED["older"]["packages"])] if is_older else [])
 
 
 def environment(*paths, **variables):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import ROOT, environment, trl_release
+from tests.support import ROOT, environment, runnable
 from tests.trainers.scenarios import DISTILLERS
 
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
@@ -27,7 +27,7 @@ class Workers:
                 subprocess.Popen(
                     command,
                     cwd=ROOT,
-                    env=environment(trl_release(release), OMP_NUM_THREADS=1, **variables),
+                    env=environment(*runnable(release), OMP_NUM_THREADS=1, **variables),
                     stdout=log,
                     stderr=log,
                 )
