@@ -2,11 +2,13 @@
 
 import ast
 import builtins
+import functools
 import itertools
 import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from patchkit.patcher import patterns
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matching import Edit, Function, find_function
 from patchkit.patcher.sources import SourceFile, decode, newline_of
@@ -19,6 +21,14 @@ class ParsedModule:
             self.tree = ast.parse("".join(self.lines))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise Mismatch(f"the file cannot be parsed: {error}") from None
+
+    def contains(self, pattern: ast.AST) -> bool:
+        kind = patterns.kind_of(pattern)
+        return any(patterns.match(pattern, node, {}) for node in self._nodes if isinstance(node, kind))
+
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ import ast
 import textwrap
 from dataclasses import replace
 
-from patchkit.patcher.registry import Resolved, Sweep
+from patchkit.patcher.registry import EraRule, Resolved, Sweep
 from patchkit.patcher.rewrite import rewrite
 from patchkit.patcher.sources import SourceFile
 
 
 def check_cases(resolved: Resolved) -> None:
     rule = resolved.rule
+    if isinstance(rule, EraRule):  # a case is only the function
+        rule = replace(rule, signs=())
     definitions = (ast.FunctionDef, ast.ClassDef) if isinstance(rule, Sweep) else (ast.FunctionDef,)
     for kind, cases in ("matches", rule.matches), ("near_misses", rule.near_misses):
         for index, case in enumerate(cases):

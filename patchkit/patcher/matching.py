@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from patchkit.patcher import patterns
 from patchkit.patcher.errors import Mismatch
-from patchkit.patcher.steps import Step
+from patchkit.patcher.steps import Choice, Step
 
 Position = tuple[int, int]  # line from 1, and column in characters
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Site = tuple[ast.expr | ast.stmt, patterns.Match]
+_DeadEnd = tuple[int, Step, list[Site]]  # after how many lines had matched, which one failed, and on what
 
 
 @dataclass(frozen=True, order=True)
@@ -39,8 +40,11 @@ class _Progress:
     bindings: patterns.Bindings = field(default_factory=dict)
     covered: frozenset[ast.AST] = frozenset()
     edits: frozenset[Edit] = frozenset()
-    after: Position = (0, 0)
+    after: Position = (0, 0)  # the start of the last match
+    end: Position = (0, 0)
     block: int | None = None
+    barred: tuple[Step, ...] = ()  # the `~` lines since that match
+    depth: int = 0
 
 
 class FunctionMatcher:
@@ -51,6 +55,7 @@ class FunctionMatcher:
         self._nodes = sorted(
             (node for node in nodes if isinstance(node, ast.expr | ast.stmt)), key=lambda n: (n.lineno, n.col_offset)
         )
+        self._kinds: dict[type[ast.AST], list[ast.expr | ast.stmt]] = {}
         self._blocks = {
             statement: id(block)
             for node in ast.walk(function)
@@ -63,12 +68,12 @@ class FunctionMatcher:
     def contains(self, pattern: ast.AST) -> bool:
         return bool(self._sites(pattern, _Progress()))
 
-    def edits(self, steps: list[Step], aliases: Mapping[str, str]) -> list[Edit]:
+    def edits(self, steps: list[Step | Choice], aliases: Mapping[str, str]) -> list[Edit]:
         """The one way in which `steps` apply. Raises Mismatch if there is none, or several."""
-        dead_ends: list[tuple[int, Step, list[Site]]] = []
-        solutions = set(self._solve(steps, _Progress(), aliases, dead_ends))
+        dead_ends: list[_DeadEnd] = []
+        solutions = self._solve(steps, _Progress(), aliases, dead_ends)
         if not solutions:
-            _, step, sites = min(dead_ends, key=lambda dead_end: dead_end[0])
+            _, step, sites = max(dead_ends, key=lambda dead_end: dead_end[0])
             raise Mismatch(self._explain(step, sites))
         if len(solutions) > 1:
             disputed = frozenset.union(*solutions) - frozenset.intersection(*solutions)
@@ -77,28 +82,60 @@ class FunctionMatcher:
         return sorted(solutions.pop())
 
     def _solve(
-        self,
-        steps: list[Step],
-        progress: _Progress,
-        aliases: Mapping[str, str],
-        dead_ends: list[tuple[int, Step, list[Site]]],
-    ) -> Iterator[frozenset[Edit]]:
+        self, steps: list[Step | Choice], progress: _Progress, aliases: Mapping[str, str], dead_ends: list[_DeadEnd]
+    ) -> set[frozenset[Edit]]:
         if not steps:
-            yield progress.edits
-            return
-        step = steps[0]
+            return {progress.edits}
+        step, *rest = steps
         if step.opens_paragraph:
             progress = replace(progress, block=None)
+        if isinstance(step, Choice):
+            tried = (self._solve([*branch, *rest], progress, aliases, dead_ends) for branch in step.branches)
+            return next(filter(None, tried), set())
+        if not step.needs <= progress.bindings.keys():
+            return self._solve(rest, progress, aliases, dead_ends)
+        if step.marker == "~":
+            return self._solve(rest, replace(progress, barred=(*progress.barred, step)), aliases, dead_ends)
+
         sites = self._sites(step.pattern, progress)
-        choices = self._choices(step, sites, progress)
+        if step.marker == "!" and (target := patterns.assigned_by(step.pattern)):
+            sites = self._writes(target, progress)
+        solutions, choices = set[frozenset[Edit]](), self._choices(step, sites, progress)
         if not choices:
-            dead_ends.append((len(steps), step, sites))
+            dead_ends.append((progress.depth, step, sites))
         for choice in choices:
-            yield from self._solve(steps[1:], self._advance(progress, step, choice, aliases), aliases, dead_ends)
+            if intrusion := step.marker in "-=" and self._intrusion(progress, choice[0][0]):
+                dead_ends.append(intrusion)
+            else:
+                solutions |= self._solve(rest, self._advance(progress, step, choice, aliases), aliases, dead_ends)
+        return solutions
 
     def _sites(self, pattern: ast.AST, progress: _Progress) -> list[Site]:
-        free = (node for node in self._nodes if node not in progress.covered)
+        free = (node for node in self._of_kind(patterns.kind_of(pattern)) if node not in progress.covered)
         return [(node, found) for node in free if (found := patterns.match(pattern, node, progress.bindings))]
+
+    def _of_kind(self, kind: type[ast.AST]) -> list[ast.expr | ast.stmt]:
+        if kind not in self._kinds:
+            self._kinds[kind] = [node for node in self._nodes if isinstance(node, kind)]
+        return self._kinds[kind]
+
+    def _writes(self, target: ast.expr, progress: _Progress) -> list[Site]:
+        """Where it is assigned in any way, or has an item assigned."""
+
+        def is_written(node: ast.AST) -> bool:
+            parent = self._parent[node]
+            stored = isinstance(getattr(node, "ctx", None), ast.Store)
+            return stored or (isinstance(parent, ast.Subscript) and parent.value is node and is_written(parent))
+
+        return [site for site in self._sites(target, progress) if is_written(site[0])]
+
+    def _intrusion(self, progress: _Progress, upcoming: ast.expr | ast.stmt) -> _DeadEnd | None:
+        """What a `~` line finds between the last match and this one."""
+        for step in progress.barred:
+            sites = self._sites(step.pattern, progress)
+            if between := [site for site in sites if progress.end <= self._start(site[0]) < self._start(upcoming)]:
+                return progress.depth + 1, step, between
+        return None
 
     def _choices(self, step: Step, sites: list[Site], progress: _Progress) -> list[list[Site]]:
         """Each set of sites that would satisfy the step."""
@@ -120,12 +157,13 @@ class FunctionMatcher:
         ]
 
     def _advance(self, progress: _Progress, step: Step, sites: list[Site], aliases: Mapping[str, str]) -> _Progress:
-        progress = replace(progress, covered=progress.covered.union(*(found.covered for _, found in sites)))
-        if step.marker == "-":
+        covered = progress.covered.union(*(found.covered for _, found in sites))
+        progress = replace(progress, covered=covered, depth=progress.depth + (step.marker != "!" and bool(sites)))
+        if step.marker == "-" or step.new:
             progress = replace(progress, edits=progress.edits | {self.edit(step, site, aliases) for site in sites})
         if step.marker in "-=":
             node, found = sites[0]
-            progress = replace(progress, after=self._start(node))
+            progress = replace(progress, after=self._start(node), end=self._end(node), barred=())
             if step.count == 1:
                 progress = replace(progress, bindings=found.bindings, block=self._block(node))
         return progress
@@ -170,16 +208,16 @@ class FunctionMatcher:
         return ast.unparse(node)
 
     def _explain(self, step: Step, sites: list[Site]) -> str:
-        if step.marker == "!":
-            node = sites[0][0]
-            return f"expected no other `{step.text}`, but line {node.lineno} has `{self._line(node)}`"
+        if step.marker in "!~":
+            node, where = sites[0][0], " at that point" * (step.marker == "~")
+            return f"expected no other `{step.text}`{where}, but line {node.lineno} has `{self._line(node)}`"
         times = {None: "at least once", 1: "once"}.get(step.count, f"{step.count} times")
         expected = f"expected `{step.text}` {times}"
         if step.allows(len(sites)):
             return f"{expected}, but found it out of order or in another block, at line {sites[0][0].lineno}"
         if sites:
             return f"{expected}, but found {len(sites)}, at line {', '.join(str(node.lineno) for node, _ in sites)}"
-        alike = {ast.unparse(n): n for n in self._nodes if isinstance(n, type(step.pattern))}
+        alike = {ast.unparse(n): n for n in self._of_kind(patterns.kind_of(step.pattern))}
         closest = difflib.get_close_matches(step.text.replace("$", ""), alike, n=1, cutoff=0.5)
         if not closest:
             return f"{expected} in the function at line {self._function.lineno}, but found nothing like it"

@@ -1,7 +1,7 @@
 """Python patterns with metavariables, matched on syntax trees so that formatting and comments never matter.
 
 `$name` stands for one expression, the same wherever it recurs; `$_` for any expression; and `$$name`, in a call, for
-all the arguments that the pattern does not spell out.
+all the arguments that the pattern does not spell out. In `x.?method()`, the call may be absent.
 """
 
 import ast
@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-_ONE, _REST = "_patchkit_one_", "_patchkit_rest_"
+_ONE, _REST, _MAYBE = "_patchkit_one_", "_patchkit_rest_", "_patchkit_maybe_"
 _STRING_OR_COMMENT = r"""(?P<literal>'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)"""
 _METAVARIABLE = re.compile(_STRING_OR_COMMENT + r"|(?P<sigil>\$\$?)(?P<name>\w+)")
+_OPTIONAL_CALL = re.compile(_STRING_OR_COMMENT + r"|\.\?(?=\w+\()")
 # Also a metavariable's trailing comma, which goes if it stands for no arguments, and any plain name.
 _TEMPLATE_TOKEN = re.compile(_METAVARIABLE.pattern + r"(?P<comma>\s*,\s*)?|(?P<word>(?<![\w.])\w+\b(?!\s*=[^=]))")
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
@@ -30,6 +31,7 @@ def parse(text: str) -> list[ast.stmt]:
         # As `**name`, the rest may follow keyword arguments.
         return (_ONE if found["sigil"] == "$" else "**" + _REST) + found["name"]
 
+    text = _OPTIONAL_CALL.sub(lambda found: found["literal"] or f".{_MAYBE}", text) if ".?" in text else text
     return ast.parse(_METAVARIABLE.sub(placeholder, text)).body
 
 
@@ -50,6 +52,22 @@ def _variable(node: object, prefix: str) -> str | None:
     if isinstance(node, ast.Name) and node.id.startswith(prefix):
         return node.id.removeprefix(prefix)
     return None
+
+
+def _optional_method(pattern: object) -> ast.Attribute | None:
+    method = pattern.func if isinstance(pattern, ast.Call) else None
+    return method if isinstance(method, ast.Attribute) and method.attr.startswith(_MAYBE) else None
+
+
+def kind_of(pattern: ast.AST) -> type[ast.AST]:
+    """The type of all that the pattern can match."""
+    return ast.expr if _variable(pattern, _ONE) is not None or _optional_method(pattern) else type(pattern)
+
+
+def assigned_by(pattern: ast.AST) -> ast.expr | None:
+    """The `x` of a pattern `x = $_`."""
+    is_any = isinstance(pattern, ast.Assign) and len(pattern.targets) == 1 and _variable(pattern.value, _ONE) == "_"
+    return pattern.targets[0] if is_any and isinstance(pattern, ast.Assign) else None
 
 
 def _is_value(node: ast.expr) -> bool:
@@ -74,6 +92,8 @@ class Match:
     def _unify(self, pattern: object, node: object) -> bool:
         if (name := _variable(pattern, _ONE)) is not None:
             return isinstance(node, ast.expr) and _is_value(node) and self._bind(name, (node,))
+        if isinstance(pattern, ast.Call) and (method := _optional_method(pattern)):
+            return self._unify_optional(pattern, method, node)
         if type(pattern) is not type(node):
             return False
         if isinstance(pattern, list) and isinstance(node, list):
@@ -85,6 +105,13 @@ class Match:
             return self._unify(pattern.func, node.func) and self._unify_arguments(pattern, node)
         fields = (name for name in pattern._fields if name not in _IGNORED_FIELDS)
         return all(self._unify(getattr(pattern, name, None), getattr(node, name, None)) for name in fields)
+
+    def _unify_optional(self, pattern: ast.Call, method: ast.Attribute, node: object) -> bool:
+        match node:
+            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if _MAYBE + name == method.attr:
+                self.covered += node, node.func
+                return self._unify(method.value, owner) and self._unify_arguments(pattern, node)
+        return self._unify(method.value, node)
 
     def _unify_arguments(self, pattern: ast.Call, call: ast.Call) -> bool:
         if not self._unify(pattern.args, call.args[: len(pattern.args)]):

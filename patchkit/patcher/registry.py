@@ -1,11 +1,12 @@
 """Rules, and the functions and source strings that they put into other people's code."""
 
 import fnmatch
+import functools
 import pkgutil
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchkit.patcher.sources import package_of
 from patchkit.patcher.steps import parse_patch, parse_pattern
@@ -58,8 +59,49 @@ class Rule:
     def owners(self) -> tuple[str, ...]:
         return tuple(self.helper_of) or (self.module,)
 
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """The first of these that exists is the target."""
+        return (self.function,)
+
+    @functools.cached_property
+    def aimed(self) -> tuple["Rule", ...]:
+        """One copy for each module that may hold the function."""
+        return (self,)
+
     def targets(self, module: str) -> bool:
         return module == self.module
+
+
+class Sign(NamedTuple):
+    """Code that a module must have, or must lack, and the reason to give otherwise."""
+
+    pattern: str
+    present: bool
+    otherwise: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class EraRule(Rule):
+    """For code that only some releases have, or that has moved. Where its `signs` hold, it must apply.
+
+    Attributes:
+        homes: Every module that holds the function in some release, if there are several. Any may be missing.
+        renamed: A name that takes the place of `function` in the releases that define it.
+        signs: Looked for in the whole module. Unless all hold, the rule is not needed.
+    """
+
+    homes: tuple[str, ...] = ()
+    renamed: str | None = None
+    signs: tuple[Sign, ...] = ()
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.renamed, self.function) if self.renamed else (self.function,)
+
+    @functools.cached_property
+    def aimed(self) -> tuple[Rule, ...]:
+        return tuple(replace(self, module=home) for home in self.homes) or (self,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +172,7 @@ class Registry(MutableMapping[str, Any]):
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return tuple(self._rules.values())
+        return tuple(copy for rule in self._rules.values() for copy in rule.aimed)
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
@@ -153,7 +195,7 @@ class Registry(MutableMapping[str, Any]):
         self._entries[name] = value
 
     def __delitem__(self, name: str) -> None:
-        if users := [rule.name for rule in self.rules if name in rule.uses]:
+        if users := [rule.name for rule in self._rules.values() if name in rule.uses]:
             raise ValueError(f"cannot remove {name!r}: it is used by {', '.join(users)}")
         del self._entries[name]
         self._rules.pop(name, None)

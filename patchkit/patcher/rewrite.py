@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from patchkit.patcher.building import Built, Change, ParsedModule, build
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matching import FunctionMatcher, find_function
-from patchkit.patcher.registry import Resolved, Rule, Sweep, rules_for
+from patchkit.patcher.registry import EraRule, Resolved, Rule, Sweep, rules_for
 from patchkit.patcher.sources import SourceFile
 from patchkit.patcher.steps import parse_patch, parse_pattern
 from patchkit.patcher.sweeping import Sweeper
@@ -138,15 +138,24 @@ def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
 def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | str:
     """The rule's change, or the reason why it is not needed. Raises Mismatch if it is needed and does not fit."""
     rule = resolved.rule
-    function = None if module is None else find_function(module.tree, rule.function)
-    if module is None or function is None:
+    if isinstance(rule, EraRule) and (reason := _out_of_era(rule, module)):
+        return reason
+    found = [(name, function) for name in rule.functions if module and (function := find_function(module.tree, name))]
+    if module is None or not found:
         absent = "there is no such module" if module is None else f"there is no single function `{rule.function}`"
         if rule.when is None:
             raise Mismatch(absent)
         return absent
-    matcher = FunctionMatcher(function, module.lines)
+    name, matcher = found[0][0], FunctionMatcher(found[0][1], module.lines)
     if rule.when is not None and not matcher.contains(parse_pattern(rule.when)):
         return f"the function has no `{rule.when}`"
     if rule.unless is not None and matcher.contains(parse_pattern(rule.unless)):
         return f"the function has `{rule.unless}`"
-    return [Change(rule.function, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)]
+    return [Change(name, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)]
+
+
+def _out_of_era(rule: EraRule, module: ParsedModule | None) -> str | None:
+    if module is None:
+        return "there is no such module" if rule.homes else None
+    unmet = (sign for sign in rule.signs if module.contains(parse_pattern(sign.pattern)) != sign.present)
+    return next((sign.otherwise for sign in unmet), None)

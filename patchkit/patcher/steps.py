@@ -3,10 +3,12 @@
     - old     replace this statement or expression with the `+` lines below it, or delete it
     + new
     = code    must be there, and stays
-    ? code    may be there, any number of times
+    ? code    may be there, any number of times; `+` lines below it replace each
     ! code    must not be there, except where a line above accounts for it
+    ~ code    must not be between the match above and the match below
     @ 3       the next `-` matches exactly three times, not once
     @ *       the next `-` matches once or more
+    (  |  )   each alone on its line: alternatives, of which the first that fits is taken
 
 The `-` and `=` lines match in order. Those of one paragraph match in one block, with anything between them.
 """
@@ -14,7 +16,7 @@ The `-` and `=` lines match in order. Those of one paragraph match in one block,
 import ast
 import functools
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from patchkit.patcher import patterns
 
@@ -27,9 +29,16 @@ class Step:
     new: str
     count: int | None  # None for once or more
     opens_paragraph: bool
+    needs: frozenset[str]  # metavariables that only some alternatives bind. Without them the step is skipped.
 
     def allows(self, matches: int) -> bool:
         return matches > 0 if self.count is None else matches == self.count
+
+
+@dataclass(frozen=True)
+class Choice:
+    branches: list[list["Step | Choice"]]
+    opens_paragraph: bool
 
 
 @dataclass
@@ -41,6 +50,14 @@ class _Draft:
     opens_paragraph: bool
 
 
+@dataclass
+class _Bound:
+    """The metavariables that the lines so far bind, with their `$` or `$$`."""
+
+    always: set[str] = field(default_factory=set)
+    ever: set[str] = field(default_factory=set)
+
+
 def parse_pattern(text: str, *, as_statement: bool = False) -> ast.AST:
     statements = _parse(text)
     if len(statements) != 1:
@@ -50,32 +67,60 @@ def parse_pattern(text: str, *, as_statement: bool = False) -> ast.AST:
 
 
 @functools.cache
-def parse_patch(patch: str) -> list[Step]:
+def parse_patch(patch: str) -> list[Step | Choice]:
     """Raises ValueError, naming the line, if the patch is malformed."""
-    steps: list[Step] = []
-    bound: set[str] = set()
-    for draft in _drafts(patch):
-        old, new = "\n".join(draft.old), "\n".join(draft.new)
-        new_is_expression = [type(statement) for statement in _parse(new)] == [ast.Expr]
-        pattern = parse_pattern(old, as_statement=draft.marker == "-" and not new_is_expression)
-        if draft.marker == "-" and isinstance(pattern, ast.stmt) and hasattr(pattern, "body"):
-            raise ValueError(f"`{draft.old[0]}` opens a block; only simple statements and expressions can be replaced")
-        own = patterns.metavariables(old) - {"$_", "$$_"}
-        if unbound := patterns.metavariables(new) - own - bound:
-            raise ValueError(f"`{new}` uses {min(unbound)}, which no line above it binds")
-        if twice := {name for name in own | bound if f"${name}" in own | bound}:
-            raise ValueError(f"{min(twice)} and ${min(twice)} need different names")
-        if draft.marker in "-=" and draft.count == 1:
-            bound |= own
-        steps.append(Step(draft.marker, old, pattern, new, draft.count, draft.opens_paragraph))
-    if not any(step.marker in "-=" for step in steps):
+    drafts = _drafts(patch)
+    if not any(draft.marker in "-=" for draft in drafts):
         raise ValueError("a patch needs at least one line that starts with `-` or `=`")
+    steps = _sequence(drafts, _Bound())
+    if drafts:
+        raise ValueError(f"`{drafts[0].marker}` has no `(` before it")
     return steps
+
+
+def _sequence(drafts: list[_Draft], bound: _Bound) -> list[Step | Choice]:
+    """Takes drafts from the front, up to the end of their alternative."""
+    steps: list[Step | Choice] = []
+    while drafts and drafts[0].marker not in "|)":
+        draft = drafts.pop(0)
+        steps.append(_choice(draft, drafts, bound) if draft.marker == "(" else _step(draft, bound))
+    return steps
+
+
+def _choice(opening: _Draft, drafts: list[_Draft], bound: _Bound) -> Choice:
+    branches, ends, closed = [], [], False
+    while not closed:
+        ends.append(_Bound(set(bound.always), set(bound.ever)))
+        branches.append(_sequence(drafts, ends[-1]))
+        if not drafts:
+            raise ValueError("`(` has no `)` after it")
+        closed = drafts.pop(0).marker == ")"
+    bound.always, bound.ever = set.intersection(*(e.always for e in ends)), set.union(*(e.ever for e in ends))
+    return Choice(branches, opening.opens_paragraph)
+
+
+def _step(draft: _Draft, bound: _Bound) -> Step:
+    old, new = "\n".join(draft.old), "\n".join(draft.new)
+    replaces = draft.marker == "-" or bool(new)
+    new_is_expression = [type(statement) for statement in _parse(new)] == [ast.Expr]
+    pattern = parse_pattern(old, as_statement=replaces and not new_is_expression)
+    if replaces and isinstance(pattern, ast.stmt) and hasattr(pattern, "body"):
+        raise ValueError(f"`{draft.old[0]}` opens a block; only simple statements and expressions can be replaced")
+    own = patterns.metavariables(old) - {"$_", "$$_"}
+    if unbound := patterns.metavariables(new) - own - bound.always:
+        raise ValueError(f"`{new}` uses {min(unbound)}, which no line above it binds")
+    if twice := {name for name in own | bound.ever if f"${name}" in own | bound.ever}:
+        raise ValueError(f"{min(twice)} and ${min(twice)} need different names")
+    needs = frozenset(name.lstrip("$") for name in own & bound.ever - bound.always if draft.marker not in "-=")
+    if draft.marker in "-=" and draft.count == 1:
+        bound.always |= own
+        bound.ever |= own
+    return Step(draft.marker, old, pattern, new, draft.count, draft.opens_paragraph, needs)
 
 
 def _parse(text: str) -> list[ast.stmt]:
     try:
-        return patterns.parse(text)
+        return patterns.parse(text) if text else []
     except SyntaxError as error:
         raise ValueError(f"`{text}` is not valid Python: {error.msg}") from None
 
@@ -89,16 +134,19 @@ def _drafts(patch: str) -> list[_Draft]:
         last = None if opens_paragraph else drafts[-1]
         if not line.strip():
             opens_paragraph = True
-        elif marker not in "-+=?!@" or line[1:2] != " ":
-            raise ValueError(f"`{line}` must start with one of - + = ? ! @ and a space")
+        elif line.rstrip() in ("(", "|", ")"):
+            drafts.append(_Draft(marker, [], [], 1, opens_paragraph))
+            opens_paragraph = False
+        elif marker not in "-+=?!~@" or line[1:2] != " ":
+            raise ValueError(f"`{line}` must start with one of - + = ? ! ~ @ and a space, or be just one of ( | )")
         elif marker == "@" and code.strip() == "*":
             count = None
         elif marker == "@":
             if not code.strip().isdecimal() or (count := int(code)) < 1:
                 raise ValueError(f"`{line}` must give a positive count, or *")
         elif marker == "+":
-            if last is None or last.marker != "-":
-                raise ValueError(f"`{line}` must follow a `-` line")
+            if last is None or last.marker not in "-?":
+                raise ValueError(f"`{line}` must follow a `-` line, or a `?` line")
             last.new.append(code)
         elif last and last.marker == marker and not last.new and code.startswith((" ", ")", "]", "}")):
             last.old.append(code)

@@ -22,7 +22,7 @@ class _Form:
 
 
 def _forms(patch: str) -> Iterator[_Form]:
-    steps = parse_patch(patch)
+    steps = [step for step in parse_patch(patch) if isinstance(step, Step)]
     for before, step in zip([None, *steps], steps, strict=False):
         if step.marker == "-":
             yield _Form(step, before if before and before.marker == "=" and not step.opens_paragraph else None)

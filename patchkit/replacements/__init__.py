@@ -13,8 +13,10 @@ from patchkit.replacements.rules import (
     chunked_loss,
     concatenated_logits,
     distillation,
+    dpo_concatenated,
     dpo_logits,
     fused_head,
+    kto_labelled,
     kto_logits,
     layers,
     log_softmax,
@@ -23,6 +25,7 @@ from patchkit.replacements.rules import (
     planner,
     policy_logits,
     sft_dataset,
+    sft_logits,
     trainer_loop,
 )
 
@@ -39,11 +42,14 @@ RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 # Functions, by the module that holds them.
 _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
-    "scoring.full_logits": "score_completions score_pairs",
-    "scoring.chunked_loss": "scoring_model",
+    "scoring.completions": "score_completions",
+    "scoring.sft_loss": "scoring_model",
     "scoring.model_loss": "model_loss evaluation_loss",
-    "scoring.stand_in": "read_logprobs read_entropy read_cross_entropy",
-    "scoring.preferences": "score_unpaired score_unpaired_columns score_online score_concatenated forward_for_loss",
+    "scoring.reading": """
+        read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
+    """,
+    "scoring.preferences": "score_pairs score_rolled score_unpaired score_unpaired_columns score_online",
+    "scoring.labelled": "score_concatenated score_labelled forward_for_loss",
     "scoring.distillation": """
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
@@ -57,8 +63,9 @@ _FUNCTIONS = {
     "layers.postponing": "postponing postpone",
     "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
 }
-_RULES = [fused_head, policy_logits, dpo_logits, kto_logits, concatenated_logits, online_dpo, distillation]
-_RULES += [chunked_loss, log_softmax, plain_trainer, planner, layers, trainer_loop, sft_dataset]
+_RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]
+_RULES += [online_dpo, distillation, sft_logits, chunked_loss, log_softmax, plain_trainer]
+_RULES += [planner, layers, trainer_loop, sft_dataset]
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
 RL_REPLACEMENTS.add_lazy("grpo_compute_loss", "patchkit.kernels:grpo_compute_loss")

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.support import ROOT, environment, runnable
-from tests.trainers.scenarios import DISTILLERS
+from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS
 
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
 TIMINGS = ("time", "per_second")
@@ -52,6 +53,13 @@ class Workers:
 
 def whole(gradients):
     return torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
+
+
+def over_padding(scenario, release):
+    """The logged keys that stock takes over padding too."""
+    sums_all_logits = scenario.trainer == "KTO" and Version(release) < Version("1.9")
+    is_padded = scenario.twist != "even_rows" and not scenario.stock_runs
+    return MEAN_LOGITS if sums_all_logits and is_padded else scenario.over_padding
 
 
 def assert_same_training(patched, stock, over_padding=()):
@@ -129,4 +137,5 @@ def assert_savings(patched, scenario):
             ran.add(saving)
     tokens = patched["tokens"]
     assert tokens["backward"] <= tokens["run"] <= tokens["stock"]
-    assert tokens["run"] < tokens["stock"] or "packing" not in ran or scenario.twist == "even_rows"
+    needs_all = scenario.twist == "even_rows" or tokens["projected"] == tokens["stock"]  # as for an old SFT's entropy
+    assert tokens["run"] < tokens["stock"] or "packing" not in ran or needs_all

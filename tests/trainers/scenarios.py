@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tests.support import RELEASES
+from tests.support import ERAS, RELEASES
 
 NEW, OLD = RELEASES
+FIRST, SECOND, _, FOURTH, _ = ERAS
 DISTILLERS = ("GKD", "Distillation")
 PRECISIONS = ("bf16", "fp16") if torch.cuda.is_available() else ("bf16",)
 
@@ -30,10 +31,11 @@ class Scenario:
     over_padding: tuple = ()  # logged keys that stock takes over padding too
 
 
-def declined(reason, releases=RELEASES, status="declined"):
+def declined(reason, releases=ERAS, status="declined"):
     return dict.fromkeys(releases, (status, reason))
 
 
+WANTS_LOGITS = declined("logits", ERAS[:-1], "not-needed")  # which the newest release's own head never does
 SCENARIOS = {}
 
 
@@ -156,15 +158,17 @@ vary("dpo", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 vary("dpo-lora", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 for base in "dpo-sft-loss", "dpo-weighting":
     vary(base, "hooked", moves=False, twist="hook_on_head", stock_runs=declined("the head has hooks"))
-vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=declined("logits", [OLD], "not-needed"))
+vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=WANTS_LOGITS)
 
 vary("sft", "whole-text", {"completion_only_loss": False})
 vary("sft", "packed", {"packing": True, "max_length": 32})
 vary("sft-packed", "windowed", moves=False, model="windowed")
 vary("sft", "padding-free", {"padding_free": True, "max_length": None}, moves=False)
 vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="NEFTune"))
-vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", [OLD]))
-vary("sft", "nll", {"loss_type": "nll"}, moves=False, stock_runs=declined("reads the logits", [OLD]))
+vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", ERAS[:-1]))
+vary("sft", "nll", {"loss_type": "nll"}, moves=False)
+vary("sft-nll", "metrics", twist="compute_metrics", moves=False, releases=(OLD,), stock_runs=WANTS_LOGITS)
+vary("sft-nll", "moe", moves=False, model="balanced-moe", releases=(OLD,))
 vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))
 vary("sft", "metrics", twist="compute_metrics", moves=False, releases=(NEW,))
 vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("virtual tokens"))
@@ -212,7 +216,7 @@ vary("kto", "weights", {"desirable_weight": 2.0, "undesirable_weight": 0.5})
 vary("kto", "apo", {"loss_type": "apo_zero_unpaired", "beta": 0.5})
 for name in "kto", "kto-lora":
     vary(name, "precomputed", {"precompute_ref_log_probs": True}, moves=False)
-vary("kto", "metrics", twist="compute_metrics", moves=False, stock_runs=declined("logits", [OLD], "not-needed"))
+vary("kto", "metrics", twist="compute_metrics", moves=False, stock_runs=WANTS_LOGITS)
 
 # ORPO and CPO are the same in both releases.
 vary("orpo", "truncated", {"max_length": 12}, releases=(NEW,))
@@ -257,3 +261,28 @@ vary("reward", "margins", twist="margins")
 vary("reward", "centred", {"center_rewards_coefficient": 0.5})
 vary("reward", "absolute", moves=False, model="absolute")
 vary("reward", "windowed", moves=False, model="windowed")
+
+
+def also(releases, names):
+    for name in names.split():
+        SCENARIOS[name] = replace(SCENARIOS[name], releases=(*SCENARIOS[name].releases, *releases))
+
+
+# Up to TRL 1.8 KTO logs the sum of all its logits, and up to 0.28 DPO has options of its own.
+vary("kto", "even", moves=False, twist="even_rows", releases=(FIRST,))
+vary("kto-even", "capped", moves=False, model="capped")
+vary("dpo", "rpo", {"rpo_alpha": 0.5}, releases=(FIRST,))
+vary("dpo", "kept-logits", {"use_logits_to_keep": True, "rpo_alpha": 0.5}, releases=(FIRST,))
+vary("dpo", "padding-free", {"padding_free": True}, moves=False, releases=(FIRST,))
+# The other eras get each trainer, and the options that reach code which differs between them.
+also(
+    (FIRST, SECOND, FOURTH),
+    """
+    grpo grpo-plain grpo-plain-on-policy-lora grpo-hooked rloo-plain dpo-lora dpo-sft-loss dpo-weighting
+    dpo-weighting-hooked dpo-precomputed sft sft-packed kto kto-lora-precomputed kto-hooked orpo cpo online-dpo gkd reward
+    """,
+)
+also((FIRST, SECOND), "dpo-keep-end sft-capped sft-nll-metrics sft-nll-moe sft-prompt-tuning")
+also((FIRST,), "grpo-plain-entropy-quantile grpo-plain-gemma3 dpo-ld dpo-sft-loss-hooked gkd-hooked trainer sft-bf16")
+also((SECOND, FOURTH), "grpo-plain-loss-luspo")
+also((FOURTH,), "grpo-plain-entropy-bonus distillation")

@@ -1,4 +1,4 @@
-"""Patched trainers against stock ones, each in a process of its own, on every supported TRL release."""
+"""Patched trainers against stock ones, each in a process of its own, on one TRL release of each era."""
 
 import contextlib
 import socket
@@ -6,18 +6,25 @@ import socket
 import pytest
 import torch
 
-from tests.support import RELEASES
+from tests.support import ERAS, RELEASES
 
-from .contract import Workers, assert_head_ran, assert_lean, assert_same_training, assert_savings, paths_of, whole
+from .contract import (
+    Workers,
+    assert_head_ran,
+    assert_lean,
+    assert_same_training,
+    assert_savings,
+    over_padding,
+    paths_of,
+    whole,
+)
 from .scenarios import NEW, OLD, PRECISIONS, SCENARIOS
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
 
 
 def cases(wanted):
-    return [
-        (release, name) for release in RELEASES for name, s in SCENARIOS.items() if release in s.releases and wanted(s)
-    ]
+    return [(release, name) for release in ERAS for name, s in SCENARIOS.items() if release in s.releases and wanted(s)]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +52,7 @@ def float32_twin(name):
 def test_float32(runs, release, name):
     scenario = SCENARIOS[name]
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
-    assert_same_training(patched, stock, scenario.over_padding)
+    assert_same_training(patched, stock, over_padding(scenario, release))
     for run in stock, patched:
         assert tuple(i for i, step in enumerate(run["gradients"]) if not whole(step).any()) == scenario.zero_steps
 

@@ -115,8 +115,12 @@ def stream(setup):
 
 def even_rows(setup):
     """No padding, so the diagnostics that stock takes over padding too must agree."""
+
+    def two_words(row):
+        return {k: "".join(f" {w}" for w in v.split()[:2]) for k, v in row.items() if isinstance(v, str)}
+
     for name in filter(setup.get, ("train_dataset", "eval_dataset")):
-        setup[name] = setup[name].map(lambda row: {k: "".join(f" {w}" for w in v.split()[:2]) for k, v in row.items()})
+        setup[name] = setup[name].map(two_words)
     setup["model"].generate = lambda input_ids, **_: torch.cat([input_ids, 3 + input_ids.cumsum(0) % 60], dim=1)
 
 

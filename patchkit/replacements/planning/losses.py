@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from patchkit.replacements.planning import trial
 from patchkit.replacements.rules import GRPO, RLOO
 from patchkit.replacements.scoring.eligibility import Decline
 
@@ -106,15 +107,25 @@ def _first(*reasons: tuple[object, str]) -> Decline | None:
     return next((Decline(reason, by_request=True) for applies, reason in reasons if applies), None)
 
 
+def reads_padding(trainer: Any) -> bool:
+    """Unless the loss is known to be the same whatever the scores of padding. Up to TRL 1.9, `luspo` is not."""
+    return unknown_loss(trainer) is not None or not trial.ignores_padding(trainer)
+
+
+def _fails(holds: bool, fault: str) -> Decline | None:
+    return None if holds else Decline(f"tried on a small batch, the loss fails or {fault}")
+
+
 def reaches_zero_rows(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     """Unless a row with an advantage of 0 has no gradient."""
-    return unknown_loss(trainer, batch) or _first(
+    known = unknown_loss(trainer, batch) or _first(
         # RLOO has no loss_type, and its KL term is part of the reward.
         (hasattr(trainer, "loss_type") and trainer.beta != 0, "the KL term gives every row a gradient"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus gives every row a gradient"),
         (getattr(trainer, "aux_loss_enabled", False), "the balancing loss gives every row a gradient"),
         (batch["advantages"].ndim != 1, "the advantages are per token"),
     )
+    return known or _fails(trial.spares_zero_rows(trainer), "gives a gradient to a row with an advantage of 0")
 
 
 def couples_rows(trainer: Any, batch: dict[str, Any] | None = None) -> Decline | None:
@@ -129,7 +140,8 @@ def depends_on_grouping(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     """Unless rows can move between the micro-batches of an optimizer step and leave its gradient as it was."""
     if not is_trls_own(trainer, "training_step"):
         return Decline("training_step is overridden")
-    return couples_rows(trainer, batch) or _first(
+    known = couples_rows(trainer, batch) or _first(
         (getattr(trainer, "loss_type", None) == "bnpo", "bnpo divides by each micro-batch's own token count"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus is a mean over a micro-batch"),
     )
+    return known or _fails(trial.ignores_grouping(trainer), "depends on which rows share a micro-batch")

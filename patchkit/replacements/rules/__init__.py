@@ -3,19 +3,38 @@
 docs/rules.md has the language.
 """
 
+from patchkit.patcher.registry import Sign
+
 GRPO = "trl.trainer.grpo_trainer"
 RLOO = "trl.trainer.rloo_trainer"
 DPO = "trl.trainer.dpo_trainer"
 SFT = "trl.trainer.sft_trainer"
-KTO = "trl.trainer.kto_trainer"
 REWARD = "trl.trainer.reward_trainer"
-DISTILLATION = "trl.trainer.distillation_trainer"
-EARLY_DISTILLATION = "trl.experimental.distillation.distillation_trainer"
-GKD = "trl.experimental.gkd.gkd_trainer"
-ORPO = "trl.experimental.orpo.orpo_trainer"
-CPO = "trl.experimental.cpo.cpo_trainer"
-ONLINE_DPO = "trl.experimental.online_dpo.online_dpo_trainer"
 UTILS = "trl.trainer.utils"
+TRAINER = "transformers.trainer"
+MODELING = "transformers.models.*.modeling_*"
+EXPERTS = "transformers.integrations.moe"
+
+
+def _homes(name: str) -> tuple[str, str]:
+    return f"trl.trainer.{name}_trainer", f"trl.experimental.{name}.{name}_trainer"
+
+
+# These have moved between the two, and leave a thin subclass behind.
+KTO, ORPO, CPO, ONLINE_DPO, GKD, DISTILLATION = map(_homes, ("kto", "orpo", "cpo", "online_dpo", "gkd", "distillation"))
+AT_HOME = Sign("self.accelerator", True, "the trainer is defined in another module")
 
 # A function either has this or not, so every release needs exactly one of its two rules.
 FUSED_CALL = "$_($$_, fused_lm_head=True)"
+
+RLOO_SEAM = Sign("self.ref_policy", False, "this RLOO runs its model inline in a training loop of its own: no seam")
+
+
+def eras(pattern: str, has: str, lacks: str) -> tuple[Sign, Sign]:
+    """The signs of the releases with this code and of those without, given a description of each."""
+    return Sign(pattern, True, lacks), Sign(pattern, False, has)
+
+
+def either(*alternatives: str) -> str:
+    """Lines of a patch, which is indented by four spaces."""
+    return "(\n    " + "\n    |\n    ".join(lines.strip() for lines in alternatives) + "\n    )"

@@ -1,12 +1,16 @@
-"""SFT where the model computes the loss, by default through TRL's chunked cross-entropy, as in TRL 1.9."""
+"""SFT's chunked cross-entropy, from TRL 1.4 to 1.14. These rules change nothing.
 
-from patchkit.patcher.registry import Rule
+`scoring_model` stands in for the chunked forward, so that forward's loss must still be a plain mean of negative
+log-probs, plus the balancing loss.
+"""
+
+from patchkit.patcher.registry import EraRule, Sign
 from patchkit.replacements.rules import FUSED_CALL, SFT
 
-_CALL = """
-def f(self, model, inputs, return_outputs):
-    loss, out = super().compute_loss(model, inputs, return_outputs=True)
-"""
+_SIGNS = (
+    Sign('"chunked_nll"', True, "this SFT has no chunked cross-entropy"),
+    Sign(FUSED_CALL, False, "this SFT uses TRL's fused head"),
+)
 
 _CHUNK = """
 def _chunk(h, w, y):
@@ -37,33 +41,25 @@ def f(model):
 """
 
 RULES = (
-    Rule(
-        name="sft-chunked",
-        feature="head",
-        module=SFT,
-        function="SFTTrainer.compute_loss",
-        unless=FUSED_CALL,
-        uses=("scoring_model",),
-        patch="""
-            - super().compute_loss(model, $$arguments)
-            + super().compute_loss(scoring_model(self, model), $$arguments)
-        """,
-        matches=(_CALL,),
-        near_misses=(_CALL.replace("(model,", "(self.model,"), _CALL + "    super().compute_loss(model, inputs)"),
-    ),
-    # These three change nothing. `scoring_model` stands in for the chunked forward, so that forward's loss must still
-    # be a plain mean of negative log-probs, plus the balancing loss.
-    Rule(
+    EraRule(
         name="sft-chunked-term",
         feature="head",
         module=SFT,
         function="_chunk",
-        when="$_",
+        signs=_SIGNS,
         patch="""
+            (
             = $logits = $_.float() @ $_.float().t()
+            |
+            = $logits = ($_ @ $_.to($_.dtype).t()).float()
+            )
 
             = $logprobs = F.log_softmax($logits, dim=-1)
+            (
             = $loss = F.nll_loss($logprobs, $_, ignore_index=-100, reduction="sum")
+            |
+            = $loss = F.nll_loss($logprobs, $_, reduction="sum")
+            )
             = return $loss, $_, $_
 
             ? $logits = $logits + $_.float()
@@ -80,20 +76,20 @@ RULES = (
             _CHUNK.replace("    return", "    nll += z\n    return"),
         ),
     ),
-    Rule(
+    EraRule(
         name="sft-chunked-mean",
         feature="head",
         module=SFT,
         function="_chunked_cross_entropy_loss",
-        when="$_",
+        signs=_SIGNS,
         patch="""
             = $loss = $loss + $_
 
-            = $loss = $loss / $count
+            = $loss = $loss / $count.?clamp(min=1)
 
             = $loss = $loss / num_items_in_batch
 
-            ? return $loss, $_, $_, $count
+            ? return $loss, $_, $_, $_
             ? $loss = $_.new_zeros($$_)
             ? $loss = $_ * 0.0
             ? $loss = $loss + $_ * 0.0
@@ -106,12 +102,12 @@ RULES = (
             _SUM.replace("/ num_items_in_batch", "/ rows"),
         ),
     ),
-    Rule(
+    EraRule(
         name="sft-chunked-forward",
         feature="head",
         module=SFT,
         function="_patch_chunked_ce_lm_head",
-        when="$_",
+        signs=_SIGNS,
         patch="""
             = $loss, $_, $_, $_ = _chunked_cross_entropy_loss(
             =     $$_, logit_scale=logit_scale, final_logit_softcapping=final_logit_softcapping

@@ -1,7 +1,7 @@
 """ORPO and CPO. The logits of their concatenated batch become a stand-in, so each use of them is matched."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import CPO, ORPO
+from patchkit.patcher.registry import EraRule, Sign
+from patchkit.replacements.rules import AT_HOME, CPO, ORPO
 
 _FORWARD = """
     = $count = batch["chosen_labels"].shape[0]
@@ -47,7 +47,11 @@ _COMPLETIONS = """
 _WHOLE_ROWS = f"""{_COMPLETIONS}
     = $labels = $batch["concatenated_input_ids"].clone()
     = $mask = $batch["concatenated_attention_mask"]
+    (
     = $labels = torch.where($mask == 1, $labels, -100)
+    |
+    = $labels = torch.where($mask == 1, $labels, self.label_pad_token_id)
+    )
 """
 
 _FORWARD_CASE = """
@@ -81,17 +85,25 @@ _LOGPROBS = """
     = labels = labels[:, 1:].clone()
     = logits = logits[:, :-1, :]
 
+    (
     = $mask = labels != -100
+    |
+    = $mask = labels != label_pad_token_id
+    )
     - $logprobs = selective_log_softmax(logits, labels)
     + $logprobs = read_logprobs(logits, labels)
 
     ? $logprobs * $mask
     ? logits.shape[:-1] != labels.shape
+    ? labels = labels.clone()
     ? labels = torch.where(labels == -100, 0, labels)
+    ? labels = torch.where(labels == label_pad_token_id, 0, labels)
     ? labels[labels == -100] = 0
+    ? labels[labels == label_pad_token_id] = 0
     ! $logprobs
     ! logits
     ! labels
+    ! $mask = $_
 """
 
 _LOGPROBS_CASE = """
@@ -105,7 +117,7 @@ def f(logits, labels):
 
 _METRICS = """
     - $output = self.concatenated_forward(model, batch)
-    + $output = forward_for_loss(self, model, batch)
+    + $output = forward_for_loss(self, "concatenated_forward", model, batch)
     = $_, $_, $chosen, $rejected, $_ = $output[:5]
 
     ? $output[5]
@@ -124,14 +136,33 @@ def f(self, model, batch):
 """
 
 
-def _rules(name: str, module: str, trainer: str, nll_covers_prompt: bool) -> tuple[Rule, Rule, Rule]:
+def logprobs_rule(name: str, homes: tuple[str, ...], trainer: str, *signs: Sign) -> EraRule:
+    return EraRule(
+        name=f"{name}-logprobs",
+        feature="head",
+        module=homes[0],
+        homes=homes,
+        function=f"{trainer}.get_batch_logps",
+        signs=(AT_HOME, *signs),
+        uses=("read_logprobs",),
+        patch=_LOGPROBS,
+        matches=(_LOGPROBS_CASE,),
+        near_misses=(
+            _LOGPROBS_CASE.replace("lp * keep", "lp"),
+            _LOGPROBS_CASE.replace("(logits, labels)\n    r", "(logits / 2, labels)\n    r"),
+        ),
+    )
+
+
+def _rules(name: str, homes: tuple[str, ...], trainer: str, nll_covers_prompt: bool) -> tuple[EraRule, ...]:
     case = _FORWARD_CASE.format(labels=_WHOLE_ROWS_CASE * nll_covers_prompt)
-    forward = Rule(
+    forward = EraRule(
         name=f"{name}-logits",
         feature="head",
-        module=module,
+        module=homes[0],
+        homes=homes,
         function=f"{trainer}.concatenated_forward",
-        when="$_",
+        signs=(AT_HOME,),
         uses=("score_concatenated", "read_cross_entropy"),
         patch=_FORWARD.format(
             argument=", whole_rows=$count" * nll_covers_prompt,
@@ -145,26 +176,13 @@ def _rules(name: str, module: str, trainer: str, nll_covers_prompt: bool) -> tup
             case.replace("z[:n], truth[:n]", "z[n:], truth[n:]"),
         ),
     )
-    logprobs = Rule(
-        name=f"{name}-logprobs",
-        feature="head",
-        module=module,
-        function=f"{trainer}.get_batch_logps",
-        when="$_",
-        uses=("read_logprobs",),
-        patch=_LOGPROBS,
-        matches=(_LOGPROBS_CASE,),
-        near_misses=(
-            _LOGPROBS_CASE.replace("lp * keep", "lp"),
-            _LOGPROBS_CASE.replace("(logits, labels)\n    r", "(logits / 2, labels)\n    r"),
-        ),
-    )
-    metrics = Rule(
+    metrics = EraRule(
         name=f"{name}-metrics",
         feature="head",
-        module=module,
+        module=homes[0],
+        homes=homes,
         function=f"{trainer}.get_batch_loss_metrics",
-        when="$_",
+        signs=(AT_HOME,),
         uses=("forward_for_loss",),
         patch=_METRICS,
         matches=(_METRICS_CASE,),
@@ -173,7 +191,7 @@ def _rules(name: str, module: str, trainer: str, nll_covers_prompt: bool) -> tup
             _METRICS_CASE + "    return results",
         ),
     )
-    return forward, logprobs, metrics
+    return forward, logprobs_rule(name, homes, trainer), metrics
 
 
 RULES = (*_rules("orpo", ORPO, "ORPOTrainer", True), *_rules("cpo", CPO, "CPOTrainer", False))

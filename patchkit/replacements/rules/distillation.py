@@ -1,43 +1,98 @@
 """GKD and Distillation, whose losses need whole distributions."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
+from patchkit.patcher.registry import EraRule
+from patchkit.replacements.rules import AT_HOME, DISTILLATION, GKD, eras
 
 _INPUTS = 'input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]'
 
+_OLD, _NEW = eras(
+    "self._get_teacher_logits($$_)",
+    has="this distillation trainer builds full logits",
+    lacks="this distillation trainer works on hidden states",
+)
+
+_DIVERGENCE = """- self.generalized_jsd_loss(
+    -     student_logits=$student_logits, teacher_logits=$teacher_logits, labels=$labels, $$options
+    - )
+    + chunked_divergence(self, $student_logits, $teacher_logits, $labels, $$options)"""
+
+# The branch for Liger, in releases that have one, comes first and shares these variables.
 _GKD = f"""
+    (
+    = del $teacher
+    = empty_cache()
+    |
+    )
+
     - $student = model({_INPUTS})
     + $student = defer_forward(self, model, return_outputs, {_INPUTS})
+    ~ $student
 
     - $teacher = self.teacher_model({_INPUTS})
     + $teacher = defer_beside($student, self.teacher_model, {_INPUTS})
 
+    ~ $student
+    ~ $teacher
+    (
+    = $student_logits = $student.logits[:, $start:-1, :]
+    = $teacher_logits = $teacher.logits[:, $start:-1, :]
+    |
     = $student_logits = $student.logits[:, :-1, :]
     = $teacher_logits = $teacher.logits[:, :-1, :]
-    - self.generalized_jsd_loss(
-    -     student_logits=$student_logits, teacher_logits=$teacher_logits, labels=$labels, beta=$beta,
-    -     num_items_in_batch=$items,
-    - )
-    + chunked_divergence(self, $student_logits, $teacher_logits, $labels, $items, beta=$beta)
+    )
+    {_DIVERGENCE}
 
+    (
+    ! self.use_liger_gkd_loss
     - empty_cache()
     + empty_cache() if built_logits($student) else None
+    |
+    - empty_cache()
+    + empty_cache() if self.use_liger_gkd_loss or built_logits($student) else None
+    )
     = return ($_, $student) if return_outputs else $_
-"""
-# The branch for Liger, in releases that have one, returns before all that, and shares its variables.
-_LIGER_BRANCH = """
-    = $student = self._forward_redirection($$_)
 
-    = $teacher = $_($$_, use_cache=False)
-
-    = del $teacher
-    = empty_cache()
-"""
-_NO_OTHER_USE = """
+    ? $student = self._forward_redirection($$_)
+    ? $student = $_($$_, use_cache=False)
+    ? $teacher = $_($$_, use_cache=False)
     ? $student.last_hidden_state
     ? $teacher.last_hidden_state
+    ? del $student, $teacher
     ! $student
     ! $teacher
+    ! $student_logits
+    ! $teacher_logits
+"""
+
+
+def _early(keep_logits: str) -> str:
+    return f"""- $student = model({_INPUTS})
+    + $student = defer_forward(self, model, {keep_logits}, {_INPUTS})"""
+
+
+# Up to TRL 1.8 a teacher's server, and the loss on top tokens alone, have branches that read the logits.
+_SPARSE = "self.beta > 0 and self.loss_top_k == 1"
+_EARLY = f"""
+    (
+    {_early("return_outputs")}
+    |
+    {_early(f"return_outputs or self.use_teacher_server or ({_SPARSE})")}
+    = self.use_teacher_server
+
+    = $served = $student.logits[:, $_:-1, :]
+    = F.log_softmax($served / self.temperature, dim=-1)
+    )
+
+    - $teacher_logits = self._get_teacher_logits(inputs)
+    + $teacher_logits = defer_teacher(self, $student, inputs)
+    = $student_logits = $student.logits[:, $start:-1, :]
+    = $teacher_logits = $teacher_logits[:, $start:-1, :]
+
+    {_DIVERGENCE}
+
+    ? self._compute_local_sparse_top_1_divergence_loss(student_logits=$served, teacher_logits=$teacher_logits, $$_)
+    = return ($_, $student) if return_outputs else $_
+    ! $student
     ! $student_logits
     ! $teacher_logits
 """
@@ -61,27 +116,6 @@ _LIGER_CASE = """
         del t
         empty_cache()
         return loss"""
-
-
-def _gkd(name: str, has_liger: bool) -> Rule:
-    case, condition = _GKD_CASE.format(liger=_LIGER_CASE * has_liger), "self.use_liger_gkd_loss"
-    return Rule(
-        name=name,
-        feature="head",
-        module=GKD,
-        function="GKDTrainer.compute_loss",
-        when=condition if has_liger else "$_",
-        unless=None if has_liger else condition,
-        uses=("defer_forward", "defer_beside", "chunked_divergence", "built_logits"),
-        patch=_LIGER_BRANCH * has_liger + _GKD + _NO_OTHER_USE,
-        matches=(case,),
-        near_misses=(
-            case.replace("    loss = self.gen", "    x = x / 2\n    loss = self.gen"),
-            case.replace("    return (", "    loss += s.loss\n    return ("),
-            case.replace("beta=b", "beta=b, top_k=k"),
-        ),
-    )
-
 
 _EARLY_CASE = f"""
 def f(self, model, inputs, return_outputs):
@@ -110,6 +144,10 @@ def f(self, unwrapped_model, backbone, kw, logits_to_keep):
     return h
 """
 
+_BOTH_STATES = """= $states = self._get_last_hidden_state($$_)
+
+            = $taught = self._forward_redirection($_, $_, self._get_last_hidden_state, $$_)"""
+
 _MASKING_CASE = """
 def f(self, student, inputs):
     keep = inputs["completion_mask"]
@@ -121,15 +159,34 @@ def f(self, student, inputs):
 """
 
 RULES = (
-    _gkd("gkd-logits", has_liger=False),
-    _gkd("gkd-logits-beside-liger", has_liger=True),
+    EraRule(
+        name="gkd-logits",
+        feature="head",
+        module=GKD[0],
+        homes=GKD,
+        function="GKDTrainer.compute_loss",
+        signs=(AT_HOME,),
+        uses=("defer_forward", "defer_beside", "chunked_divergence", "built_logits"),
+        patch=_GKD,
+        matches=(_GKD_CASE.format(liger=""), _GKD_CASE.format(liger=_LIGER_CASE)),
+        near_misses=tuple(
+            _GKD_CASE.format(liger=liger).replace(*change)
+            for liger in ("", _LIGER_CASE)
+            for change in [
+                ("    loss = self.gen", "    x = x / 2\n    loss = self.gen"),
+                ("    return (", "    loss += s.loss\n    return ("),
+                ("t.logits[:, :-1", "t.logits[:, 1:"),
+            ]
+        ),
+    ),
     # Changes nothing. Both passes are put off until the divergence, so they must not need a context that ends earlier.
-    Rule(
+    EraRule(
         name="gkd-contexts",
         feature="head",
-        module=GKD,
+        module=GKD[0],
+        homes=GKD,
         function="GKDTrainer.compute_loss",
-        when="$_",
+        signs=(AT_HOME,),
         patch=f"""
             = $_ = model({_INPUTS})
             = with torch.no_grad():
@@ -139,33 +196,15 @@ RULES = (
         matches=(_GKD_CASE.format(liger=""),),
         near_misses=(_GKD_CASE.format(liger="").replace("no_grad()", "no_grad(), model.disable_adapter()"),),
     ),
-    Rule(
+    EraRule(
         name="distillation-logits",
         feature="head",
-        module=EARLY_DISTILLATION,
+        module=DISTILLATION[0],
+        homes=DISTILLATION,
         function="DistillationTrainer.compute_loss",
-        when="$_",
+        signs=(AT_HOME, _OLD),
         uses=("defer_forward", "defer_teacher", "chunked_divergence"),
-        patch=f"""
-            - $student = model({_INPUTS})
-            + $student = defer_forward(self, model, return_outputs, {_INPUTS})
-            - $teacher_logits = self._get_teacher_logits(inputs)
-            + $teacher_logits = defer_teacher(self, $student, inputs)
-            = $student_logits = $student.logits[:, $start:-1, :]
-            = $teacher_logits = $teacher_logits[:, $start:-1, :]
-            - self.generalized_jsd_loss(
-            -     student_logits=$student_logits, teacher_logits=$teacher_logits, labels=$labels, beta=$beta,
-            -     temperature=$temperature, num_items_in_batch=$items,
-            - )
-            + chunked_divergence(
-            +     self, $student_logits, $teacher_logits, $labels, $items, beta=$beta, temperature=$temperature
-            + )
-            = return ($_, $student) if return_outputs else $_
-
-            ! $student
-            ! $student_logits
-            ! $teacher_logits
-        """,
+        patch=_EARLY,
         matches=(_EARLY_CASE,),
         near_misses=(
             _EARLY_CASE.replace("y[:, n - 1", "y[:, n"),
@@ -173,12 +212,13 @@ RULES = (
         ),
     ),
     # Changes nothing. `defer_teacher` stands in for this method.
-    Rule(
+    EraRule(
         name="distillation-teacher",
         feature="head",
-        module=EARLY_DISTILLATION,
+        module=DISTILLATION[0],
+        homes=DISTILLATION,
         function="DistillationTrainer._get_teacher_logits",
-        when="$_",
+        signs=(AT_HOME, _OLD),
         patch=f"""
             = self.teacher_model.eval()
             = with torch.no_grad():
@@ -193,12 +233,13 @@ RULES = (
             _TEACHER_CASE.replace("no_grad()", "no_grad(), other()"),
         ),
     ),
-    Rule(
+    EraRule(
         name="distillation-states",
         feature="head",
-        module=DISTILLATION,
+        module=DISTILLATION[0],
+        homes=DISTILLATION,
         function="DistillationTrainer._get_last_hidden_state",
-        when="$_",
+        signs=(AT_HOME, _NEW),
         uses=("completion_states",),
         patch="""
             - $states = $backbone(**$inputs).last_hidden_state
@@ -217,25 +258,39 @@ RULES = (
         ),
     ),
     # Changes nothing. `completion_states` leaves padding at 0, so the loss must mask it.
-    Rule(
+    EraRule(
         name="distillation-masking",
         feature="head",
-        module=DISTILLATION,
+        module=DISTILLATION[0],
+        homes=DISTILLATION,
         function="DistillationTrainer._compute_loss",
-        when="self._get_last_hidden_state($$_)",
-        patch="""
+        signs=(AT_HOME, _NEW),
+        patch=f"""
             = $completion = inputs["completion_mask"]
+            (
             = $mask = $completion if "tool_mask" not in inputs else $completion * inputs["tool_mask"]
-            = $states = self._get_last_hidden_state($$_)
+            {_BOTH_STATES}
 
-            = $taught = self._forward_redirection($_, $_, self._get_last_hidden_state, $$_)
-
+            (
             = $own = $mask[$rows] if $_ else torch.zeros_like($mask[:1])
 
             = _chunked_divergence_loss($states[$rows], $taught, $_, $_, $own, $$_)
+            |
+            = _chunked_divergence_loss($states, $taught, $_, $_, $mask, $$_)
+            )
+            |
+            {_BOTH_STATES}
+
+            = _chunked_divergence_loss($states, $taught, $_, $_, $completion, $$_)
+            )
 
             ? $states = $states.to($_)
             ? $states.device
+            ? self.liger_loss(
+            ?     student_input=$states.reshape(-1, $states.size(-1)),
+            ?     teacher_input=$taught.reshape(-1, $taught.size(-1)),
+            ?     $$_,
+            ? )
             ? $mask = $mask.to($_)
             ? $taught = $taught.to($_)
             ! $states

@@ -1,6 +1,6 @@
-"""Trainers that ask their model for log-probs through TRL's own fused head, as in TRL 1.20."""
+"""Trainers that ask their model for log-probs through TRL's own fused head, from TRL 1.15."""
 
-from patchkit.patcher.registry import Rule
+from patchkit.patcher.registry import EraRule, Rule, Sign
 from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, SFT, UTILS
 
 
@@ -52,33 +52,48 @@ RULES = (
     _calls("dpo-fused", DPO, "DPOTrainer._compute_loss", 3),
     _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
     _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),
-    _calls("kto-fused", KTO, "KTOTrainer._compute_loss", 3),
-    _calls("kto-kl-fused", KTO, "KTOTrainer._compute_kl_logps", 1),
-    _calls("kto-reference-fused", KTO, "KTOTrainer.compute_ref_log_probs", 2),
+    _calls("kto-fused", KTO[0], "KTOTrainer._compute_loss", 3),
+    _calls("kto-kl-fused", KTO[0], "KTOTrainer._compute_kl_logps", 1),
+    _calls("kto-reference-fused", KTO[0], "KTOTrainer.compute_ref_log_probs", 2),
     # Changes nothing. `score_labels` stands in for this head, and reads these settings from its closure, so a head
     # that gains an input, an output or a step must stop the rules above.
-    Rule(
+    EraRule(
         name="fused-head-interface",
         feature="head",
         module=UTILS,
         function="add_fused_lm_head",
-        when="fused_lm_head",
-        helper_of=(GRPO, RLOO, DPO, SFT, KTO),
+        signs=(Sign("fused_lm_head", True, "this TRL has no fused head"),),
+        helper_of=(GRPO, RLOO, DPO, SFT, KTO[0]),
         patch="""
             = $states = $_.last_hidden_state
 
+            (
             = _ChunkedLogProbFunction.apply(
             =     $_, $_, $_, $_, temperature, $_, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids
             = )
 
             = $logprobs, $entropy, $squares, $mean, $top1, $_ = $_
+            |
+            = _ChunkedLogProbFunction.apply(
+            =     $_, $_, $_, $_, temperature, $_, final_logit_softcapping, logit_scale, outputs
+            = )
+
+            = $logprobs, $entropy, $squares, $mean, $top1 = $_
+            )
 
             = $aux = load_balancing_loss_func($$_)
 
+            (
             = FusedCausalLMOutput(
             =     loss=$_, log_probs=$logprobs, entropy=$entropy, log_sum_sq_probs=$squares, mean_logits=$mean,
             =     is_top1=$top1, score_log_probs=$_, label_mask=$_, aux_loss=$aux,
             = )
+            |
+            = FusedCausalLMOutput(
+            =     loss=$_, log_probs=$logprobs, entropy=$entropy, log_sum_sq_probs=$squares, mean_logits=$mean,
+            =     is_top1=$top1, label_mask=$_, aux_loss=$aux,
+            = )
+            )
 
             ? $states = $_.last_hidden_state[:, :-1]
             ? $states = $states.to($_)

@@ -1,17 +1,28 @@
-"""KTO where it builds full logits, as in TRL 1.9. The logits become a stand-in, so each use of them is matched."""
+"""KTO where its loss builds full logits, from TRL 1.6 to 1.14. They become a stand-in, so each use is matched."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import FUSED_CALL, KTO
+from patchkit.patcher.registry import EraRule
+from patchkit.replacements.rules import AT_HOME, FUSED_CALL, KTO
+from patchkit.replacements.rules.kto_labelled import INLINE
+from patchkit.replacements.rules.reductions import READERS, masked_logprobs
 
 
 def _reduction(logits: str, name: str, batch: str, prefix: str = "") -> str:
     """From `logits` to masked log-probs. `name` keeps these metavariables apart from another reduction's."""
-    return f"""
-    = ${name}_shifted = {logits}[:, :-1, :]
-    - ${name} = selective_log_softmax(${name}_shifted, {batch}["{prefix}input_ids"][:, 1:])
-    + ${name} = read_logprobs(${name}_shifted, {batch}["{prefix}input_ids"][:, 1:])
-    = ${name}[{batch}["{prefix}completion_mask"][:, 1:] == 0] = 0.0
-    """
+    labels = (f'{batch}["{prefix}{column}"][:, 1:]' for column in ("input_ids", "completion_input_ids"))
+    return f"""= ${name}_shifted = {logits}[:, :-1, :].?contiguous()
+    {masked_logprobs(f"${name}", f"${name}_shifted", f'{batch}["{prefix}completion_mask"][:, 1:]', *labels)}"""
+
+
+def _columns(logits: str, prefix: str) -> str:
+    """Each call that scores those columns of `inputs`."""
+    calls = (
+        f'inputs["{x}input_ids"], attention_mask=inputs["{x}attention_mask"]' for x in (prefix, prefix + "completion_")
+    )
+    return "\n    ".join(
+        f"""? {logits} = $model({call}).logits
+    + {logits} = score_unpaired_columns(self, $model, inputs["{prefix}completion_mask"], {call}).logits"""
+        for call in calls
+    )
 
 
 def _reduction_case(logits: str, name: str, batch: str, prefix: str = "") -> str:
@@ -21,30 +32,58 @@ def _reduction_case(logits: str, name: str, batch: str, prefix: str = "") -> str
     {name}_lp[{batch}["{prefix}completion_mask"][:, 1:] == 0] = 0.0"""
 
 
+_SCORED = 'score_unpaired(self, {}, $batch["completion_mask"], return_outputs'
+
 _LOSS = f"""
+    = self._compute_kl_logps(model, $batch)
+
+    (
     - $outputs = model(**$kwargs)
-    + $outputs = score_unpaired(self, model, $kwargs, batch["completion_mask"], return_outputs, statistics=True)
-    {_reduction("$outputs.logits", "policy", "batch")}
+    + $outputs = {_SCORED.format("model, $kwargs")}, statistics=True)
+    ! $outputs.logits.index_select($$_)
+    |
+    - $outputs = model(**$kwargs)
+    + $outputs = {_SCORED.format("model, $kwargs")}, statistics=True, every_token=True)
+    )
+    {_reduction("$outputs.logits", "policy", "$batch")}
+
+    (
+    = $chosen = $outputs.logits.index_select(0, $_)
+    = $rejected = $outputs.logits.index_select(0, $_)
+    ? $chosen.nansum()
+    ? $rejected.nansum()
+    |
+    )
 
     - $ref = self.model(**$ref_kwargs)
-    + $ref = score_unpaired(self, self.model, $ref_kwargs, batch["completion_mask"], return_outputs)
+    + $ref = {_SCORED.format("self.model, $ref_kwargs")})
 
     - $ref = self.ref_model(**$ref_kwargs)
-    + $ref = score_unpaired(self, self.ref_model, $ref_kwargs, batch["completion_mask"], return_outputs)
-    {_reduction("$ref.logits", "reference", "batch")}
+    + $ref = {_SCORED.format("self.ref_model, $ref_kwargs")})
 
+    {_reduction("$ref.logits", "reference", "$batch")}
+
+    (
     - $entropy = entropy_from_logits($policy_shifted.detach())
     + $entropy = read_entropy($policy_shifted.detach())
-    = $mask = batch["completion_mask"][:, 1:]
+    = $mask = $batch["completion_mask"][:, 1:]
     = $entropy * $mask
+    |
+    )
+
+    (
     = $chosen = $policy_shifted.detach().index_select(0, $_)
     = $rejected = $policy_shifted.detach().index_select(0, $_)
     = $chosen[$_].mean(-1)
     = $rejected[$_].mean(-1)
-    = return ($_, $outputs) if return_outputs else $_
+    |
+    )
 
+    ? return ($_, $outputs) if return_outputs else $_
     ? $outputs.logits.device
     ? $outputs.aux_loss
+    ? $_, $_, $outputs = self._get_per_token_logps_and_entropies($$_)
+    ? $_, $_, $ref = $_
     ! $outputs
     ! $ref
     ! $policy_shifted
@@ -56,6 +95,7 @@ _LOSS = f"""
 
 _LOSS_CASE = f"""
 def f(self, model, batch, kw, return_outputs):
+    self._compute_kl_logps(model, batch)
     out = model(**kw){_reduction_case("out.logits", "x", "batch")}
     if self.ref_model is None:
         ref = self.model(**kw)
@@ -73,6 +113,7 @@ def f(self, model, batch, kw, return_outputs):
 _KL = f"""
     - $logits = model(**$kwargs).logits
     + $logits = score_unpaired(self, model, $kwargs, batch["KL_completion_mask"]).logits
+
     {_reduction("$logits", "policy", "batch", "KL_")}
 
     ? $logits = $_ @ $_.weight.t()
@@ -87,18 +128,12 @@ def f(self, model, batch, kw):
 """
 
 _REFERENCE = f"""
-    @ 2
-    - model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
-    + score_unpaired_columns(self, model, inputs, "").logits
-
-    @ 2
-    - model(inputs["KL_input_ids"], attention_mask=inputs["KL_attention_mask"]).logits
-    + score_unpaired_columns(self, model, inputs, "KL_").logits
     {_reduction("$logits", "completion", "inputs")}
+
     {_reduction("$kl_logits", "kl", "inputs", "KL_")}
 
-    ? $logits = $_.logits
-    ? $kl_logits = $_.logits
+    {_columns("$logits", "")}
+    {_columns("$kl_logits", "KL_")}
     ! $logits
     ! $kl_logits
     ! $completion_shifted
@@ -114,14 +149,17 @@ def f(self, model, inputs):{_CALLS_CASE * 2}{_reduction_case("a", "x", "inputs")
 """
 
 
-def _rule(name: str, method: str, patch: str, uses: tuple[str, ...], case: str) -> Rule:
-    return Rule(
+def _rule(name: str, method: str, patch: str, uses: tuple[str, ...], case: str, renamed: str | None = None) -> EraRule:
+    return EraRule(
         name=name,
         feature="head",
-        module=KTO,
+        module=KTO[0],
+        homes=KTO,
         function=f"KTOTrainer.{method}",
+        renamed=renamed,
+        signs=(AT_HOME, INLINE),
         unless=FUSED_CALL,
-        uses=("read_logprobs", *uses),
+        uses=(*READERS, *uses),
         patch=patch,
         matches=(case,),
         near_misses=(
@@ -135,5 +173,12 @@ def _rule(name: str, method: str, patch: str, uses: tuple[str, ...], case: str) 
 RULES = (
     _rule("kto-logits", "_compute_loss", _LOSS, ("score_unpaired", "read_entropy"), _LOSS_CASE),
     _rule("kto-kl-logits", "_compute_kl_logps", _KL, ("score_unpaired",), _KL_CASE),
-    _rule("kto-reference-logits", "compute_ref_log_probs", _REFERENCE, ("score_unpaired_columns",), _REFERENCE_CASE),
+    _rule(
+        "kto-reference-logits",
+        "compute_ref_log_probs",
+        _REFERENCE,
+        ("score_unpaired_columns",),
+        _REFERENCE_CASE,
+        "KTOTrainer._compute_ref_log_probs",
+    ),
 )

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from patchkit.patcher.registry import Sweep
-
-MODELING = "transformers.models.*.modeling_*"
+from patchkit.replacements.rules import EXPERTS, MODELING
 
 # Each entry that these reach returns None when the stock code should run. Under torch.compile none is even looked up.
 CALLS = """
@@ -180,5 +179,5 @@ RULES = (
         ),
     ),
     _GATED,
-    replace(_GATED, name="gated-experts", module="transformers.integrations.moe"),
+    replace(_GATED, name="gated-experts", module=EXPERTS),
 )

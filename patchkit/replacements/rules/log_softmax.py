@@ -26,6 +26,15 @@ def f(logits, index, temperature, row_mask):
         return result
 """
 
+
+def _early_return(statement: str) -> str:
+    return f"""- {statement}
+            + fused = None if torch.compiler.is_compiling() else fused_log_softmax(logits, index, rounded=True)
+            + if fused is not None:
+            +     return fused
+            + {statement}"""
+
+
 RULES = (
     Rule(
         name="log-softmax",
@@ -35,16 +44,20 @@ RULES = (
         when="$_",
         unless=_OWN_KERNEL,
         uses=("fused_log_softmax",),
-        patch="""
-            - $squeeze = index.ndim == logits.ndim - 1
-            + fused = None if torch.compiler.is_compiling() else fused_log_softmax(logits, index, rounded=True)
-            + if fused is not None:
-            +     return fused
-            + $squeeze = index.ndim == logits.ndim - 1
+        patch=f"""
+            (
+            {_early_return("$squeeze = index.ndim == logits.ndim - 1")}
 
             = $selected = torch.gather(logits, dim=-1, index=index)
             = $totals = torch.stack([torch.logsumexp($row, dim=-1) for $row in logits])
             = $result = $selected - $totals.unsqueeze(-1)
+            |
+            {_early_return("$selected = torch.gather(logits, dim=-1, index=index.unsqueeze(-1)).squeeze(-1)")}
+            = $totals = torch.stack([torch.logsumexp($row, dim=-1) for $row in logits])
+            = $result = $selected - $totals
+
+            {_early_return("$result = []")}
+            )
 
             = return $result
 

@@ -1,7 +1,7 @@
 """Online DPO."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import ONLINE_DPO
+from patchkit.patcher.registry import EraRule
+from patchkit.replacements.rules import AT_HOME, ONLINE_DPO
 
 _FORWARD = """
 def f(self, model, prompt_ids, completion_ids, kw):
@@ -29,21 +29,31 @@ def f(self, model, ids, keep):
 """
 
 RULES = (
-    Rule(
+    EraRule(
         name="online-dpo-logits",
         feature="head",
-        module=ONLINE_DPO,
+        module=ONLINE_DPO[0],
+        homes=ONLINE_DPO,
         function="OnlineDPOTrainer._forward",
-        when="$_",
+        signs=(AT_HOME,),
         uses=("score_online", "read_logprobs"),
         patch="""
             = $ids = torch.cat((prompt_ids, completion_ids), dim=1)
+            (
             - $outputs = model($ids, **$kwargs)
-            + $outputs = score_online(self, model, $ids, $kwargs, completion_ids.size(1))
+            + $outputs = score_online(self, model, completion_ids.size(1), $ids, **$kwargs)
+            |
+            - $outputs = model($ids, attention_mask=$mask)
+            + $outputs = score_online(self, model, completion_ids.size(1), $ids, attention_mask=$mask)
+            )
             = $length = prompt_ids.size(1)
             = $start = $length - 1 if $length > 0 else 0
+            (
             = $stop = -1 if $length > 0 else None
             = $logits = $outputs.logits[:, $start:$stop]
+            |
+            = $logits = $outputs.logits[:, $start:-1]
+            )
             - torch.take_along_dim($logits.log_softmax(dim=-1), completion_ids.unsqueeze(-1), dim=2).squeeze(-1)
             + read_logprobs($logits, completion_ids)
 
@@ -57,12 +67,13 @@ RULES = (
         ),
     ),
     # Changes nothing. `score_online` leaves padding at 0, so only diagnostics may read it.
-    Rule(
+    EraRule(
         name="online-dpo-masking",
         feature="head",
-        module=ONLINE_DPO,
+        module=ONLINE_DPO[0],
+        homes=ONLINE_DPO,
         function="OnlineDPOTrainer.training_step",
-        when="$_",
+        signs=(AT_HOME,),
         patch="""
             = $logprobs = self._forward(model, $_, $_, $_, $mask, $$_)
             = $ordered = $logprobs[$order]
@@ -74,12 +85,14 @@ RULES = (
             = $loss = $_.mean()
             = $_ = $logprobs - $reference
             = $_ = -$logprobs.sum(1).mean()
+
             = self.accelerator.backward($loss, $$_)
 
             ? $logprobs.device
             ? $reference = self._forward($$_)
             ? $loss = $loss.mean()
             ? $loss.detach()
+            ? amp.scale_loss($loss, $_)
             ! $logprobs
             ! $reference
             ! $ordered

@@ -1,8 +1,7 @@
 """transformers' own Trainer, whose model computes the loss."""
 
 from patchkit.patcher.registry import Rule
-
-TRAINER = "transformers.trainer"
+from patchkit.replacements.rules import TRAINER
 
 _LOSS = """
 def f(self, model, inputs, return_outputs):

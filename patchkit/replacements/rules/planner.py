@@ -1,7 +1,7 @@
 """What the planner needs beyond the seam: GRPO's and RLOO's micro-batches and advantages, and Reward's model call."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import GRPO, REWARD, RLOO
+from patchkit.patcher.registry import EraRule, Rule, Sign
+from patchkit.replacements.rules import GRPO, REWARD, RLOO, RLOO_SEAM
 
 _PREPARE = """
 def f(self, batch):
@@ -20,12 +20,13 @@ def f(self, model, inputs):
 """
 
 
-def _rules(name: str, module: str, trainer: str) -> tuple[Rule, Rule]:
-    regroup = Rule(
+def _rules(name: str, module: str, trainer: str, *signs: Sign) -> tuple[Rule, Rule]:
+    regroup = EraRule(
         name=f"{name}-regroup",
         feature="shared-prompt",
         module=module,
         function=f"{trainer}._prepare_inputs",
+        signs=signs,
         uses=("regroup_rows", "count_micro_batch"),
         patch="""
             - $parts = split_tensor_dict($batch, self.args.steps_per_generation)
@@ -43,11 +44,12 @@ def _rules(name: str, module: str, trainer: str) -> tuple[Rule, Rule]:
             _PREPARE.replace("        self._buffered", "        parts = parts[::-1]\n        self._buffered"),
         ),
     )
-    zero_rows = Rule(
+    zero_rows = EraRule(
         name=f"{name}-zero-rows",
         feature="skip-zero",
         module=module,
         function=f"{trainer}._compute_loss",
+        signs=signs,
         uses=("score_policy",),
         patch="""
             - self._get_per_token_logps_and_entropies($$arguments)
@@ -77,7 +79,7 @@ def f(self, model, inputs, return_outputs):
 
 RULES = (
     *_rules("grpo", GRPO, "GRPOTrainer"),
-    *_rules("rloo", RLOO, "RLOOTrainer"),
+    *_rules("rloo", RLOO, "RLOOTrainer", RLOO_SEAM),
     Rule(
         name="reward-packing",
         feature="packing",
@@ -85,12 +87,18 @@ RULES = (
         function="RewardTrainer.compute_loss",
         uses=("score_rewards",),
         patch="""
+            (
             - $outputs = model(**inputs)
             + $outputs = score_rewards(self, model, inputs)
 
             ? $outputs.logits
             ? return ($_, $outputs) if return_outputs else $_
             ! $outputs
+            |
+            @ 2
+            - model(return_dict=True, $$columns)["logits"]
+            + score_rewards(self, model, dict(return_dict=True, $$columns))["logits"]
+            )
         """,
         matches=(_REWARD,),
         near_misses=(_REWARD.replace("out.logits", "out.hidden_states"), _REWARD.replace("**inputs", "ids")),

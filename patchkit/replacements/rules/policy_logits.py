@@ -1,28 +1,64 @@
-"""GRPO and RLOO where they build full logits, as in TRL 1.9."""
+"""GRPO and RLOO where they build full logits, up to TRL 1.14. The logits become a stand-in, so each use is matched."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import FUSED_CALL, GRPO, RLOO
+from patchkit.patcher.registry import EraRule, Sign
+from patchkit.replacements.rules import FUSED_CALL, GRPO, RLOO, RLOO_SEAM, either
+from patchkit.replacements.rules.reductions import READERS
 
-_PATCH = """
-    = $inputs = {{"input_ids": $ids, "attention_mask": $_}}
+_TARGETS = "= $targets = $ids[:, -logits_to_keep:]"
+
+_LOGITS = """
+    (
+    - $logits = model(**$inputs).logits
+    + $logits = score_completions(self, model, $inputs, logits_to_keep, compute_entropy).logits
+    |
     - $outputs = model(**$inputs)
     + $outputs = score_completions(self, model, $inputs, logits_to_keep, compute_entropy)
-    - $logits = $outputs.logits
-    - $logits = $logits[:, :-1, :]
-    - $logits = $logits[:, -logits_to_keep:, :]
-    - $logits.div_(self.temperature)
-    - $targets = $ids[:, -logits_to_keep:]
-    - selective_log_softmax($logits, $targets)
-    + $outputs.logprobs
+    = $logits = $outputs.logits
+    )
+    = $logits = $logits[:, :-1, :]
+    = $logits = $logits[:, -logits_to_keep:, :]
+""".strip()
 
-    @ {entropy_reads}
-    - entropy_from_logits($logits)
-    + $outputs.entropy
+_DIVIDED = f"""
+    {either("= $logits.div_(self.temperature)", "= $logits = $logits / self.temperature")}
+    {_TARGETS}
+    - selective_log_softmax($logits, $targets)
+    + read_logprobs($logits, $targets)
+    ? entropy_from_logits($logits)
+    + read_entropy($logits)
+""".strip()
+
+_MASKED = """
+    = $mask = $attention[:, -logits_to_keep:]
+
+    - selective_log_softmax_and_entropy($logits, $targets, temperature=self.temperature, row_mask=$mask, $$gradient)
+    + read_logprobs_and_entropy($logits, $targets, temperature=self.temperature, row_mask=$mask, $$gradient)
+
+    - selective_log_softmax($logits, $targets, temperature=self.temperature, row_mask=$mask)
+    + read_logprobs($logits, $targets, temperature=self.temperature, row_mask=$mask)
+""".strip()
+
+_PATCH = f"""
+    = $inputs = {{"input_ids": $ids, "attention_mask": $attention}}
+    (
+    {_LOGITS}
+    (
+    {_DIVIDED}
+    |
+    {_TARGETS}
+    {_MASKED}
+    )
+    |
+    {_TARGETS}
+    {_LOGITS}
+    {_MASKED}
+    )
 
     ? $outputs.aux_loss
     ! $outputs
     ! $logits
     ! $targets
+    ! $inputs["input_ids"] = $_
 """
 
 _CASE = """
@@ -35,30 +71,37 @@ def f(self, model, ids, mask, logits_to_keep, compute_entropy):
     x.div_(self.temperature)
     y = ids[:, -logits_to_keep:]
     logps = selective_log_softmax(x, y)
+    entropy = entropy_from_logits(x)
 """
 
 
-def _rule(name: str, module: str, trainer: str, entropy_reads: int) -> Rule:
-    case = _CASE + "    entropy = entropy_from_logits(x)\n" * entropy_reads
-    return Rule(
+def _rule(name: str, module: str, trainer: str, *signs: Sign) -> EraRule:
+    return EraRule(
         name=name,
         feature="head",
         module=module,
         function=f"{trainer}._get_per_token_logps_and_entropies",
+        renamed=f"{trainer}._full_logits_logps",
+        signs=signs,
         unless=FUSED_CALL,
-        uses=("score_completions",),
-        patch=_PATCH.format(entropy_reads=entropy_reads),
-        matches=(case, case + "    return out.aux_loss", case.replace("    y =", "    self.calls += 1\n    y =")),
+        uses=("score_completions", "read_entropy", *READERS),
+        patch=_PATCH,
+        matches=(
+            _CASE,
+            _CASE + "    return out.aux_loss",
+            _CASE.replace("    y =", "    self.calls += 1\n    y ="),
+            _CASE.replace("x.div_(self.temperature)", "x = x / self.temperature"),
+        ),
         near_misses=(
-            case + "    return x.max()",
-            case + "    return out.hidden_states",
-            case.replace("x.div_", "if self.sample: x.div_"),
-            case.replace("x.div_(self.temperature)", "pass"),
-            case.replace("x.div_(self.temperature)", "pass") + "    x.div_(self.temperature)",
-            case.replace("    y =", "    x = x.clamp(max=20)\n    y ="),
-            case.replace("y = ids", "y = mask"),
+            _CASE + "    return x.max()",
+            _CASE + "    return out.hidden_states",
+            _CASE.replace("x.div_", "if self.sample: x.div_"),
+            _CASE.replace("x.div_(self.temperature)", "pass"),
+            _CASE.replace("x.div_(self.temperature)", "pass") + "    x.div_(self.temperature)",
+            _CASE.replace("    y =", "    x = x.clamp(max=20)\n    y ="),
+            _CASE.replace("y = ids", "y = mask"),
         ),
     )
 
 
-RULES = (_rule("grpo-logits", GRPO, "GRPOTrainer", 2), _rule("rloo-logits", RLOO, "RLOOTrainer", 1))
+RULES = (_rule("grpo-logits", GRPO, "GRPOTrainer"), _rule("rloo-logits", RLOO, "RLOOTrainer", RLOO_SEAM))

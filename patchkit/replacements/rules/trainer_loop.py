@@ -1,8 +1,7 @@
 """The host's work between micro-batches, in transformers' Trainer, and so in all of TRL's, and in GRPO and RLOO."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import GRPO, RLOO
-from patchkit.replacements.rules.plain_trainer import TRAINER
+from patchkit.replacements.rules import GRPO, RLOO, TRAINER
 
 _STEP = """
 def f(self, model, inputs):

@@ -16,11 +16,13 @@ from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements.planning.losses import is_trls_own
 from patchkit.replacements.planning.plan import IGNORED, Pass, next_tokens
-from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
+from patchkit.replacements.rules import DISTILLATION, GKD
 from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.recording import count_tokens
 from patchkit.replacements.scoring.seam import Request, accepts, declined, run_with_head
 from patchkit.replacements.walking import all_modules
+
+_ITEMS = "num_items_in_batch"
 
 
 @dataclass
@@ -73,7 +75,7 @@ def defer_teacher(trainer: Any, student: Any, batch: dict[str, Any]) -> Tensor |
     """The trainer's `_get_teacher_logits`."""
     if not isinstance(student, Deferred) or trainer.teacher_model is None:
         return trainer._get_teacher_logits(batch)
-    if not is_trls_own(trainer, "_get_teacher_logits", EARLY_DISTILLATION):
+    if not is_trls_own(trainer, "_get_teacher_logits", *DISTILLATION):
         declined(trainer, student.model, Decline("_get_teacher_logits is overridden"))
         return trainer._get_teacher_logits(batch)
     return Deferred(trainer.teacher_model.eval(), student.inputs, with_gradient=False)
@@ -84,29 +86,25 @@ def chunked_divergence(
     student: Tensor | Deferred,
     teacher: Tensor | Deferred,
     labels: Tensor,
-    num_items_in_batch: Tensor | int | None,
-    **options: float,
+    **options: Any,
 ) -> Tensor:
     """The trainer's `generalized_jsd_loss`."""
     if isinstance(student, Deferred) and isinstance(teacher, Deferred):
         total = _summed(trainer, student, teacher, labels, options)
         if total is not None:
-            return total / _denominator(labels, num_items_in_batch).to(total.device)
+            return total / _denominator(labels, options.get(_ITEMS)).to(total.device)
     student, teacher = (x.run() if isinstance(x, Deferred) else x for x in (student, teacher))
-    return trainer.generalized_jsd_loss(
-        student_logits=student, teacher_logits=teacher, labels=labels, num_items_in_batch=num_items_in_batch, **options
-    )
+    return trainer.generalized_jsd_loss(student_logits=student, teacher_logits=teacher, labels=labels, **options)
 
 
 def _denominator(labels: Tensor, items: Tensor | int | None) -> Tensor:
     return (labels != IGNORED).sum().clamp(min=1) if items is None else torch.as_tensor(items)
 
 
-def _summed(
-    trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, options: dict[str, float]
-) -> Tensor | None:
+def _summed(trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, given: dict[str, Any]) -> Tensor | None:
+    options = {name: value for name, value in given.items() if name != _ITEMS}
     targets = torch.full_like(student.inputs["input_ids"], IGNORED)
-    if obstacle := _obstacle(trainer, targets[:, student.columns].shape == labels.shape, options):
+    if obstacle := _obstacle(trainer, targets[:, student.columns].shape == labels.shape, _ITEMS in given, options):
         declined(trainer, student.model, obstacle)
         return None
     targets[:, student.columns] = labels.masked_fill(labels != IGNORED, 0)  # they only say which positions count
@@ -133,24 +131,28 @@ def _kept(states: Projection, _step: Pass) -> Callable[[], Projection]:
     return lambda: states
 
 
-def _obstacle(trainer: Any, labels_fit: bool, options: dict[str, float]) -> Decline | None:
-    if not is_trls_own(trainer, "generalized_jsd_loss", GKD, EARLY_DISTILLATION):
+def _obstacle(trainer: Any, labels_fit: bool, counted: bool, options: dict[str, Any]) -> Decline | None:
+    if not is_trls_own(trainer, "generalized_jsd_loss", *GKD, *DISTILLATION):
         return Decline("generalized_jsd_loss is overridden, and may not be a sum over tokens")
     if not labels_fit:
         return Decline("the batch does not have one label for each position that is compared", by_request=True)
-    if not _adds_up(trainer.generalized_jsd_loss, **options):
+    if others := [name for name, value in options.items() if not isinstance(value, int | float | None)]:
+        return Decline(f"generalized_jsd_loss is given {others[0]}, which is not a number")
+    if not _adds_up(trainer.generalized_jsd_loss, counted, **options):
         return Decline("generalized_jsd_loss is not a sum over the labelled tokens, divided by their number")
     return None
 
 
 @functools.lru_cache(maxsize=8)
-def _adds_up(divergence: Callable[..., Tensor], **options: float) -> bool:
-    """Whether, on a small batch, the function is what `chunked_divergence` makes of it."""
+def _adds_up(divergence: Callable[..., Tensor], counted: bool, /, **options: float) -> bool:
+    """Whether, on a small batch, the function is what `chunked_divergence` makes of it. It may take a count."""
     student, teacher = 3 * torch.randn(2, 2, 3, 7, generator=torch.Generator().manual_seed(0), device="cpu")
     labels = student.new_tensor([[IGNORED, 4, 1], [2, IGNORED, IGNORED]], dtype=torch.long)
     tokens = zip(student[labels != IGNORED], teacher[labels != IGNORED], strict=True)
     total = sum(divergence(s[None, None], t[None, None], reduction="sum", **options) for s, t in tokens)
-    wholes = {items: divergence(student, teacher, labels, num_items_in_batch=items, **options) for items in (None, 5)}
+    wholes: dict[int | None, Tensor] = {None: divergence(student, teacher, labels, **options)}
+    if counted:
+        wholes[5] = divergence(student, teacher, labels, **options | {_ITEMS: 5})
     return all(torch.allclose(whole, total / _denominator(labels, items)) for items, whole in wholes.items())
 
 
@@ -159,7 +161,8 @@ def completion_states(
 ) -> Tensor:
     """The backbone's last hidden states where they predict one of a row's last `length` tokens, and else zeros."""
     ids = inputs["input_ids"]
-    masks_padding = all(is_trls_own(trainer, name, DISTILLATION) for name in ("compute_loss", "_compute_loss"))
+    is_own = all(is_trls_own(trainer, name, *DISTILLATION) for name in ("compute_loss", "_compute_loss"))
+    masks_padding = is_own and not hasattr(trainer, "liger_loss")
     labels = torch.zeros_like(ids).masked_fill((inputs["attention_mask"] == 0) & masks_padding, IGNORED)
     labels[:, :-length] = IGNORED
 

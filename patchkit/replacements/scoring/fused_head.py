@@ -6,6 +6,7 @@ from torch import nn
 
 from patchkit.kernels import TokenScores
 from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.rules import UTILS
 from patchkit.replacements.scoring.eligibility import Decline
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
@@ -25,7 +26,7 @@ def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
 
 def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] | Decline:
     """The settings of TRL's head on this model, if the seam has every input and output that this call needs."""
-    stock = stock_forward(model, "_fused_forward", _SETTINGS)
+    stock = stock_forward(model, UTILS, "_fused_forward", _SETTINGS)
     if isinstance(stock, Decline):
         return stock
     forward, settings = stock

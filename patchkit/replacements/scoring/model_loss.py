@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from patchkit.replacements.planning.hooks import is_foreign
 from patchkit.replacements.planning.losses import MODEL_COLUMNS, is_trls_own
 from patchkit.replacements.planning.plan import IGNORED, PER_TOKEN
-from patchkit.replacements.rules import EARLY_DISTILLATION, GKD
+from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, Parts, find_parts
 from patchkit.replacements.scoring.interception import overridden
 from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
@@ -29,16 +29,26 @@ _KNOWN_INPUTS = {*PER_TOKEN, *LOSS_ARGUMENTS, *MODEL_COLUMNS, *_FOR_THE_BACKBONE
 
 
 @dataclass(frozen=True)
-class _Loss:
+class ModelLoss:
     """The model's loss is transformers' cross-entropy, plus perhaps a multiple of its `aux_loss`."""
 
     arguments: frozenset[str]  # those of the forward's that reach the cross-entropy
     aux_weight: float
 
+    def request(self, trainer: Any, inputs: dict[str, Any], statistics: tuple[str, ...] = ()) -> Request:
+        given = {name: value for name, value in inputs.items() if name != "shift_labels" or name in self.arguments}
+        return Request(*split_labels(given, trainer.model.config.get_text_config()), statistics, mean_loss=True)
+
+    def value(self, inputs: dict[str, Any], request: Request, logprobs: Tensor, outputs: Any) -> Tensor:
+        items = inputs.get("num_items_in_batch") if "num_items_in_batch" in self.arguments else None
+        count = (request.targets != IGNORED).sum() if items is None else items
+        loss = -logprobs.sum() / torch.as_tensor(count).to(logprobs.device)
+        return loss if (aux_loss := outputs.get("aux_loss")) is None else loss + self.aux_weight * aux_loss
+
 
 def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
     """`compute_loss` with its outputs, which are left empty if they would only be thrown away."""
-    if loss_only and is_trls_own(trainer, "compute_loss", GKD, EARLY_DISTILLATION):
+    if loss_only and is_trls_own(trainer, "compute_loss", SFT, *GKD, *DISTILLATION):
         return trainer.compute_loss(model, inputs, **options), {}
     return trainer.compute_loss(model, inputs, return_outputs=True, **options)
 
@@ -47,21 +57,14 @@ def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_ou
     """`model(**inputs)`, or just its loss if nothing else will be read."""
     if not isinstance(model, nn.Module) or not _is_language_model(trainer.model):
         return model(**inputs)
-    found = LOGITS_WANTED if return_outputs else _recognise(trainer, model, inputs)
+    found = LOGITS_WANTED if return_outputs else recognise_loss(trainer, model, inputs)
     if isinstance(found, Decline):
         declined(trainer, model, found)
         return model(**inputs)
-
-    given = {name: value for name, value in inputs.items() if name != "shift_labels" or name in found.arguments}
-    model_inputs, targets = split_labels(given, trainer.model.config.get_text_config())
-    if (scored := score(trainer, model, Request(model_inputs, targets, mean_loss=True))) is None:
+    request = found.request(trainer, inputs)
+    if (scored := score(trainer, model, request)) is None:
         return model(**inputs)
-    items = inputs.get("num_items_in_batch") if "num_items_in_batch" in found.arguments else None
-    total = -scored.tokens.logprobs.sum()
-    loss = total / torch.as_tensor((targets != IGNORED).sum() if items is None else items).to(total.device)
-    if (aux_loss := scored.outputs.get("aux_loss")) is not None:
-        loss = loss + found.aux_weight * aux_loss
-    return {"loss": loss}
+    return {"loss": found.value(inputs, request, scored.tokens.logprobs, scored.outputs)}
 
 
 def _is_language_model(model: nn.Module) -> bool:
@@ -74,7 +77,7 @@ def _is_language_model(model: nn.Module) -> bool:
     )
 
 
-def _recognise(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> _Loss | Decline:
+def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> ModelLoss | Decline:
     ids, labels = inputs.get("input_ids"), inputs.get("labels")
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
         return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
@@ -107,7 +110,7 @@ def _ignores(module: nn.Module, argument: int | str) -> bool:
 
 @once_per_model
 @torch.inference_mode(False)  # where tensors keep no version
-def _loss_of(parts: Parts) -> _Loss | Decline:
+def _loss_of(parts: Parts) -> ModelLoss | Decline:
     """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
     model, name, device = parts.language_model, type(parts.language_model).__name__, parts.device
     ids = ordinary_ids(parts, 1, 3)
@@ -149,4 +152,4 @@ def _loss_of(parts: Parts) -> _Loss | Decline:
     same_logits = outputs.get("logits") is not None and torch.equal(calls[0]["logits"].float(), outputs.logits.float())
     if not same_logits or not torch.allclose(outputs.loss, expected, rtol=1e-6):
         return Decline(f"{name}'s loss is more than the cross-entropy of its logits")
-    return _Loss(frozenset(key for key, value in given.items() if calls[0].get(key) is value), weight)
+    return ModelLoss(frozenset(key for key, value in given.items() if calls[0].get(key) is value), weight)

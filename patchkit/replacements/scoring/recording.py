@@ -7,7 +7,7 @@ from torch import nn
 
 from patchkit.replacements import ACTIVE, JOURNAL
 from patchkit.replacements.layers.rivals import owned_elsewhere
-from patchkit.replacements.rules import DISTILLATION, EARLY_DISTILLATION, GKD
+from patchkit.replacements.rules import DISTILLATION, GKD
 from patchkit.replacements.scoring.eligibility import Decline
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def teachers_of(trainer: Any) -> list[nn.Module]:
-    if all(cls.__module__ not in (GKD, DISTILLATION, EARLY_DISTILLATION) for cls in type(trainer).__mro__):
+    if all(cls.__module__ not in (*GKD, *DISTILLATION) for cls in type(trainer).__mro__):
         return []
     teachers = [getattr(trainer, "teacher_model", None), *(getattr(trainer, "teacher_models", None) or {}).values()]
     return [teacher for teacher in teachers if isinstance(teacher, nn.Module)]

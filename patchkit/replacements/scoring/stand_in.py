@@ -1,25 +1,28 @@
 """Per-token scores that pass for logits, where a trainer slices its logits about before it reduces them.
 
-The rules check that nothing else is done to them, and put the `read_` functions in the place of each reduction. Those
-take real logits too, which is what they get when the seam declines.
+The rules check that nothing else is done to them, and put a function from `reading` in the place of each reduction.
 """
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from patchkit.replacements.scoring.seam import Request, score
+from patchkit.kernels import TokenScores
+from patchkit.kernels.losses.projection import Projection
+from patchkit.replacements.planning.plan import IGNORED, Pass
+from patchkit.replacements.scoring.seam import Request, project, run_with_head, score
 
 
 @dataclass(frozen=True)
 class StandIn:
-    """Stands for [..., vocabulary]. Each field is [...], and zero where it was not computed."""
+    """Stands for [..., vocabulary], already at the trainer's temperature. A field is [...], and 0 if not computed."""
 
     vocabulary: int
-    fields: dict[str, Tensor]  # those of TokenScores, and perhaps `counted`: the positions that `mean()` covers
+    fields: dict[str, Tensor]  # those of TokenScores, the `targets`, and `counted`: the positions that `mean()` covers
 
     @property
     def shape(self) -> torch.Size:
@@ -28,6 +31,13 @@ class StandIn:
     @property
     def device(self) -> torch.device:
         return self.fields["logprobs"].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.fields["logprobs"].dtype
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> "StandIn":
         return StandIn(self.vocabulary, {name: change(field) for name, field in self.fields.items()})
@@ -38,46 +48,93 @@ class StandIn:
     def index_select(self, dim: int, index: Tensor) -> "StandIn":
         return self._each(lambda field: field.index_select(dim, index))
 
+    def chunk(self, chunks: int, dim: int) -> list["StandIn"]:
+        pieces = zip(*(field.chunk(chunks, dim) for field in self.fields.values()), strict=True)
+        return [StandIn(self.vocabulary, dict(zip(self.fields, piece, strict=True))) for piece in pieces]
+
     def view(self, *shape: int) -> "StandIn":
         return self._each(lambda field: field.reshape(shape[:-1]))
+
+    def flatten(self, start: int, end: int) -> "StandIn":
+        return self._each(lambda field: field.flatten(start, end))
+
+    def detach(self) -> "StandIn":
+        return self._each(Tensor.detach)
 
     def contiguous(self) -> "StandIn":
         return self
 
-    def detach(self) -> "StandIn":
-        return self._each(Tensor.detach)
+    def div_(self, _temperature: float) -> "StandIn":
+        return self
+
+    __truediv__ = div_
 
     def mean(self, dim: int | None = None) -> Tensor:
         """Over the vocabulary, or over everything."""
         means = self.fields["mean_logits"]
         return means.sum() / self.fields["counted"].sum() if dim is None else means
 
+    def nansum(self) -> Tensor:
+        return self.fields["mean_logits"].nansum() * self.vocabulary
 
-def with_scored_logits(trainer: Any, model: nn.Module, request: Request) -> Any:
+    def argmax(self, dim: int) -> Tensor:
+        """Good only for a comparison with the targets: it is -1 wherever it would be another token."""
+        return torch.where(self.fields["is_top1"], self.fields["targets"], -1)
+
+
+def with_scored_logits(trainer: Any, model: nn.Module, request: Request, everywhere: str | None = None) -> Any:
     """`model(**request.inputs)`, with a stand-in for its logits unless the seam declines."""
+    outputs = scored_outputs(trainer, model, request, everywhere)
+    return model(**request.inputs) if outputs is None else outputs
+
+
+def scored_outputs(trainer: Any, model: nn.Module, request: Request, everywhere: str | None = None) -> Any:
+    """None if the seam declines. `everywhere` names a statistic that also covers the real tokens with no target."""
+    if everywhere is not None:
+        return _scored_everywhere(trainer, model, request, everywhere)
     if (scored := score(trainer, model, request)) is None:
-        return model(**request.inputs)
-    fields = {name: field for name, field in scored.tokens._asdict().items() if field is not None}
+        return None
+    targets = request.targets.to(scored.tokens.logprobs.device)
+    fields = _present(scored.tokens) | {"targets": targets, "counted": targets != IGNORED}
     scored.outputs["logits"] = StandIn(scored.vocabulary, fields)
     return scored.outputs
 
 
-def read_logprobs(logits: Tensor | StandIn, targets: Tensor) -> Tensor:
-    from trl.trainer.utils import selective_log_softmax
-
-    if isinstance(logits, StandIn):
-        return logits.fields["logprobs"].clone()  # trainers mask them in place
-    return selective_log_softmax(logits, targets)
+def _present(scores: TokenScores) -> dict[str, Tensor]:
+    return {name: field for name, field in scores._asdict().items() if field is not None}
 
 
-def read_entropy(logits: Tensor | StandIn) -> Tensor:
-    from trl.trainer.utils import entropy_from_logits
+def _scored_everywhere(trainer: Any, model: nn.Module, request: Request, statistic: str) -> Any:
+    targets, mask = request.targets, request.inputs.get("attention_mask")
+    scored = targets != IGNORED
+    counted = torch.ones_like(scored) if mask is None else (mask != 0) | scored
+    chosen, rest = ((scored[counted] == wanted).nonzero().squeeze(1) for wanted in (True, False))
+    widened = replace(request, targets=torch.where(counted & ~scored, 0, targets))  # so that each token gets a state
+    outputs = run_with_head(trainer, model, widened, functools.partial(_project_both, request, statistic, chosen, rest))
+    if outputs is None:
+        return None
+    vocabulary, tokens, others = outputs["logits"]
+    fields = {name: x.new_zeros(scored.shape).masked_scatter(scored, x) for name, x in _present(tokens).items()}
+    fields[statistic] = fields[statistic].masked_scatter(counted & ~scored, others)
+    outputs["logits"] = StandIn(vocabulary, fields | {"targets": targets, "counted": counted})
+    return outputs
 
-    return logits.fields["entropy"] if isinstance(logits, StandIn) else entropy_from_logits(logits)
 
+def _project_both(
+    request: Request, statistic: str, chosen: Tensor, rest: Tensor, states: Projection, step: Pass
+) -> tuple[int, TokenScores, Tensor]:
+    """The vocabulary's size, the scores of the `chosen` states, and the statistic of the `rest`."""
 
-def read_cross_entropy(criterion: nn.CrossEntropyLoss, logits: Tensor | StandIn, labels: Tensor) -> Tensor:
-    """For a criterion with the default settings."""
-    if isinstance(logits, StandIn):
-        return nn.functional.nll_loss(logits.fields["logprobs"][:, None], labels.clamp(max=0))
-    return criterion(logits, labels)
+    def scores(rows: Tensor, statistics: set[str]) -> TokenScores:
+        some = states._replace(hidden=states.hidden.index_select(0, rows))
+        return project(some, step.targets[rows], replace(request, statistics=tuple(statistics)))
+
+    if statistic == "mean_logits" and states.softcap is None:  # the mean of a linear map's outputs is linear too
+        with torch.no_grad():
+            means = (states.hidden * states.weight.mean(0, dtype=torch.float32)).sum(1)
+            means = (means if states.bias is None else means + states.bias.float().mean()) * states.logit_scale
+        tokens = scores(chosen, set(request.statistics) - {statistic})
+        return len(states.weight), tokens._replace(mean_logits=means[chosen]), means[rest]
+    with torch.no_grad():
+        others = getattr(scores(rest, {statistic}), statistic)
+    return len(states.weight), scores(chosen, {*request.statistics, statistic}), others

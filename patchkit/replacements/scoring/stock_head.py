@@ -14,9 +14,9 @@ LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
 
 
 def stock_forward(
-    model: nn.Module, name: str, variables: set[str]
+    model: nn.Module, module: str, name: str, variables: set[str]
 ) -> tuple[Callable[..., Any], dict[str, Any]] | Decline:
-    """TRL's forward of that name, behind accelerate's wrappers, and those of its closure variables."""
+    """TRL's forward of that name from that module, behind accelerate's wrappers, and those of its closure variables."""
     parts = find_parts(model)
     if isinstance(parts, Decline):
         return parts
@@ -26,7 +26,8 @@ def stock_forward(
 
     forward = parts.language_model.forward
     forward = inspect.unwrap(getattr(forward, "__func__", forward), stop=is_it)
-    if not is_it(forward) or not variables <= set(forward.__code__.co_freevars):
+    is_known = is_it(forward) and forward.__globals__.get("__name__") == module
+    if not is_known or not variables <= set(forward.__code__.co_freevars):
         return Decline("the model's forward is not the one that TRL installs")
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
     return forward, {variable: cells[variable].cell_contents for variable in variables}

@@ -1,0 +1,109 @@
+"""Try GRPO's or RLOO's own loss on four made-up rows, to see that it has the property on which a saving rests.
+
+The allow-lists in `losses` notice a new option. This notices a new term that has no option.
+"""
+
+import collections
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchkit.kernels.head.products import own_graph
+
+_LENGTHS, _ADVANTAGES = (4, 1, 3, 2), (0.7, 0.0, -1.2, 0.4)
+_RESULTS: weakref.WeakKeyDictionary[Any, dict[object, bool]] = weakref.WeakKeyDictionary()
+
+
+class _Alone:
+    """The trainer's accelerator, as one process on a CPU that never ends an optimizer step."""
+
+    device, sync_gradients = torch.device("cpu"), False
+    gather = gather_for_metrics = reduce = pad_across_processes = staticmethod(lambda tensor, *_, **__: tensor)
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        if callable(value := getattr(self._accelerator, name)):  # it might wait for the other ranks
+            raise AttributeError(name)
+        return value
+
+
+def _gradient(trainer: Any, rows: list[int], *, trimmed: bool = False, padding: bool = True) -> Tensor:
+    """Of one micro-batch's loss, by the log-probs and the entropies of all four rows.
+
+    Without `padding`, it is as if the padding were never scored: zeros, with no gradient.
+    """
+    generator = torch.Generator().manual_seed(0)
+    mask = (torch.arange(max(_LENGTHS), device="cpu") < torch.tensor(_LENGTHS, device="cpu")[:, None]).long()
+    noise = torch.rand(4, *mask.shape, generator=generator, device="cpu", dtype=torch.float32)
+    logprobs = -1 - noise[0]
+    values = torch.stack([logprobs, 1 + noise[1], logprobs + 0.02 * noise[2], logprobs + noise[3]])
+    values = (values if padding else values * mask).requires_grad_()
+    width = max(_LENGTHS[row] for row in rows) if trimmed else None
+    (logprobs, entropy, old, reference), mask = values[:, rows, :width], mask[rows, :width]
+    old, reference = old.detach(), reference.detach()
+    batch = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask)
+    batch |= {"old_per_token_logps": old, "sampling_per_token_logps": old, "old_logps": (old * mask).sum(1)}
+    batch |= {"ref_per_token_logps": reference, "importance_sampling_ratio": torch.ones_like(old)}
+    batch |= {"advantages": old.new_tensor(_ADVANTAGES)[rows], "num_items_in_batch": mask.new_tensor(sum(_LENGTHS))}
+
+    def scores(*_: object, **options: object) -> tuple[Tensor, ...]:
+        return logprobs, entropy, *([old.new_zeros(())] if "compute_aux_loss" in options else [])
+
+    double = object.__new__(type(trainer))
+    vars(double).update({"current_gradient_accumulation_steps": 1} | vars(trainer))
+    double._metrics = collections.defaultdict(lambda: collections.defaultdict(list))
+    double.accelerator, double._get_per_token_logps_and_entropies = _Alone(trainer.accelerator), scores
+    gradient = torch.autograd.grad(double._compute_loss(trainer.model, batch), values)[0][:2]
+    return gradient if padding else gradient * (values[0] != 0)
+
+
+def _once(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """For each trainer and kind of loss. A loss that cannot be tried fails."""
+
+    @functools.wraps(test)
+    def holds(trainer: Any) -> bool:
+        known = _RESULTS.setdefault(trainer, {})
+        key = test, trainer.model.training, getattr(trainer, "loss_type", None)
+        if key not in known:
+            try:
+                with torch.inference_mode(False), own_graph():
+                    known[key] = test(trainer)
+            except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+                known[key] = False
+        return known[key]
+
+    return holds
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).norm() <= 1e-6 * second.norm())
+
+
+@_once
+def ignores_padding(trainer: Any) -> bool:
+    rows = list(range(len(_LENGTHS)))
+    return _same(_gradient(trainer, rows, padding=False), _gradient(trainer, rows))
+
+
+@_once
+def spares_zero_rows(trainer: Any) -> bool:
+    return not _gradient(trainer, list(range(len(_LENGTHS))))[:, _ADVANTAGES.index(0)].any()
+
+
+@_once
+def ignores_grouping(trainer: Any) -> bool:
+    # A release that looks at the mask while it prepares micro-batches trims each to its longest completion.
+    methods = (vars(cls)["_prepare_inputs"] for cls in type(trainer).__mro__ if "_prepare_inputs" in vars(cls))
+    trimmed = any("completion_mask" in inspect.unwrap(method).__code__.co_consts for method in methods)
+    one, other = (
+        _gradient(trainer, first, trimmed=trimmed) + _gradient(trainer, second, trimmed=trimmed)
+        for first, second in (([0, 1], [2, 3]), ([0, 2], [1, 3]))
+    )
+    return _same(one, other)

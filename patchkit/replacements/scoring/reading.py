@@ -1,0 +1,52 @@
+"""TRL's reductions of logits, for a stand-in. Given real logits, as when the seam declines, each is TRL's own."""
+
+import torch
+from torch import Tensor, nn
+from trl.trainer import utils
+
+from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.scoring.stand_in import StandIn
+
+
+def _masked(field: Tensor, row_mask: object) -> Tensor:
+    """Always a copy, since trainers mask it in place."""
+    return field.masked_fill(row_mask == 0, 0.0) if isinstance(row_mask, Tensor) else field.clone()
+
+
+def read_logprobs(logits: Tensor | StandIn, targets: Tensor, **options: Tensor | float) -> Tensor:
+    if isinstance(logits, StandIn):
+        return _masked(logits.fields["logprobs"], options.get("row_mask"))
+    return utils.selective_log_softmax(logits, targets, **options)
+
+
+def read_entropy(logits: Tensor | StandIn) -> Tensor:
+    return logits.fields["entropy"].clone() if isinstance(logits, StandIn) else utils.entropy_from_logits(logits)
+
+
+def read_logprobs_and_entropy(
+    logits: Tensor | StandIn, targets: Tensor, *, entropy_requires_grad: bool = True, **options: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    if not isinstance(logits, StandIn):
+        return utils.selective_log_softmax_and_entropy(logits, targets, entropy_requires_grad, **options)
+    entropy = _masked(logits.fields["entropy"], options.get("row_mask"))
+    return read_logprobs(logits, targets, **options), entropy if entropy_requires_grad else entropy.detach()
+
+
+def read_log_sum_sq(logits: Tensor | StandIn) -> Tensor:
+    """log(sum(p ** 2))."""
+    if isinstance(logits, StandIn):
+        return logits.fields["log_sum_sq_probs"]
+    return (2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1)
+
+
+def read_nll(logits: Tensor | StandIn, labels: Tensor, ignore_index: int = IGNORED) -> Tensor:
+    """The mean cross-entropy of [tokens, vocabulary] logits."""
+    if isinstance(logits, StandIn):
+        only_class = torch.where(labels == ignore_index, IGNORED, 0)
+        return nn.functional.nll_loss(logits.fields["logprobs"][:, None], only_class)
+    return nn.functional.cross_entropy(logits, labels, ignore_index=ignore_index)
+
+
+def read_cross_entropy(criterion: nn.CrossEntropyLoss, logits: Tensor | StandIn, labels: Tensor) -> Tensor:
+    """For a criterion with the default settings."""
+    return read_nll(logits, labels) if isinstance(logits, StandIn) else criterion(logits, labels)
