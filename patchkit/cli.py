@@ -12,6 +12,8 @@ from pathlib import Path
 import click
 
 from patchkit import __version__
+from patchkit.commands.run import run
+from patchkit.commands.verify import verify
 from patchkit.patcher.cache import Cache
 from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import RuleOutcome, rule_table
@@ -209,3 +211,7 @@ def cache(clear: bool) -> None:
     except OSError as error:
         raise click.ClickException(f"cannot clear {store.folder}: {error}") from None
     click.echo(f"{store.folder}: removed {summary}")
+
+
+main.add_command(run)
+main.add_command(verify)

@@ -2,6 +2,7 @@
 
 python examples/custom_grpo/train.py
 patchkit diff grpo_loop --rules examples/custom_grpo/grpo_rules.py
+patchkit verify examples/custom_grpo/train.py
 """
 
 import copy

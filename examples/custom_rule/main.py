@@ -2,6 +2,7 @@
 
 python examples/custom_rule/main.py
 patchkit diff my_loop --rules examples/custom_rule/my_rules.py
+patchkit verify examples/custom_rule/main.py
 """
 
 import inspect
@@ -22,4 +23,12 @@ patched = my_loop.sequence_loss(*batch)
 
 print(inspect.getsource(my_loop.sequence_loss))
 print(f"loss: stock {stock:.4f}, patched {patched:.4f}\n")
-print(patchkit.report())
+
+optimizer = torch.optim.Adam(batch[0].parameters(), lr=0.1)
+for step in range(1, 6):
+    optimizer.zero_grad()
+    loss = my_loop.sequence_loss(*batch)
+    loss.backward()
+    optimizer.step()
+    print(f"step {step}: {loss.item():.4f}")
+print(f"\n{patchkit.report()}")

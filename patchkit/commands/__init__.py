@@ -1,0 +1,1 @@
+"""The commands that run a user's script. Importing them imports no torch."""

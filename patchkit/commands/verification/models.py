@@ -1,0 +1,108 @@
+"""Find the script's models, and give them the same weights in every run.
+
+The optimizer's own updates would carry each side's rounding into the next step, and under warm-up, or a small learning
+rate in bfloat16, would hardly move the policy from its reference. So they are held back, and seeded noise moves it.
+"""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+HALF = (torch.bfloat16, torch.float16)
+_NUDGE = 0.01  # of each weight: a few times bfloat16's rounding
+_FILL = 0.04  # at which LoRA's A gets a gradient of about the size of B's
+_CHUNK = 2**23
+
+_FORMER_DTYPES = WeakIdKeyDictionary()  # of the weights that `widen` has made float32
+
+
+def live_models() -> list[nn.Module]:
+    """The outermost modules in this process, other than a vLLM engine's."""
+    gc.collect()
+    modules = [value for value in gc.get_objects() if issubclass(type(value), nn.Module) and "_modules" in vars(value)]
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = [module for module in modules if id(module) not in inner]
+    return [root for root in roots if not any(type(m).__module__.startswith("vllm") for m in root.modules())]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+
+
+def names_of(weights: Sequence[Tensor], models: Iterable[nn.Module]) -> list[str]:
+    """All different. A weight that several models hold gets its shortest name."""
+    known = sorted(((name, id(w)) for m in models for name, w in m.named_parameters()), key=lambda x: (len(x[0]), x[0]))
+    shortest = {weight: name for name, weight in reversed(known)}
+    names = [shortest.get(id(weight), "parameter") for weight in weights]
+    return names if len(set(names)) == len(names) else [f"{name} ({index})" for index, name in enumerate(names)]
+
+
+def switch_off_dropout(model: nn.Module) -> bool:
+    """Whether there was any."""
+    found = False
+    for module in model.modules():
+        rates = [name for name in vars(module) if "drop" in name or "jitter" in name]
+        for name in ["p"] if isinstance(module, nn.modules.dropout._DropoutNd) else rates:
+            if type(rate := getattr(module, name)) is float and rate:
+                setattr(module, name, 0.0)
+                found = True
+    return found
+
+
+def widen(model: nn.Module) -> None:
+    """To float32, in place. Quantised weights stay as they are, and are multiplied in float32."""
+    for weight in itertools.chain(model.parameters(), model.buffers()):
+        if weight.dtype in HALF and type(weight) in (nn.Parameter, Tensor):
+            _FORMER_DTYPES[weight] = weight.dtype
+            weight.data = weight.data.float()
+    for module in model.modules():
+        if vars(module).get("compute_dtype") in HALF:
+            vars(module)["compute_dtype"] = torch.float32
+        config = vars(module).get("config")
+        if config is not None and "flash" in str(getattr(config, "_attn_implementation", "")):  # has no float32
+            config._attn_implementation = "sdpa"
+
+
+@torch.no_grad()
+def fill_zero_matrices(weights: Iterable[Tensor]) -> bool:
+    """Whether there were any. While LoRA's B is zero, A has no gradient to compare."""
+    empty = [weight for weight in weights if weight.ndim > 1 and weight.numel() and not weight.any()]
+    for seed, weight in enumerate(empty):
+        for part, noise in _with_noise(weight, seed):
+            part.copy_((noise * _FILL / min(weight.shape) ** 0.5).to(_FORMER_DTYPES.get(weight, weight.dtype)))
+    return bool(empty)
+
+
+@torch.no_grad()
+def nudge(weights: Iterable[Tensor], step: int) -> None:
+    """A widened weight is rounded as it would have been."""
+    for index, weight in enumerate(weights):
+        for part, noise in _with_noise(weight, step * 1_000_003 + index):
+            part.copy_(noise.mul_(_NUDGE).add_(1).mul_(part).to(_FORMER_DTYPES.get(weight, weight.dtype)))
+
+
+def _with_noise(weight: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    # Not the plain seed: a weight that was drawn from that one would get itself as noise.
+    generator = torch.Generator(weight.device).manual_seed(seed + 2**31)
+    for part in torch.atleast_1d(weight.detach()).chunk(weight.numel() // _CHUNK + 1):
+        yield part, torch.randn(part.shape, generator=generator, device=part.device, dtype=torch.float32)
+
+
+@contextlib.contextmanager
+def held_back(optimizer: Optimizer) -> Iterator[None]:
+    """A step in this block takes its usual time and memory, and leaves the weights as they are."""
+    for weight in trained_by(optimizer):
+        if weight.grad is not None:
+            weight.grad.detach().mul_(0)  # unlike `zero_`, it leaves an overflow for the loss scaler to find
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    for group, rate in rates:
+        group["lr"] = rate * 0
+    yield
+    for group, rate in rates:
+        group["lr"] = rate
