@@ -13,6 +13,9 @@ from patchkit.commands.script import Script
 
 # Everything after the script's name is the script's own.
 SETTINGS = {"allow_interspersed_args": False}
+# These start new interpreters, which would run as stock.
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "trl", "trl.cli"}
+_LAUNCHERS |= {"accelerate", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
 
 _PARAMETERS = (
     click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as with python -m."),
@@ -41,6 +44,11 @@ def takes_a_script(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gather(target: str, arguments: tuple[str, ...], is_module: bool, rules_file: Path | None, **rest: Any) -> None:
+        if os.path.basename(target) in _LAUNCHERS:
+            raise click.UsageError(
+                f"{target} is a launcher. Give the training script itself, such as -m trl.scripts.sft. "
+                "For run, a launcher goes first: torchrun -m patchkit run train.py."
+            )
         if not is_module and not os.path.exists(target):
             raise click.UsageError(f"There is no file {target}. For a module, put -m before its name.")
         options = {name: value for name in ("only", "skip", "strict", "cache_dir") if (value := rest.pop(name))}

@@ -1,6 +1,7 @@
 """Keep the script from saving, uploading and reporting, and from starting processes that would."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -29,13 +30,17 @@ _ALWAYS_SKIPPED = (
     "datasets.arrow_dataset:Dataset.push_to_hub",
     "datasets.dataset_dict:DatasetDict.push_to_hub",
 )
-# Until it has a trainer or an optimizer, a script may be saving something in order to load it.
-_SKIPPED_IN_TRAINING = (
+# These may write to a temporary folder, where a script puts what it means to load again.
+_SAVERS = (
+    "transformers.configuration_utils:PretrainedConfig.save_pretrained",
+    "transformers.configuration_utils:PreTrainedConfig.save_pretrained",
+    "transformers.generation.configuration_utils:GenerationConfig.save_pretrained",
     "transformers.modeling_utils:PreTrainedModel.save_pretrained",
     "transformers.tokenization_utils_base:PreTrainedTokenizerBase.save_pretrained",
     "transformers.processing_utils:ProcessorMixin.save_pretrained",
     "peft.peft_model:PeftModel.save_pretrained",
     "safetensors.torch:save_file",
+    "torch.serialization:save",
 )
 _UPLOADS = "create_commit preupload_lfs_files upload_file upload_folder upload_large_folder create_branch create_tag"
 _LAUNCHERS = (
@@ -48,17 +53,15 @@ _TRL_REPORTERS = {"LogCompletionsCallback", "WeaveCallback", "WinRateCallback"}
 
 class Guards:
     def __init__(self, scratch: Path, refuse: Callable[[str], NoReturn]) -> None:
-        self.in_training = False
-        self._scratch, self._refuse = scratch, refuse
+        self._scratch, self._refuse = scratch.resolve(), refuse
 
     def install(self) -> None:
         for target in _ALWAYS_SKIPPED:
             intercept(target, _skip)
-        for target in _SKIPPED_IN_TRAINING:
+        for target in _SAVERS:
             intercept(target, self._save)
         for target in _LAUNCHERS:
             intercept(target, self._launch)
-        intercept("torch.serialization:save", self._torch_save)
         intercept("transformers.training_args:TrainingArguments.__post_init__", self._new_arguments)
         intercept("transformers.trainer:Trainer.__init__", self._new_trainer)
         intercept("transformers.trainer_callback:CallbackHandler.add_callback", _add_callback)
@@ -66,11 +69,12 @@ class Guards:
         when_imported("huggingface_hub.hf_api", _close_the_hub)
 
     def _save(self, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-        return None if self.in_training else original(*args, **kwargs)
-
-    def _torch_save(self, original: Wrapper, /, obj: object, f: object, *args: Any, **kwargs: Any) -> None:
-        if not (self.in_training and isinstance(f, str | os.PathLike)):  # pickling a tensor saves it to a buffer
-            original(obj, f, *args, **kwargs)
+        """The place is each saver's second argument. It may be a buffer, as when a tensor is pickled."""
+        place = next(iter([*args[1:], *filter(None, map(kwargs.get, ("save_directory", "filename", "f")))]), None)
+        if isinstance(place, str | os.PathLike) and not Path(place).resolve().is_relative_to(self._scratch):
+            print(f"patchkit verify: nothing was saved to {place}", file=sys.stderr)
+            return None
+        return original(*args, **kwargs)
 
     def _launch(self, *_: Any, **__: Any) -> NoReturn:
         self._refuse("it starts other processes to train in. Give verify the training script itself")
@@ -80,7 +84,6 @@ class Guards:
         self._disarm(arguments)
 
     def _new_trainer(self, original: Wrapper, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        self.in_training = True
         for value in *args, *kwargs.values():  # the script may have changed its arguments since it made them
             if hasattr(type(value), "get_process_log_level"):
                 self._disarm(value)
@@ -91,7 +94,7 @@ class Guards:
             self._refuse("it uses DeepSpeed or FSDP, under which patchkit runs the stock code")
         vars(arguments).update({name: value for name, value in _ARGUMENTS.items() if name in vars(arguments)})
         arguments.report_to = []
-        real = Path(arguments.output_dir).absolute()
+        real = Path(arguments.output_dir).resolve()
         if not real.is_relative_to(self._scratch):
             arguments.output_dir = tempfile.mkdtemp(dir=self._scratch)
             for checkpoint in real.glob("checkpoint-*"):  # to resume from

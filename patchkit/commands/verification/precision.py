@@ -23,7 +23,7 @@ class Precision:
     def install(self) -> None:
         around(torch.autocast, "__enter__", self._autocast)
         if self._forced:
-            nn.modules.module.register_module_forward_pre_hook(_before_forward)
+            nn.modules.module.register_module_forward_pre_hook(_before_forward)  # type: ignore[arg-type]
 
     def meet(self, models: Iterable[nn.Module]) -> None:
         """As training starts."""

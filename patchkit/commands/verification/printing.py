@@ -14,7 +14,7 @@ def findings(stock: Run, patched: Run, verdict: Verdict) -> str:
     parts = [patched.report]
     if verdict.steps:
         parts += _differences(stock.precision, verdict.steps), _costs(stock, patched)
-    return "\n\n".join(filter(None, [*parts, "\n".join(stock.notes)]))
+    return "\n\n".join(filter(None, [*parts, "\n".join(dict.fromkeys(stock.notes + patched.notes))]))
 
 
 def _differences(precision: str, steps: Sequence[Comparison]) -> str:

@@ -24,7 +24,6 @@ from patchkit.commands.verification.seeding import seed_everything
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job, self.run = job, Run()
-        self._guards = Guards(job.scratch, self._refuse)
         self._built_in = set(patchkit.RL_REPLACEMENTS.rules)
         self._profile: cProfile.Profile | None = None
         self._called: list[CodeType] = []
@@ -34,7 +33,7 @@ class Worker:
         job = self.job
         job.script.enter()
         job.patching.extend_path()
-        self._guards.install()
+        Guards(job.scratch, self._refuse).install()
         when_imported("torch", self._install_recorder)
         # Otherwise one run would load what another had prepared, DPO's reference log-probs included.
         when_imported("datasets", lambda datasets: datasets.disable_caching())
@@ -61,7 +60,6 @@ class Worker:
 
     def start_training(self) -> None:
         """The user's own rules record nothing in the report, so the first step is profiled to see if they run."""
-        self._guards.in_training = True
         if self.job.side == "patched" and self._own_rules() and self._profile is None and not self.run.steps:
             self._profile = cProfile.Profile()
             self._profile.enable()
@@ -94,6 +92,8 @@ class Worker:
             self.run.refused = "it overrides PATCHKIT_DISABLE, so it cannot be run as stock"
         features = [path.feature for path in report.paths if path.status == "ran"]
         rules = [f"rule {rule.name}" for rule in self._own_rules() if rule.name in applied and self._ran(rule)]
+        if rules:
+            self.run.note("The report does not count calls of your own rules. A profile of the first step showed them.")
         self.run.fast_paths, self.run.report = sorted(set(features)) + rules, str(report)
         self.job.result.write_bytes(pickle.dumps(self.run))
         self._exit(0)

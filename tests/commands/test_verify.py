@@ -1,0 +1,99 @@
+"""The whole command. Each run of a script that imports TRL is slow, so one test checks many things."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run
+
+EXAMPLES, SCRIPTS = ROOT / "examples", Path(__file__).parent / "scripts"
+
+
+@pytest.fixture
+def verify(tmp_path, tmp_path_factory):
+    """Runs in `tmp_path`. Gives the result and the verdict's line, and checks that its own folder is gone."""
+
+    def verify(*arguments, status=0, **variables):
+        temporary = tmp_path_factory.mktemp("t")
+        command = ["-m", "patchkit", "verify", *arguments]
+        result = run(command, status=status, cwd=tmp_path, TMPDIR=temporary, **variables)
+        assert not list(temporary.glob("patchkit-*"))
+        return result, result.stdout.splitlines()[-1]
+
+    return verify
+
+
+def results(output):
+    """The last column of the table of steps."""
+    return re.findall(r"^\d+ .*  (ok|OVER|skipped.*)$", output, re.MULTILINE)
+
+
+def test_the_grpo_example(verify, model_folder, tmp_path):
+    result, verdict = verify(EXAMPLES / "grpo_sums.py", "--model", model_folder, "--save", "saved")
+    assert verdict.startswith("PASSED") and "head" in verdict and "shared-prompt" in verdict
+    assert results(result.stdout) == ["ok"] * 3
+    assert all(words in result.stdout for words in ("grpo-fused", "later steps", "peak memory", "were replayed"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("script", "rules"),
+    [("custom_rule/main.py", "rule my-loop-head"), ("custom_grpo/train.py", "rule my-logprobs, rule my-loss")],
+)
+def test_the_examples_with_loops_of_their_own(verify, script, rules):
+    _, verdict = verify(EXAMPLES / script, TORCHDYNAMO_DISABLE=1)  # test_examples.py compiles it
+    assert verdict == f"PASSED: the contract holds at every step, with {rules}."
+
+
+def test_a_wrong_replacement_fails(verify, sft, tmp_path):
+    result, verdict = verify("--rules", SCRIPTS / "wrong_head.py", *sft, "--max_grad_norm", "0.001", status=1)
+    assert verdict.startswith("MISMATCH: at step 1, the gradient of ")
+    assert float(re.search(r"by (\S+) times", verdict)[1]) == pytest.approx(100, rel=0.02)
+    assert results(result.stdout) == ["OVER"] * 2
+    assert "Training ended after 2 of the 3 steps" in result.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_careless_script_passes_and_leaves_nothing(verify, tmp_path):
+    (tmp_path / "out").mkdir()
+    result, verdict = verify(SCRIPTS / "careless_grpo.py", "--steps", "--help")
+    assert verdict.startswith("PASSED") and results(result.stdout) == ["ok"] * 3
+    assert re.search(r"regrouping +ran", result.stdout) and "declined" not in result.stdout
+    assert all(words in result.stdout for words in ("bound in bfloat16", "Dropout was", "LoRA's B"))
+    assert [path.name for path in tmp_path.rglob("*")] == ["out"]
+
+
+def test_a_step_that_overflows_is_made_up_for(verify):
+    result, verdict = verify("--steps", 2, "--rules", EXAMPLES / "custom_rule/my_rules.py", SCRIPTS / "scaled_loop.py")
+    assert "bound in float16" in result.stdout
+    assert results(result.stdout) == ["skipped: the loss scale overflowed", "ok", "ok"]
+    assert verdict.startswith("PASSED: the contract holds at 2 of 3 steps")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason", "output"),
+    [
+        ("print('loading'); raise KeyError('column')", "the stock run exited with status 1", "KeyError: 'column'"),
+        ("print('all done')", "ended before its first optimizer step", "all done"),
+        (
+            """
+            import torch
+            torch.seed()
+            layer = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(layer.parameters())
+            layer(torch.ones(4)).backward()
+            optimizer.step()
+            """,
+            "does not repeat: a second stock run had other weights",
+            "as stock again",
+        ),
+    ],
+    ids=["crash", "no-step", "unrepeatable"],
+)
+def test_what_proves_nothing_does_not_pass(verify, tmp_path, source, reason, output):
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    result, verdict = verify("train.py", status=2)
+    assert verdict.startswith("INCONCLUSIVE") and reason in verdict
+    assert output in result.stderr
