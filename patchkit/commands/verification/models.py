@@ -46,11 +46,12 @@ def names_of(weights: Sequence[Tensor], models: Iterable[nn.Module]) -> list[str
 def switch_off_dropout(model: nn.Module) -> bool:
     """Whether there was any."""
     found = False
-    for module in model.modules():
-        rates = [name for name in vars(module) if "drop" in name or "jitter" in name]
-        for name in ["p"] if isinstance(module, nn.modules.dropout._DropoutNd) else rates:
-            if type(rate := getattr(module, name)) is float and rate:
-                setattr(module, name, 0.0)
+    configs = [config for module in model.modules() if hasattr(config := vars(module).get("config"), "__dict__")]
+    for holder in *model.modules(), *configs:
+        rates = [name for name in vars(holder) if "drop" in name or "jitter" in name]
+        for name in ["p"] if isinstance(holder, nn.modules.dropout._DropoutNd) else rates:
+            if type(rate := getattr(holder, name)) is float and rate:
+                setattr(holder, name, 0.0)
                 found = True
     return found
 
