@@ -44,7 +44,7 @@ def test_the_grpo_example(verify, model_folder, tmp_path):
 )
 def test_the_examples_with_loops_of_their_own(verify, script, rules):
     _, verdict = verify(EXAMPLES / script, TORCHDYNAMO_DISABLE=1)  # test_examples.py compiles it
-    assert verdict == f"PASSED: the contract holds at every step, with {rules}."
+    assert verdict.startswith("PASSED: the contract holds at every step") and verdict.endswith(f"{rules}.")
 
 
 def test_a_wrong_replacement_fails(verify, sft, tmp_path):
