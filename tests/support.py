@@ -1,6 +1,7 @@
 """Other TRL releases, and other processes."""
 
 import contextlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
-ERAS = tuple(PINNED["trained"]["trl"])
+ERAS = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # the last is newer in a nightly run
 # The two that get every case. The other eras get those that touch code of their own.
 RELEASES = (ERAS[-1], "1.9.2")
 
@@ -40,6 +41,8 @@ def trl_release(version):
 
 def runnable(version):
     """The folders from which that release of TRL runs. All share the installed torch."""
+    if version == ERAS[-1]:
+        return ()
     is_older = Version(version) < Version(PINNED["older"]["before"])
     return trl_release(version), *([_installed(*PINNED["older"]["packages"])] if is_older else [])
 

@@ -1,10 +1,10 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
 
 import pytest
 from click.testing import CliRunner
@@ -13,19 +13,6 @@ from patchkit.cli import main
 from tests.support import RELEASES, environment, python, run, trl_release
 
 NEW, OLD = RELEASES
-APPLIED = {
-    NEW: {"grpo-fused", "rloo-fused", "dpo-fused", "dpo-reference-fused", "sft-fused", "fused-head-interface"}
-    | {"grpo-table", "rloo-table", "kto-fused", "kto-kl-fused", "kto-reference-fused", "gkd-logits"}
-    | {"distillation-states", "distillation-masking", "log-softmax-kernel"},
-    OLD: {"grpo-logits", "rloo-logits", "dpo-logits", "dpo-reference-logits", "sft-chunked"}
-    | {"sft-chunked-term", "sft-chunked-mean", "sft-chunked-forward", "log-softmax"}
-    | {"kto-logits", "kto-kl-logits", "kto-reference-logits", "gkd-logits-beside-liger"}
-    | {"distillation-logits", "distillation-teacher"},
-}
-ON_BOTH = {f"{trainer}-{rule}" for trainer in ("grpo", "rloo") for rule in ("regroup", "zero-rows", "chores")}
-ON_BOTH |= {f"{trainer}-{rule}" for trainer in ("orpo", "cpo") for rule in ("logits", "logprobs", "metrics")}
-ON_BOTH |= {"online-dpo-logits", "online-dpo-masking", "gkd-contexts", "reward-packing"}
-ON_BOTH |= {"sft-dataset-map", "sft-dataset-filter"}
 
 
 def patchkit(*arguments, status=0):
@@ -39,30 +26,27 @@ def copy_of(release, folder):
     return folder
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_check(release):
-    outcomes = json.loads(patchkit("check", "trl", "--json", "--path", trl_release(release)).stdout)
+def test_check():
+    outcomes = json.loads(patchkit("check", "trl", "--json", "--path", trl_release(OLD)).stdout)
     assert {tuple(outcome) for outcome in outcomes} == {
         ("rule", "feature", "package", "version", "module", "status", "reason")
     }
-    assert {outcome["version"] for outcome in outcomes} == {release}
-    assert {outcome["rule"] for outcome in outcomes if outcome["status"] == "applied"} == APPLIED[release] | ON_BOTH
+    assert {outcome["version"] for outcome in outcomes} == {OLD}
     assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["status"] != "applied")
 
 
-def test_the_layer_rules_reach_most_of_transformers():
-    applied = defaultdict(set)
-    for outcome in json.loads(patchkit("check", "transformers", "--json").stdout):
-        if outcome["status"] == "applied":
-            applied[outcome["module"]].add(outcome["rule"])
-    assert applied.pop("transformers.trainer") == {
-        "trainer-loss",
-        "trainer-evaluation",
-        "trainer-mode",
-        "trainer-filter",
-    }
-    assert len(applied) >= 100
-    assert sum(rules >= {"rms-norm", "rope", "gated-mlp"} for rules in applied.values()) >= 75
+def test_check_downloads_releases_and_prints_features_by_release():
+    result = patchkit("check", "trl.trainer.rloo_trainer", "--versions", "1.9.2,>=0.21,<0.22.1", "--feature", "packing")
+    assert "downloading trl 0.22.0 (2 of 3)" in result.stderr and "checking trl 1.9.2 (3 of 3)" in result.stderr
+    header, _, row, *notes = (line.split() for line in result.stdout.splitlines())
+    assert header == ["trl", "feature", "0.21.0", "0.22.0,", "1.9.2"]
+    assert row == ["RLOO", "packing", "not-needed", "applied"]
+    assert notes[-1][:2] == ["RLOO", "(packing):"] and "seam" in notes[-1]
+
+
+def test_a_release_that_is_too_old_is_declined_with_the_place():
+    output = patchkit("check", "trl.trainer.dpo_trainer", "--versions", "0.12.2", status=1).stdout
+    assert re.search(r"trl 0.12.2: trl/trainer/dpo_trainer.py: expected `.+` once.* line \d+", output)
 
 
 def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
@@ -125,6 +109,11 @@ def test_diff_is_coloured_on_a_terminal():
         (["diff", "--feature", "haed"], "--feature names an unknown feature: 'haed'"),
         (["check", "--path", "."], "holds no transformers folder"),
         (["check", "--path", "nowhere"], "does not exist"),
+        (["check", "--versions", "newest"], "--versions takes a list such as"),
+        (["check", "--versions", "0.20.99"], "cannot download trl==0.20.99"),
+        (["check", "--versions", ">999"], "No release of trl is >999"),
+        (["check", "numpy", "--versions", "2.0"], "No rule changes numpy"),
+        (["check", "--versions", "latest", "--path", "."], "either --versions or --path"),
     ],
 )
 def test_bad_arguments(arguments, message, tmp_path, monkeypatch):

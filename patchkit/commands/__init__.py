@@ -1,1 +1,1 @@
-"""The commands that run a user's script. Importing them imports no torch."""
+"""The commands. Importing them imports no torch."""

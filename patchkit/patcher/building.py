@@ -22,9 +22,9 @@ class ParsedModule:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise Mismatch(f"the file cannot be parsed: {error}") from None
 
-    def contains(self, pattern: ast.AST) -> bool:
+    def count(self, pattern: ast.AST) -> int:
         kind = patterns.kind_of(pattern)
-        return any(patterns.match(pattern, node, {}) for node in self._nodes if isinstance(node, kind))
+        return sum(bool(patterns.match(pattern, node, {})) for node in self._nodes if isinstance(node, kind))
 
     @functools.cached_property
     def _nodes(self) -> list[ast.AST]:

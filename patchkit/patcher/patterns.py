@@ -1,7 +1,8 @@
 """Python patterns with metavariables, matched on syntax trees so that formatting and comments never matter.
 
 `$name` stands for one expression, the same wherever it recurs; `$_` for any expression; and `$$name`, in a call, for
-all the arguments that the pattern does not spell out. In `x.?method()`, the call may be absent.
+all the arguments that the pattern does not spell out. In `x.?method()`, the call may be absent, and in a
+block, `$...` stands for any statements.
 """
 
 import ast
@@ -10,9 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 _ONE, _REST, _MAYBE = "_patchkit_one_", "_patchkit_rest_", "_patchkit_maybe_"
+_STATEMENTS = "_patchkit_statements"
 _STRING_OR_COMMENT = r"""(?P<literal>'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|#.*)"""
 _METAVARIABLE = re.compile(_STRING_OR_COMMENT + r"|(?P<sigil>\$\$?)(?P<name>\w+)")
-_OPTIONAL_CALL = re.compile(_STRING_OR_COMMENT + r"|\.\?(?=\w+\()")
+_SIGNS = {".?": f".{_MAYBE}", "$...": _STATEMENTS}
+_SIGN = re.compile(_STRING_OR_COMMENT + r"|\.\?(?=\w+\()|\$\.\.\.")
 # Also a metavariable's trailing comma, which goes if it stands for no arguments, and any plain name.
 _TEMPLATE_TOKEN = re.compile(_METAVARIABLE.pattern + r"(?P<comma>\s*,\s*)?|(?P<word>(?<![\w.])\w+\b(?!\s*=[^=]))")
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
@@ -31,7 +34,7 @@ def parse(text: str) -> list[ast.stmt]:
         # As `**name`, the rest may follow keyword arguments.
         return (_ONE if found["sigil"] == "$" else "**" + _REST) + found["name"]
 
-    text = _OPTIONAL_CALL.sub(lambda found: found["literal"] or f".{_MAYBE}", text) if ".?" in text else text
+    text = _SIGN.sub(lambda found: found["literal"] or _SIGNS[found[0]], text)
     return ast.parse(_METAVARIABLE.sub(placeholder, text)).body
 
 
@@ -70,6 +73,12 @@ def assigned_by(pattern: ast.AST) -> ast.expr | None:
     return pattern.targets[0] if is_any and isinstance(pattern, ast.Assign) else None
 
 
+def _same(first: ast.AST, second: ast.AST) -> bool:
+    if isinstance(first, ast.Name) and isinstance(second, ast.Name):  # most are, and unparsing is slow
+        return first.id == second.id
+    return type(first) is type(second) and ast.unparse(first) == ast.unparse(second)
+
+
 def _is_value(node: ast.expr) -> bool:
     """False for `*a`, `a:b` and `a:b, c`, which mean nothing outside their place."""
     parts = node.elts if isinstance(node, ast.Tuple) else [node]
@@ -87,7 +96,7 @@ class Match:
         if name == "_":
             return True
         known = self.bindings.setdefault(name, nodes)
-        return known is nodes or list(map(ast.unparse, known)) == list(map(ast.unparse, nodes))
+        return known is nodes or (len(known) == len(nodes) and all(map(_same, known, nodes)))
 
     def _unify(self, pattern: object, node: object) -> bool:
         if (name := _variable(pattern, _ONE)) is not None:
@@ -97,7 +106,7 @@ class Match:
         if type(pattern) is not type(node):
             return False
         if isinstance(pattern, list) and isinstance(node, list):
-            return len(pattern) == len(node) and all(map(self._unify, pattern, node))
+            return self._unify_lists(pattern, node)
         if not (isinstance(pattern, ast.AST) and isinstance(node, ast.AST)):
             return pattern == node
         self.covered.append(node)
@@ -105,6 +114,16 @@ class Match:
             return self._unify(pattern.func, node.func) and self._unify_arguments(pattern, node)
         fields = (name for name in pattern._fields if name not in _IGNORED_FIELDS)
         return all(self._unify(getattr(pattern, name, None), getattr(node, name, None)) for name in fields)
+
+    def _unify_lists(self, patterns: list[object], nodes: list[object]) -> bool:
+        match patterns:
+            case [ast.Expr(value=ast.Name(id=name)), *rest] if name == _STATEMENTS:
+                tails = (nodes[start:] for start in range(len(nodes) + 1))
+                fitting = next((tail for tail in tails if Match(dict(self.bindings))._unify_lists(rest, tail)), None)
+                return fitting is not None and self._unify_lists(rest, fitting)
+            case [first, *rest]:
+                return bool(nodes) and self._unify(first, nodes[0]) and self._unify_lists(rest, nodes[1:])
+        return not nodes
 
     def _unify_optional(self, pattern: ast.Call, method: ast.Attribute, node: object) -> bool:
         match node:

@@ -79,6 +79,7 @@ class Sign(NamedTuple):
     pattern: str
     present: bool
     otherwise: str
+    times: int = 1  # it is present if it occurs this often
 
 
 @dataclass(frozen=True, kw_only=True)

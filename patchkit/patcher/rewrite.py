@@ -157,5 +157,5 @@ def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | st
 def _out_of_era(rule: EraRule, module: ParsedModule | None) -> str | None:
     if module is None:
         return "there is no such module" if rule.homes else None
-    unmet = (sign for sign in rule.signs if module.contains(parse_pattern(sign.pattern)) != sign.present)
+    unmet = (sign for sign in rule.signs if (module.count(parse_pattern(sign.pattern)) >= sign.times) != sign.present)
     return next((sign.otherwise for sign in unmet), None)

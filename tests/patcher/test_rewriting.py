@@ -54,6 +54,19 @@ def function(body):
         ("- $t = g($x)\n- h($t)\n+ h($x)", "u = g(a)\nb()\nreturn h(u)", "b()\nreturn h(a)"),
         ("= $t = g($_)\n- $t.x\n+ $t.y", "u = g(a)\nv = g(b)\nreturn v.x", "u = g(a)\nv = g(b)\nreturn v.y"),
         ("- $t = g()\n+ $t = h()\n? $t.ok\n! $t", "u = g()\nreturn u.ok, u.ok", "u = h()\nreturn u.ok, u.ok"),
+        ("(\n- g($x)\n+ a($x)\n|\n- h($x)\n+ b($x)\n)", "h(1)", "b(1)"),
+        ("(\n- g($x)\n+ a($x)\n|\n- h($x)\n+ b($x)\n)", "g(1)\nh(1)", "a(1)\nh(1)"),
+        ("(\n- g()\n+ a()\n|\n- g()\n+ b()\n- h()\n)\n! h", "g()\nh()", "b()"),
+        ("(\n= $t = g()\n|\n)\n- h()\n! $t", "a()\nh()", "a()"),
+        ("= a\n\n(\n= g()\n|\n)\n- h()\n+ b()", "a\nif b:\n    h()", "a\nif b:\n    b()"),
+        ("@ 2\n- g($x.?copy())\n+ h($x)", "g(a.copy()), g(b)", "h(a), h(b)"),
+        ("= $t = g()\n? h($t)\n+ b($t)\n! $t", "u = g()\nh(u), h(a), h(u)", "u = g()\nb(u), h(a), b(u)"),
+        ("- $t = g()\n+ $t = h()\n~ $t\n= $t.fix()", "u = g()\nu.fix()\nu", "u = h()\nu.fix()\nu"),
+        (
+            "= if a:\n=     $...\n=     $t = g()\n- h($t)",
+            "if a:\n    b()\n    u = g()\nh(u)",
+            "if a:\n    b()\n    u = g()",
+        ),
     ],
 )
 def test_rewrites(patch, before, after):
@@ -85,6 +98,16 @@ def test_rewrites(patch, before, after):
         ("- g()\n+ if a:\n+     h()", "b; g()", "holds other code too"),
         ("- (1, 2)\n+ 3", "return a[1, 2]", "indices of a subscript"),
         ("- g()", "g(", "cannot be parsed"),
+        ("(\n- g()\n|\n= h()\n- h(1)\n)", "h()\nh(2)", "expected `h(1)` once, but the closest is line"),
+        ("(\n= $t = g()\n|\n! g\n)\n- h()\n! $t", "u = g()\nh()\nu", "expected no other `$t`, but line 4"),
+        ("= a\n(\n- g()\n|\n- h()\n)", "a\nif b:\n    g()", "in another block"),
+        ("- g(a.?copy())\n+ h()", "g(a.copy(1)), g(a.sort())", "expected `g(a.?copy())` once"),
+        ("- $t = g()\n+ $t = h()\n~ $t\n= $t.fix()", "u = g()\nb(u)\nu.fix()", "at that point, but line 3 has `b(u)`"),
+        ("= if a:\n=     $...\n=     g()\n- h()", "if a:\n    g()\n    b()\nh()", "expected `if a:"),
+        *(
+            ("= $t = g()\n- h($t)\n! $t = $_", f"u = g()\n{write}\nh(u)", "expected no other `$t = $_`, but line 3")
+            for write in ("u = 1", "u += 1", "u, b = a", "u[0][1] = 2", "for u in a: pass")
+        ),
     ],
 )
 def test_declines(patch, body, reason):
@@ -107,6 +130,9 @@ def test_declines(patch, body, reason):
         ("- g($$x)\n+ h($x)", r"uses \$x"),
         ("- g($x, $$x)", "need different names"),
         ("! g()", "at least one line"),
+        ("(\n- g()", r"`\(` has no"),
+        ("- g()\n|\n- h()", r"`\|` has no"),
+        ("(\n= g($x)\n|\n)\n- h()\n+ g($x)", r"uses \$x"),
     ],
 )
 def test_a_malformed_patch_is_refused_when_the_rule_is_made(patch, message):

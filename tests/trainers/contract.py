@@ -20,7 +20,7 @@ BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo")
 class Workers:
     """One group of processes that trains `names`. They run in the background until a result is needed."""
 
-    def __init__(self, folder, release, mode, names, ranks=({},)):
+    def __init__(self, folder, release, mode, names, ranks=({},), altered=()):
         self.folder, self.release = folder, release
         command = [sys.executable, "-m", "tests.trainers.worker", mode, folder, *names]
         with open(folder / "log", "w") as log:
@@ -28,7 +28,7 @@ class Workers:
                 subprocess.Popen(
                     command,
                     cwd=ROOT,
-                    env=environment(*runnable(release), OMP_NUM_THREADS=1, **variables),
+                    env=environment(*altered, *runnable(release), OMP_NUM_THREADS=1, **variables),
                     stdout=log,
                     stderr=log,
                 )

@@ -273,13 +273,14 @@ vary("kto", "even", moves=False, twist="even_rows", releases=(FIRST,))
 vary("kto-even", "capped", moves=False, model="capped")
 vary("dpo", "rpo", {"rpo_alpha": 0.5}, releases=(FIRST,))
 vary("dpo", "kept-logits", {"use_logits_to_keep": True, "rpo_alpha": 0.5}, releases=(FIRST,))
-vary("dpo", "padding-free", {"padding_free": True}, moves=False, releases=(FIRST,))
+vary("dpo", "padding-free", {"padding_free": True}, moves=False, releases=(FIRST,), **APART)
 # The other eras get each trainer, and the options that reach code which differs between them.
 also(
     (FIRST, SECOND, FOURTH),
     """
     grpo grpo-plain grpo-plain-on-policy-lora grpo-hooked rloo-plain dpo-lora dpo-sft-loss dpo-weighting
-    dpo-weighting-hooked dpo-precomputed sft sft-packed kto kto-lora-precomputed kto-hooked orpo cpo online-dpo gkd reward
+    dpo-weighting-hooked dpo-lora-precomputed sft sft-packed kto kto-lora-precomputed kto-hooked
+    orpo cpo online-dpo gkd reward
     """,
 )
 also((FIRST, SECOND), "dpo-keep-end sft-capped sft-nll-metrics sft-nll-moe sft-prompt-tuning")

@@ -18,7 +18,7 @@ from .contract import (
     paths_of,
     whole,
 )
-from .scenarios import NEW, OLD, PRECISIONS, SCENARIOS
+from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
 
@@ -94,7 +94,9 @@ def test_half_precision(runs, release, name):
 
 
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
-@pytest.mark.parametrize(("release", "name"), [(NEW, "grpo-plain-on-policy-lora"), (NEW, "trainer-gemma3")])
+@pytest.mark.parametrize(
+    ("release", "name"), [(NEW, "grpo-plain-on-policy-lora"), (NEW, "trainer-gemma3"), (FIRST, "trainer")]
+)
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     with Workers(tmp_path, release, "patched", [name], [{"TRITON_INTERPRET": 1}]) as interpreted:
         patched = interpreted.result(name)

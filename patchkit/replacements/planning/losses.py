@@ -18,6 +18,7 @@ _SHARED_HOMES = {"transformers.trainer", "trl.extras.profiling", "torch.utils._c
 _LOSS_METHODS = ("compute_loss", "_compute_loss")
 _LOSS_TYPES = {"grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"}
 _HELPERS = {"_get_per_token_logps_and_entropies", "get_gamma_weights", "get_high_entropy_mask", "get_off_policy_mask"}
+_HELPERS |= {"get_sapo_token_loss"}
 
 # Options that the predicates below look at.
 _CHECKED = "loss_type beta top_entropy_quantile _entropy_bonus_enabled aux_loss_enabled"
@@ -25,14 +26,14 @@ _CHECKED = "loss_type beta top_entropy_quantile _entropy_bonus_enabled aux_loss_
 _DEPENDENT = """
     use_bias_correction_kl router_aux_loss_coef entropy_coef entropy_coef_delta entropy_coef_max entropy_coef_min
     entropy_target use_adaptive_entropy _entropy_window_stats _last_world_entropy compute_liger_loss
-    _forward_redirection
+    _forward_redirection is_fsdp_enabled
 """
 # Options that scale a row's advantage by a number that depends on that row alone.
 _PER_ROW = """
     delta epsilon_high epsilon_low importance_sampling_level off_policy_mask_threshold sapo_temperature_neg
     sapo_temperature_pos vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos use_vllm max_completion_length
     vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_correction
-    vllm_importance_sampling_mode steps_per_generation current_gradient_accumulation_steps
+    vllm_importance_sampling_mode steps_per_generation current_gradient_accumulation_steps tools
 """
 _NOT_OPTIONS = "accelerator args device model _metrics"
 _OPTIONS = {*f"{_CHECKED} {_DEPENDENT} {_PER_ROW} {_NOT_OPTIONS}".split(), *_LOSS_METHODS, *_HELPERS}
@@ -43,6 +44,7 @@ TEXT_COLUMNS |= {"importance_sampling_ratio", "num_items_in_batch"}
 # These the loss only hands to the model.
 MODEL_COLUMNS = {"pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids", "image_sizes"}
 MODEL_COLUMNS |= {"num_images", "num_tiles", "spatial_shapes", "token_type_ids", "mm_token_type_ids", "sampling_mask"}
+MODEL_COLUMNS |= {"pixel_position_ids"}
 
 
 def is_trls_own(trainer: Any, method: str, *homes: str) -> bool:

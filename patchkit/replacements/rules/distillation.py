@@ -190,7 +190,9 @@ RULES = (
         patch=f"""
             = $_ = model({_INPUTS})
             = with torch.no_grad():
+            =     $...
             =     $_ = self.teacher_model({_INPUTS})
+            =     $...
             = $_ = self.generalized_jsd_loss($$_)
         """,
         matches=(_GKD_CASE.format(liger=""),),
@@ -222,6 +224,7 @@ RULES = (
         patch=f"""
             = self.teacher_model.eval()
             = with torch.no_grad():
+            =     $...
             =     return self.teacher_model({_INPUTS}).logits
 
             ! return $_

@@ -1,17 +1,18 @@
 """Trainers that ask their model for log-probs through TRL's own fused head, from TRL 1.15."""
 
-from patchkit.patcher.registry import EraRule, Rule, Sign
-from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, SFT, UTILS
+from patchkit.patcher.registry import EraRule, Sign
+from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, RLOO_SEAM, SFT, UTILS
 
 
-def _calls(name: str, module: str, function: str, count: int) -> Rule:
+def _calls(name: str, module: str, function: str, count: int, *signs: Sign) -> EraRule:
     call = "    out = model(**batch, labels=labels, fused_lm_head=True)\n"
     case = "def f(self, model, batch, labels):\n" + call * count
-    return Rule(
+    return EraRule(
         name=name,
         feature="head",
         module=module,
         function=function,
+        signs=signs,
         when=FUSED_CALL,
         uses=("score_labels",),
         patch=f"""
@@ -48,7 +49,7 @@ def f(model, temperature, cast_lm_head_to_fp32, outputs):
 
 RULES = (
     _calls("grpo-fused", GRPO, "GRPOTrainer._get_per_token_logps_and_entropies", 1),
-    _calls("rloo-fused", RLOO, "RLOOTrainer._get_per_token_logps_and_entropies", 1),
+    _calls("rloo-fused", RLOO, "RLOOTrainer._get_per_token_logps_and_entropies", 1, RLOO_SEAM),
     _calls("dpo-fused", DPO, "DPOTrainer._compute_loss", 3),
     _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
     _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),

@@ -57,6 +57,7 @@ RULES = (
             + evaluation_loss(self, prediction_loss_only, model, inputs, $$rest)
 
             = if prediction_loss_only:
+            =     $...
             =     return ($_, None, None)
         """,
         matches=(_EVALUATION,),

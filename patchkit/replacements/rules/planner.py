@@ -3,6 +3,12 @@
 from patchkit.patcher.registry import EraRule, Rule, Sign
 from patchkit.replacements.rules import GRPO, REWARD, RLOO, RLOO_SEAM
 
+# Rows move only between micro-batches that are all taken in turn. RLOO in TRL 0.26 takes every other one.
+_COUNTS_ONCE = (
+    Sign("self._step += 1", True, "this trainer does not count its micro-batches in `_step`"),
+    Sign("self._step += 1", False, "this trainer counts each micro-batch twice, and so skips some", times=2),
+)
+
 _PREPARE = """
 def f(self, batch):
     if self.due:
@@ -26,7 +32,7 @@ def _rules(name: str, module: str, trainer: str, *signs: Sign) -> tuple[Rule, Ru
         feature="shared-prompt",
         module=module,
         function=f"{trainer}._prepare_inputs",
-        signs=signs,
+        signs=(*signs, *_COUNTS_ONCE),
         uses=("regroup_rows", "count_micro_batch"),
         patch="""
             - $parts = split_tensor_dict($batch, self.args.steps_per_generation)
