@@ -74,7 +74,7 @@ def new_uses(module, text):
     lines = text.splitlines(keepends=True)
     for function in mutants.targets(module, ast.parse(text)):
         assignments = [node for node in ast.walk(function) if isinstance(node, ast.Assign)]
-        for logits, node in {logits: node for node in assignments for logits in logits_in(node)}.items():
+        for logits, node in {logits: last for last in assignments for logits in logits_in(last)}.items():
             use, end = f"{' ' * node.col_offset}print({logits}.std())\n", node.end_lineno
             yield f"{function.name}: {logits}", "".join([*lines[:end], use, *lines[end:]])
 
