@@ -101,6 +101,7 @@ def main(scratch):
         gc.collect()
         gc.freeze()  # Trainer collects at each start, and going through all that is imported would take a third longer
         AcceleratorState._reset_state()  # it would hold every scenario to the first one's precision
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # as would this, under transformers 4
         try:
             result = train(SCENARIOS[name], scratch / name)
         except Exception:  # noqa: BLE001 - fails that scenario's test, and lets the others run
