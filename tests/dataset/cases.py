@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import datasets
 import tokenizers
 import transformers
-from datasets import Dataset, Features, LargeList, List, Value
+from datasets import Dataset, Features, Image, LargeList, List, Value
 
 WORDS = "the a cat dog sat ran on under mat table quickly and then naïve 猫 42 , . ?".split()  # noqa: SIM905
 TEMPLATE = (
     "{% if tools is not none %}tools: {{ tools | tojson }}{% endif %}{{ motto }}"
     "{% for m in messages %}"
     "{% if m.role == 'ghost' %}{{ raise_exception('no ghosts: ' + m.content) }}{% endif %}"
+    "{% if m.name is defined %}({{ m.name }}){% endif %}"
     "<s>{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}</s>{% endgeneration %}"
     "{% else %}{{ m.content }}</s>{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<s>assistant:{{ opening }}{% endif %}"
@@ -65,6 +66,14 @@ class Processor(transformers.ProcessorMixin):
 def replaced():
     tokenizer = fast()
     tokenizer.apply_chat_template = functools.partial(tokenizer.apply_chat_template, motto="mine")
+    return tokenizer
+
+
+def replaced_within():
+    """In transformers 4, `_encode_plus` is not yet the last method on the way."""
+    tokenizer = fast()
+    name = "_batch_encode_plus" if hasattr(tokenizer, "_batch_encode_plus") else "_encode_plus"
+    setattr(tokenizer, name, getattr(tokenizer, name))
     return tokenizer
 
 
@@ -121,6 +130,7 @@ CHAT = (TOKENIZED, ARRAYS, ARRAYS, ARRAYS)
 PLAIN = (BATCHES, *CHAT)
 GHOST = {"messages": [{"role": "ghost", "content": "boo"}]}
 UNANSWERED = {"messages": [{"role": "user", "content": "the cat"}]}
+NAMED = {"messages": [{"role": "user", "content": "a", "name": "Ann"}, {"role": "assistant", "content": "cat"}]}
 MASKS = {"assistant_only_loss": True}
 
 
@@ -189,6 +199,9 @@ CASES = {
     "masks": case("chat", CHAT, MASKS),
     "tools": case("chat", CHAT, change=lambda index, row: {"tools": [TOOL] * (index % 3) if index % 4 else None}),
     "tools-as-text": case("chat", CHAT, change=lambda index, row: {"tools": json.dumps([TOOL] * (index % 2))}),
+    "null-fields": case("chat", CHAT, change=at({2: NAMED})),
+    "null-fields-beside-text": case("text", PLAIN, change=at({2: NAMED | {"more": {"a": 1}}}, {"more": {"b": 2}})),
+    "images": case("chat", CHAT, change=at({}, {"scan": None}), features={"messages": _MESSAGES, "scan": Image()}),
     "json-messages": case(
         "chat",
         CHAT,
@@ -199,6 +212,12 @@ CASES = {
     "tokenizer-truncates": case("chat", CHAT, change=template_options(truncation=True, max_length=9)),
     "tokenizer-truncates-some": case(
         "chat", CHAT, change=lambda index, row: {"chat_template_kwargs": {"truncation": index == 5, "max_length": 9}}
+    ),
+    "truncates-without-a-limit": case(
+        "chat-pairs",
+        CHAT,
+        change=lambda index, row: {"chat_template_kwargs": {"truncation": index == 8, "opening": "," * (index == 3)}},
+        warning="tokenized prompt",
     ),
     "tokenizer-pads": case("chat", ("pad their text", *CHAT[1:]), change=template_options(padding=True)),
     "leftover-settings": case("text", PLAIN, tokenizer=used_before),
@@ -249,6 +268,7 @@ CASES = {
     "slow-tokenizer": case("chat", ("not backed by", *CHAT[1:]), tokenizer=slow),
     "custom-tokenizer": case("chat", ("custom tokenizer", *CHAT[1:]), tokenizer=lambda: fast(Shouting)),
     "replaced-method": case("chat", ("replaced", *CHAT[1:]), tokenizer=replaced),
+    "replaced-inner-method": case("chat", ("replaced", *CHAT[1:]), tokenizer=replaced_within),
     "processor": case("pairs", (BATCHES, "a processor", *CHAT[1:]), tokenizer=lambda: Processor(fast())),
     "template-error": case("chat", (), change=at({6: GHOST}), error="no ghosts"),
     "no-assistant": case("chat", (), MASKS, change=at({6: UNANSWERED}), error="no assistant tokens"),

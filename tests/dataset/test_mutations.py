@@ -1,6 +1,7 @@
 """Altered copies of TRL's method: rewritten, each gives what it gives as it is, by the fastest way that is exact."""
 
 import ast
+import functools
 import random
 import re
 import textwrap
@@ -8,8 +9,10 @@ import warnings
 from types import SimpleNamespace
 
 import accelerate
+import datasets
 import pytest
 from trl.trainer import sft_trainer
+from trl.trainer.utils import remove_none_values
 
 from patchkit import RL_REPLACEMENTS
 from patchkit.patcher.matching import find_function
@@ -25,17 +28,28 @@ from tests.dataset.worker import observe
 from tests.support import RELEASES, trl_release
 
 
+@functools.cache
+def methods(release, *names):
+    text = SourceTree(trl_release(release)).read(SFT).content.decode()
+    tree, lines, result = ast.parse(text), text.splitlines(keepends=True), "class SFTTrainer:\n"
+    for method in (find_function(tree, f"SFTTrainer.{name}") for name in names):
+        result += "".join(lines[method.lineno - 1 - len(method.decorator_list) : method.end_lineno])
+    return result
+
+
 @pytest.fixture(scope="module")
 def source():
-    text = SourceTree(trl_release(RELEASES[0])).read(SFT).content.decode()
-    method = find_function(ast.parse(text), "SFTTrainer._prepare_dataset")
-    return "class SFTTrainer:\n" + "".join(text.splitlines(keepends=True)[method.lineno - 1 : method.end_lineno])
+    return methods(RELEASES[0], "_prepare_dataset")
 
 
 @pytest.fixture(scope="module")
 def unchanged():
     """What the method gives as released. The first test that needs it fills this."""
     return {}
+
+
+def same(value):
+    return value
 
 
 @pytest.fixture
@@ -46,25 +60,36 @@ def compare(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "JOURNAL", journal := Journal())
     monkeypatch.setattr(journal, "complain", lambda message: None)
 
-    def execute(text, kind, masks, scope):
+    def execute(text, kind, masks, scope, subclass, change):
         (path := tmp_path / f"{hash(text)}.py").write_text(text)
-        scope = vars(sft_trainer) | {"random": random, "warnings": warnings} | scope
+        scope = (
+            vars(sft_trainer)
+            | {"random": random, "warnings": warnings, "PartialState": accelerate.PartialState}
+            | scope
+        )
         exec(compile(text, str(path), "exec"), scope)
-        trainer = SimpleNamespace(chat_template=None, completion_only_loss=True, _tokenizer=(tokenizer := fast()))
-        options = {"max_length": 24, "truncation_mode": "keep_start", "shuffle_dataset": False}
+        trainer, tokenizer = subclass(scope["SFTTrainer"])(), fast()
+        vars(trainer).update(chat_template=None, completion_only_loss=True, _tokenizer=tokenizer, _is_vlm=False)
+        options = {
+            "max_length": 24,
+            "truncation_mode": "keep_start",
+            "shuffle_dataset": False,
+            "use_liger_kernel": False,
+        }
         args = SimpleNamespace(dataset_num_proc=None, dataset_text_field="text", assistant_only_loss=masks, **options)
         random.seed(0)
         prepare = scope["SFTTrainer"]._prepare_dataset
-        return observe(lambda: prepare(trainer, data(kind, 20), tokenizer, args, False, None, "train"))
+        return observe(lambda: prepare(trainer, change(data(kind, 20)), tokenizer, args, False, None, "train"))
 
-    def both(text, kind="chat-pairs", masks=False, **scope):
+    def both(text, kind="chat-pairs", masks=False, subclass=same, change=same, **scope):
         rules = [resolve(RL_REPLACEMENTS, rule) for rule in sft_dataset.RULES]
         result = rewrite(rules, {SFT: SourceFile("sft_trainer.py", text.encode())})[SFT]
-        assert [verdict.status for verdict in result.verdicts] == ["applied", "applied"]
+        filters = "applied" if ".filter(" in text else "not-needed"
+        assert [verdict.status for verdict in result.verdicts] == ["applied", filters]
         journal._calls.clear()
-        stock = execute(text, kind, masks, scope)
+        stock = execute(text, kind, masks, scope, subclass, change)
         assert stock["error"] is None
-        assert execute(result.built.content.decode(), kind, masks, scope) == stock
+        assert execute(result.built.content.decode(), kind, masks, scope, subclass, change) == stock
         return stock, tuple(path.backend or path.reason for path in journal.paths()[-4:])
 
     return both
@@ -161,3 +186,104 @@ def test_each_text_is_rendered_once_and_encoded_with_others(source, compare, mon
     compare(source, kind, masks)
     assert len(renders) == 2 * 20 * texts
     assert batches == [(19, False), (19, masks)][-texts:]
+
+
+# Their tokenizing functions close over the trainer, and over its static method.
+BOUND, STATIC = "1.5.1", "1.7.1"
+
+
+def with_helper(release):
+    return methods(release, "_prepare_dataset", "_tokenize")
+
+
+@pytest.mark.parametrize(("release", "expected"), [(BOUND, CHAT[:1]), (STATIC, CHAT[:2])])
+def test_a_helper_on_the_trainer_is_followed_and_the_trainer_is_not_hashed(compare, release, expected):
+    hashed = []
+
+    def watched(base):
+        return type("Watched", (base,), {"__getstate__": lambda self: hashed.append(self) or {}})
+
+    assert compare(with_helper(release), subclass=watched)[1] == expected
+    assert len(set(hashed)) == (release == BOUND)  # stock's
+
+
+@pytest.mark.parametrize("release", [BOUND, STATIC])
+def test_a_subclass_with_its_own_helper_is_called_as_under_stock(compare, release):
+    calls = []
+
+    def overriding(base):
+        class Counting(base):
+            def _tokenize(self, *args, **kwargs):
+                calls.append(args[1])
+                return super()._tokenize(*args, **kwargs)
+
+        return Counting
+
+    assert "tokenize`" in compare(with_helper(release), subclass=overriding)[1][0]
+    assert len(calls) == 80
+    assert calls[:40] == calls[40:]
+
+
+@pytest.mark.parametrize(
+    ("anchor", "code", "outcome"),
+    [
+        (START, 'example["prompt"][0]["content"] += self.word', TOKENIZED),
+        (START, 'example["prompt"][0]["content"] += self.queue.pop()', "`self.queue`"),
+        (START, 'example["prompt"][0]["content"] += self.drawn', "`self.drawn`"),
+        (START, 'example["prompt"][0]["content"] += getattr(self, "drawn")', "`self`"),
+        (START, 'self.word += "a"; example["prompt"][0]["content"] += self.word', "`word`"),
+        ("if isinstance(input, list):", 'input = [*input, {"role": "user", "content": self.word}]', TOKENIZED),
+        ("if isinstance(input, list):", 'input = [*input, {"role": "user", "content": self.drawn}]', "`self.drawn`"),
+        ("if isinstance(input, list):", 'input[0]["content"] += vars(self)["queue"].pop()', "`self._tokenize`"),
+    ],
+)
+def test_only_a_trainers_constants_are_read_ahead(compare, anchor, code, outcome):
+    def stateful(base):
+        class Stateful(base):
+            word, drawn = "cat", property(lambda self: self.queue.pop())
+
+            def __init__(self):
+                self.queue = list(map(str, range(99)))
+
+        return Stateful
+
+    text, count = re.subn(rf"( +)(?={re.escape(anchor)})", rf"\1{code}\n\1", with_helper(BOUND))
+    assert count == 1
+    assert outcome in compare(text, subclass=stateful)[1][0]
+
+
+def test_a_helper_that_a_call_rebinds_is_not_rehearsed(compare):
+    text = with_helper(STATIC).replace(START, f"nonlocal tokenize; tokenize = tokenize; {START}")
+    assert "`tokenize`" in compare(text)[1][0]
+
+
+def test_what_is_read_of_the_trainer_is_in_the_fingerprint(compare, tmp_path):
+    data("chat-pairs", 20).save_to_disk(tmp_path / "data")
+    text = with_helper(BOUND).replace("self.chat_template", "self.motto + processing_class.chat_template")
+
+    def rows(motto):
+        stored = datasets.load_from_disk(str(tmp_path / "data"))
+        seen, passes = compare(
+            text, subclass=lambda base: type("Own", (base,), {"motto": motto}), change=lambda _: stored
+        )
+        assert passes == CHAT[:1]
+        return seen["rows"]
+
+    assert rows("a") != rows("cat")
+
+
+def echo(batch):
+    return batch | {"completion": batch["prompt"]}
+
+
+@pytest.mark.parametrize(
+    ("transform", "options", "outcome"),
+    [
+        (remove_none_values, {}, TOKENIZED),
+        (remove_none_values, {"columns": ["prompt", "completion"]}, "chosen columns"),
+        (echo, {}, "`echo`"),
+    ],
+)
+def test_only_trls_transform_is_applied_in_batches(compare, transform, options, outcome):
+    _, passes = compare(with_helper(BOUND), change=lambda dataset: dataset.with_transform(transform, **options))
+    assert outcome in passes[0]

@@ -1,4 +1,4 @@
-"""Real SFTTrainers, stock and patched in processes of their own, on both releases."""
+"""Real SFTTrainers, stock and patched in processes of their own, on a release of each era."""
 
 import functools
 import pickle
@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tests.dataset.cases import CASES
-from tests.support import RELEASES, ROOT, environment, trl_release
+from tests.dataset.eras import cases_of
+from tests.support import ERAS, ROOT, environment, runnable
 
-NEW = RELEASES[0]
+NEW = ERAS[-1]
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def results(tmp_path_factory):
     @functools.cache
     def finished(release, mode):
         command = [sys.executable, "-m", "tests.dataset.worker", mode, folder_of(release, mode == "stock")]
-        variables = environment(trl_release(release), OMP_NUM_THREADS=1)
+        variables = environment(*runnable(release), OMP_NUM_THREADS=1)
         return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=900)
 
     @functools.cache
@@ -36,10 +36,10 @@ def results(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in ERAS for name in cases_of(release)])
 def test_a_user_sees_what_stock_shows(results, release, name):
-    case, (stock, _), (patched, paths) = CASES[name], results(release, "stock")[name], results(release, "patched")[name]
+    case = cases_of(release)[name]
+    (stock, _), (patched, paths) = results(release, "stock")[name], results(release, "patched")[name]
     ours = [warning for warning in patched["warnings"] if warning.startswith("patchkit:")]
     assert patched | {"warnings": [warning for warning in patched["warnings"] if warning not in ours]} == stock
     assert len(ours) == sum(status == "declined" for status, _ in paths)
@@ -51,16 +51,17 @@ def test_a_user_sees_what_stock_shows(results, release, name):
     assert all(expected in detail for expected, (_, detail) in zip(case.passes, paths, strict=True)), paths
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", ERAS)
 def test_the_cache_serves_what_has_not_changed(results, release):
     stock, patched = (results(release, mode)["caching"] for mode in ("stock", "patched"))
     assert {name: run[1:] for name, run in patched.items()} == {name: run[1:] for name, run in stock.items()}
-    assert [passes for _, passes, _ in patched.values()] == [4, 0, 2, 4, 4]
+    expected = [2, 0, 1, 2, 2] if release.startswith("0.") else [4, 0, 2, 4, 4]
+    assert [passes for _, passes, _ in patched.values()] == expected
     assert patched["first"][0] == patched["second"][0]
     assert len({fingerprint for fingerprint, *_ in patched.values()}) == 4
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", ERAS)
 def test_forks_are_as_quiet_as_under_stock(results, release):
     assert results(release, "patched")["forks"] == results(release, "stock")["forks"]
 

@@ -53,7 +53,11 @@ def observe(prepare):
             dataset = prepare()
             seen |= {"features": repr(dataset.features), "columns": dataset.column_names}
             if isinstance(dataset, datasets.Dataset):
-                seen |= {"format": dataset.format, "schema": str(dataset.data.schema.remove_metadata())}
+                options = {
+                    key: (value.__module__, value.__name__) for key, value in dataset.format["format_kwargs"].items()
+                }
+                seen |= {"format": dataset.format | {"format_kwargs": options}}  # those hold a transform, if anything
+                seen |= {"schema": str(dataset.data.schema.remove_metadata())}
                 seen |= {"needs_patchkit": b"patchkit" in pickle.dumps(dataset)}
                 dataset = dataset.with_format("arrow")
             for row in dataset:
@@ -124,14 +128,17 @@ def main(mode, folder):
     import multiprocess
     import trl
 
-    from tests.dataset.cases import CASES
+    from tests.dataset.eras import cases_of
+    from tests.support import ERAS
 
     assert trl.SFTTrainer
     gc.freeze()
     results = {"trl": trl.__version__, "caching": caching(folder)}
-    if mode == "again":
-        multiprocess.set_start_method("spawn", force=True)
-    results |= {name: run(case, folder) for name, case in CASES.items() if mode != "again" or name == "spawned"}
+    spawns = mode == ("patched" if trl.__version__ == ERAS[0] else "again")  # the oldest gets no sequel, to save time
+    for name, case in cases_of(trl.__version__).items():
+        multiprocess.set_start_method("spawn" if spawns and name == "spawned" else "fork", force=True)
+        if mode != "again" or name == "spawned":
+            results[name] = run(case, folder)
     (folder / f"{mode}.pickle").write_bytes(pickle.dumps(results))
     gc.unfreeze()
 

@@ -123,7 +123,7 @@ def _apply(operation: Operation, function: FunctionType, batch: LazyBatch, argum
 
 def map_columns(operation: Operation, function: FunctionType, batch: LazyBatch, /, **arguments: Any) -> Columns | None:
     if (result := _apply(operation, function, batch, arguments)) is None:
-        return row_by_row(function, batch, **arguments)
+        return row_by_row(function, None, batch, **arguments)
     batch.update(result)  # `map` refuses Arrow arrays as a result, but passes them on from its input
     return {}
 

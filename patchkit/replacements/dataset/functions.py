@@ -6,7 +6,7 @@ import inspect
 import linecache
 from collections.abc import Collection, Iterator
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from patchkit.patcher.inlining import statements
@@ -15,7 +15,12 @@ VOICES = ("logger", "warnings")  # the names through which TRL warns
 _CONSTANTS = (str, int, float, slice, frozenset, type(None))
 _EFFECTS = {"IMPORT_NAME", "STORE_ATTR", "DELETE_ATTR"}
 _PURE_MODULES = {"copy", "json"}
-_IMPURE_BUILTINS = {"__import__", "delattr", "eval", "exec", "globals", "input", "open", "print", "setattr"}
+_PURE_CLASSES = ("transformers.", "collections.abc.")
+_IMPURE_BUILTINS = {"__import__", "delattr", "eval", "exec", "globals", "input", "locals", "open", "print", "setattr"}
+
+
+class Snapshot:
+    """Has some attributes of another object, for a function that reads no others."""
 
 
 def form(node: ast.FunctionDef | ast.Lambda) -> str:
@@ -33,15 +38,19 @@ def form(node: ast.FunctionDef | ast.Lambda) -> str:
 
 def form_of(function: FunctionType) -> str | None:
     """None if its source is not at hand, or if a name in it could mean anything but its own variable or a builtin."""
-    code = function.__code__
-    if function.__closure__ or any(name in function.__globals__ for _, name in _outer_names(code)):
+    if function.__closure__ or any(name in function.__globals__ for _, name in _outer_names(function.__code__)):
         return None
+    return form(node) if (node := definition(function)) else None
+
+
+def definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda | None:
+    code = function.__code__
     found = [
         node
         for node in _definitions("".join(linecache.getlines(code.co_filename, function.__globals__)))
         if (node.lineno, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
     ]
-    return form(found[0]) if len(found) == 1 else None
+    return found[0] if len(found) == 1 else None
 
 
 @lru_cache(maxsize=1)
@@ -50,13 +59,19 @@ def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
 
 
 def _outer_names(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Each global, import and assigned attribute in the code, with the instruction that has it."""
+    """Each global, import, assigned attribute and assigned nonlocal in the code, with the instruction that has it."""
     for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith("_GLOBAL") or instruction.opname in _EFFECTS:
+        rebinds = instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in code.co_freevars
+        if instruction.opname.endswith("_GLOBAL") or instruction.opname in _EFFECTS or rebinds:
             yield instruction.opname, instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _outer_names(constant)
+
+
+def contents(cell: CellType) -> object:
+    """None for a variable that has no value yet."""
+    return None if cell == CellType() else cell.cell_contents
 
 
 def is_constant(value: object) -> bool:
@@ -71,11 +86,16 @@ def foreign_name(function: object, but: Collection[str] = ()) -> str | None:
     return _foreign_name(getattr(function, "__name__", type(function).__name__), function, but, set())
 
 
-def _foreign_name(name: str, value: Any, but: Collection[str], seen: set[FunctionType]) -> str | None:
+def _foreign_name(name: str, value: Any, but: Collection[str], seen: set[object]) -> str | None:
     if isinstance(value, ModuleType):
         return None if value.__name__ in _PURE_MODULES else name
     if isinstance(value, type):
-        return None if value.__module__.partition(".")[0] == "transformers" else name
+        return None if f"{value.__module__}.".startswith(_PURE_CLASSES) else name
+    if isinstance(value, Snapshot):
+        found = (_foreign_name(f"{name}.{key}", attribute, (), seen) for key, attribute in vars(value).items())
+        return next(filter(None, found), None)
+    if isinstance(value, MethodType) and isinstance(value.__self__, Snapshot):  # the one that holds this method
+        value = value.__func__
     if not isinstance(value, FunctionType) or inspect.iscoroutinefunction(value):
         return None if is_constant(value) else name
     if value in seen:
@@ -84,20 +104,26 @@ def _foreign_name(name: str, value: Any, but: Collection[str], seen: set[Functio
     defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
     if not value.__globals__.get("__name__", "").startswith("trl.") or not is_constant(defaults):
         return name
-    if value.__closure__:
-        return value.__code__.co_freevars[0]
+    for outer, held in zip(value.__code__.co_freevars, map(contents, value.__closure__ or ()), strict=True):
+        if not isinstance(held, Snapshot | FunctionType):
+            return outer
+        if foreign := _foreign_name(outer, held, (), seen):
+            return foreign
     for operation, outer in _outer_names(value.__code__):
         if operation != "LOAD_GLOBAL" or outer in _IMPURE_BUILTINS:
             return outer
         is_checked = outer in value.__globals__ and outer not in but
-        if is_checked and (found := _foreign_name(outer, value.__globals__[outer], (), seen)):
-            return found
+        if is_checked and (foreign := _foreign_name(outer, value.__globals__[outer], (), seen)):
+            return foreign
     return None
 
 
 def with_globals(function: FunctionType, **replacements: object) -> FunctionType:
     """A copy that finds other values under those global names. The original, and its module, stay as they are."""
-    scope = function.__globals__ | replacements
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    return copy_of(function, function.__globals__ | replacements, function.__closure__)
+
+
+def copy_of(function: FunctionType, scope: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

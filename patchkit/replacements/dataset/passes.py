@@ -7,7 +7,8 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from patchkit.replacements.dataset import columns, threads, tokenizing
+from patchkit.replacements.dataset import columns, threads, tokenizing, transforms
+from patchkit.replacements.dataset.closures import detached
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
 from patchkit.replacements.dataset.rows import row_by_row
 from patchkit.replacements.scoring.eligibility import Decline
@@ -32,22 +33,25 @@ class _Passes:
     def map(self, function: Any = None, *others: Any, **options: Any) -> Dataset:
         arguments = options.get("fn_kwargs") or {}
         if not (decline := self._obstacle(others, options)):
-            if operation := columns.operation_for("map", function):
+            transform, loose = transforms.transform_of(self.dataset), detached(function)
+            if transform is None and (operation := columns.operation_for("map", function)):
                 self._record(options, "arrays")
                 return self._batched(partial(columns.map_columns, operation, function), options)
             if name := tokenizing.tokenizer_argument(arguments):
-                if not (decline := tokenizing.obstacle(function, arguments, name)):
-                    return self._tokenized(tokenizing.Tokenize(function, name), options)
-            elif foreign := foreign_name(function, but=VOICES):
+                if not (decline := tokenizing.obstacle(loose, arguments, name)):
+                    return self._tokenized(tokenizing.Tokenize(loose, name, transform), options)
+            elif foreign := foreign_name(loose, but=VOICES):
                 decline = Decline(f"it uses `{foreign}`, which is not part of TRL", by_request=True)
             else:
                 self._record(options, "TRL's code, in batches")
-                return self._batched(partial(row_by_row, function), options)
+                return self._batched(partial(row_by_row, loose, transform), options)
         self._record(options, decline)
         return self.dataset.map(function, *others, **options)
 
     def filter(self, function: Any = None, *others: Any, **options: Any) -> Dataset:
         decline = self._obstacle(others, options)
+        if decline is None and transforms.transform_of(self.dataset):
+            decline = Decline("the test is of transformed rows", by_request=True)
         if decline is None and (operation := columns.operation_for("filter", function)):
             self._record(options, "arrays")
             test = partial(columns.filter_columns, operation, function)
@@ -62,14 +66,12 @@ class _Passes:
             return Decline(f"a pass over the dataset is given {unknown[0]}")
         if type(self.dataset) is not Dataset:
             return Decline(f"{type(self.dataset).__name__} is a custom dataset class")
-        if kind := self.dataset.format["type"]:
-            return Decline(f"the dataset has the {kind} format", by_request=True)
         if self.dataset.list_indexes():
             return Decline("the dataset has a search index", by_request=True)
-        return None
+        return transforms.obstacle(self.dataset)
 
     def _batched(self, function: Any, options: dict[str, Any]) -> Dataset:
-        return self.dataset.map(function, **options | {"batched": True})
+        return transforms.map_batches(self.dataset, function, options)
 
     def _tokenized(self, tokenize: tokenizing.Tokenize, options: dict[str, Any]) -> Dataset:
         with contextlib.nullcontext() if options.get("num_proc") else threads.as_the_user_set_them():

@@ -8,6 +8,8 @@ from typing import Any
 
 from datasets.formatting.formatting import LazyBatch, LazyRow
 
+from patchkit.replacements.dataset.transforms import Transform
+
 Columns = Mapping[str, Any]
 
 
@@ -23,14 +25,26 @@ class Row(LazyRow):
         return self._batch[key][self._index]
 
 
-def rows_of(batch: LazyBatch) -> list[Row]:
-    return [Row(batch, index) for index in range(batch.pa_table.num_rows)]
+def unread(batch: LazyBatch) -> LazyBatch:
+    """The same rows, to be decoded anew. Nothing that is done to them shows in `batch`."""
+    return LazyBatch(batch.pa_table, batch.formatter)
 
 
-def gather(batch: LazyBatch, rows: Sequence[Row], outputs: Sequence[Any]) -> Columns | None:
+def rows_of(batch: LazyBatch, transform: Transform | None = None) -> list[Any]:
+    indices = range(batch.pa_table.num_rows)
+    if transform is None:
+        return [Row(batch, index) for index in indices]
+    columns = dict(unread(batch))
+    singles = (transform({key: [column[index]] for key, column in columns.items()}) for index in indices)
+    return [{key: column[0] for key, column in single.items()} for single in singles]
+
+
+def gather(batch: LazyBatch, rows: Sequence[Any], outputs: Sequence[Any]) -> Columns | None:
     """What a batched function returns, given what the unbatched one returned for each row, and did to it."""
     if outputs[0] is None:
         return None
+    if not isinstance(rows[0], Row):  # what was done to a transformed row counts only if it was returned
+        rows = rows_of(batch)
     for row, output in zip(rows, outputs, strict=True):
         if output is not row:
             row.update(output)
@@ -43,6 +57,8 @@ def gather(batch: LazyBatch, rows: Sequence[Row], outputs: Sequence[Any]) -> Col
     return batch if isinstance(outputs[0], Row) else {key: batch[key] for key in outputs[0]}
 
 
-def row_by_row(function: Callable[..., Any], batch: LazyBatch, /, **arguments: Any) -> Columns | None:
-    rows = rows_of(batch)
+def row_by_row(
+    function: Callable[..., Any], transform: Transform | None, batch: LazyBatch, /, **arguments: Any
+) -> Columns | None:
+    rows = rows_of(batch, transform)
     return gather(batch, rows, [function(row, **arguments) for row in rows])

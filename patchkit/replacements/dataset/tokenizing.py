@@ -17,12 +17,15 @@ from datasets.formatting.formatting import LazyBatch
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, ProcessorMixin
 
 from patchkit.replacements.dataset.functions import VOICES, foreign_name, is_constant, with_globals
-from patchkit.replacements.dataset.rows import Columns, Row, gather, rows_of
+from patchkit.replacements.dataset.rows import Columns, gather, rows_of, unread
 from patchkit.replacements.dataset.threads import may_hang
+from patchkit.replacements.dataset.transforms import Transform
 from patchkit.replacements.scoring.eligibility import Decline
 
 _CHUNK = 200  # texts that are encoded while the next are rendered
 _RENDER = "render_jinja_template"
+# The way from TRL to the Rust tokenizer. Only transformers 4 has the last three.
+_ROUTE = ("apply_chat_template", "__call__", "_encode_plus", "_call_one", "encode_plus", "_batch_encode_plus")
 _SETTINGS = ("truncation", "padding", "encode_special_tokens")
 _WITHOUT_OFFSETS = {"ids", "attention_mask", "type_ids", "n_sequences"}
 
@@ -46,7 +49,7 @@ def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Decli
         return Decline("TOKENIZERS_PARALLELISM is on in a child process, where a batch can hang", by_request=True)
     if not all(base.__module__.startswith("transformers.") for base in kind.__mro__[:-1]):
         return Decline(f"{kind.__name__} is a custom tokenizer class")
-    for method in "apply_chat_template", "__call__", "_encode_plus":
+    for method in filter(partial(hasattr, kind), _ROUTE):
         scope = getattr(vars(tokenizer).get(method, getattr(kind, method)), "__globals__", {})
         if method in vars(tokenizer) or not scope.get("__name__", "").startswith("transformers."):
             return Decline(f"something has replaced the tokenizer's `{method}`")
@@ -64,14 +67,15 @@ class Tokenize:
 
     function: FunctionType
     name: str
+    transform: Transform | None
     together: int = 0
     alone: int = 0
 
     def __call__(self, batch: LazyBatch, /, **arguments: Any) -> Columns | None:
-        tokenizer, rows = arguments[self.name], rows_of(batch)
+        tokenizer, rows = arguments[self.name], rows_of(batch, self.transform)
         with contextlib.closing(_Memory(tokenizer._tokenizer, len(rows))) as memory:
             real = arguments | {self.name: _stand_in(tokenizer, memory)}
-            quiet = _stand_in(tokenizer, memory, _eventual_warn_about_too_long_sequence=_ignore)
+            quiet = _stand_in(tokenizer, memory, deprecation_warnings=_AllSaid())
             silent = with_globals(self.function, **dict.fromkeys(VOICES, _Silence()))
             practise = partial(silent, **arguments | {self.name: quiet})
 
@@ -84,7 +88,7 @@ class Tokenize:
             texts, memory.alone, failure = memory.alone, 0, None
             try:
                 for _ in range(texts):  # the function may change its row, so each rehearsal decodes its own
-                    memory.rehearse(practise, rows_of(LazyBatch(batch.pa_table, batch.formatter)))
+                    memory.rehearse(practise, rows_of(unread(batch), self.transform))
             except Exception as error:  # noqa: BLE001 - the real run meets it too, after the warnings that come first
                 failure = error
             outputs += map(perform, range(1, len(rows)))
@@ -110,6 +114,13 @@ class _Silence:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _Pause
+
+
+class _AllSaid(dict[str, bool]):
+    """Stands in for a tokenizer's record of the warnings that it gives only once."""
+
+    def get(self, *_: Any) -> Any:
+        return True
 
 
 class _Options(NamedTuple):
@@ -158,7 +169,7 @@ class _Memory:
     def _settings(self) -> list[Any]:
         return [getattr(self.backend, name) for name in _SETTINGS]
 
-    def rehearse(self, run: Callable[[Row], object], rows: list[Row]) -> None:
+    def rehearse(self, run: Callable[[Any], object], rows: list[Any]) -> None:
         """Take each row but the first as far as its next new text, and start to encode those."""
         if self.backend.padding is not None:  # it would depend on the other texts
             return
@@ -239,10 +250,10 @@ class _Backend:
         setattr(self._memory.exclusive(), name, value)
 
 
-def _stand_in(tokenizer: Any, memory: _Memory, **methods: object) -> Any:
+def _stand_in(tokenizer: Any, memory: _Memory, **attributes: object) -> Any:
     """A shallow copy of the tokenizer, which renders and encodes through `memory`."""
     copy, apply = object.__new__(type(tokenizer)), type(tokenizer).apply_chat_template
     remembering = with_globals(apply, **{_RENDER: partial(memory.render, apply.__globals__[_RENDER])})
-    vars(copy).update(vars(tokenizer), **methods)
+    vars(copy).update(vars(tokenizer), **attributes)
     vars(copy).update(_tokenizer=_Backend(memory), apply_chat_template=MethodType(remembering, copy))
     return copy
