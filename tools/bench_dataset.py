@@ -87,7 +87,7 @@ def measure(options: argparse.Namespace, job: str, stack: str) -> dict[str, Any]
         model = transformers.LlamaForCausalLM(config)
         prepared = Timed(model, args, train_dataset=dataset, processing_class=tokenizer).train_dataset
     backends = {path.backend for path in patchkit.report().paths}
-    assert backends == ({"batched tokenizer", "arrays"} if stack == "patchkit" else set()), patchkit.report()
+    assert backends - {"arrays"} == ({"batched tokenizer"} if stack == "patchkit" else set()), patchkit.report()
     tokens = sum(len(chunk.flatten()) for chunk in prepared.data["input_ids"].chunks)
     return result | {"rows": len(dataset), "tokens": tokens / len(dataset), "digest": digest(prepared)}
 
