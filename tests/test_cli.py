@@ -53,6 +53,10 @@ def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
     path = copy_of(OLD, tmp_path) / "trl" / "trainer" / "rloo_trainer.py"
     path.write_text(path.read_text().replace("logits.div_(self.temperature)", "logits.mul_(self.temperature)"))
     assert "declined" in patchkit("check", "--path", tmp_path, status=1).stdout
+    assert (
+        "rloo-logits"
+        in patchkit("check", "trl.trainer.rloo_trainer", "--feature", "packing", "--path", tmp_path, status=1).stdout
+    )
     result = patchkit("diff", "--stat", "--feature", "head", "--path", tmp_path)
     assert "rloo" not in result.stdout
     assert "rloo_trainer.py: expected `$logits.div_(self.temperature)` once, but the closest is line" in result.stderr

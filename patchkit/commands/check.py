@@ -93,14 +93,13 @@ def check(
         folders = unpacked(name, releases_named(name, versions))
         results = [result for folder in folders for result in inspect(target, needed, folder)]
 
-    everything = [outcome for result in results for outcome in result.outcomes]
-    outcomes = [outcome for outcome in everything if not chosen or outcome.feature in chosen]
+    outcomes = [outcome for result in results for outcome in result.outcomes]
     declined = [outcome for outcome in outcomes if outcome.status == "declined"]
     if as_json:
         click.echo(json.dumps(list(map(asdict, outcomes)), indent=2))
     else:
         parts = [rule_table(outcomes)] if outcomes and versions is None else []
-        for name, group in itertools.groupby(everything, lambda outcome: outcome.package):
+        for name, group in itertools.groupby(outcomes, lambda outcome: outcome.package):
             parts.append(_feature_table(name, list(group), chosen))
         if declined and versions is not None:
             parts.append("\n  ".join(["Declined:", *(outcome.complaint() for outcome in declined)]))

@@ -85,7 +85,7 @@ class FunctionMatcher:
         self, steps: list[Step | Choice], progress: _Progress, aliases: Mapping[str, str], dead_ends: list[_DeadEnd]
     ) -> set[frozenset[Edit]]:
         if not steps:
-            return {progress.edits}
+            return set() if self._intrudes(progress, self._end(self._function), dead_ends) else {progress.edits}
         step, *rest = steps
         if step.opens_paragraph:
             progress = replace(progress, block=None)
@@ -97,16 +97,12 @@ class FunctionMatcher:
         if step.marker == "~":
             return self._solve(rest, replace(progress, barred=(*progress.barred, step)), aliases, dead_ends)
 
-        sites = self._sites(step.pattern, progress)
-        if step.marker == "!" and (target := patterns.assigned_by(step.pattern)):
-            sites = self._writes(target, progress)
+        sites = self._barred(step, progress) if step.marker == "!" else self._sites(step.pattern, progress)
         solutions, choices = set[frozenset[Edit]](), self._choices(step, sites, progress)
         if not choices:
             dead_ends.append((progress.depth, step, sites))
         for choice in choices:
-            if intrusion := step.marker in "-=" and self._intrusion(progress, choice[0][0]):
-                dead_ends.append(intrusion)
-            else:
+            if step.marker not in "-=" or not self._intrudes(progress, self._start(choice[0][0]), dead_ends):
                 solutions |= self._solve(rest, self._advance(progress, step, choice, aliases), aliases, dead_ends)
         return solutions
 
@@ -119,8 +115,10 @@ class FunctionMatcher:
             self._kinds[kind] = [node for node in self._nodes if isinstance(node, kind)]
         return self._kinds[kind]
 
-    def _writes(self, target: ast.expr, progress: _Progress) -> list[Site]:
-        """Where it is assigned in any way, or has an item assigned."""
+    def _barred(self, step: Step, progress: _Progress) -> list[Site]:
+        """What a `!` or `~` line finds. For `x = $_`, that is any assignment to `x` or to an item of it."""
+        if (target := patterns.assigned_by(step.pattern)) is None:
+            return self._sites(step.pattern, progress)
 
         def is_written(node: ast.AST) -> bool:
             parent = self._parent[node]
@@ -129,13 +127,14 @@ class FunctionMatcher:
 
         return [site for site in self._sites(target, progress) if is_written(site[0])]
 
-    def _intrusion(self, progress: _Progress, upcoming: ast.expr | ast.stmt) -> _DeadEnd | None:
-        """What a `~` line finds between the last match and this one."""
+    def _intrudes(self, progress: _Progress, until: Position, dead_ends: list[_DeadEnd]) -> bool:
+        """Whether a `~` line finds anything since the last match."""
         for step in progress.barred:
-            sites = self._sites(step.pattern, progress)
-            if between := [site for site in sites if progress.end <= self._start(site[0]) < self._start(upcoming)]:
-                return progress.depth + 1, step, between
-        return None
+            sites = self._barred(step, progress)
+            if between := [site for site in sites if progress.end <= self._start(site[0]) < until]:
+                dead_ends.append((progress.depth + 1, step, between))
+                return True
+        return False
 
     def _choices(self, step: Step, sites: list[Site], progress: _Progress) -> list[list[Site]]:
         """Each set of sites that would satisfy the step."""

@@ -5,7 +5,7 @@
     = code    must be there, and stays
     ? code    may be there, any number of times; `+` lines below it replace each
     ! code    must not be there, except where a line above accounts for it
-    ~ code    must not be between the match above and the match below
+    ~ code    must not be between the match above and the match below, or the function's end
     @ 3       the next `-` matches exactly three times, not once
     @ *       the next `-` matches once or more
     (  |  )   each alone on its line: alternatives, of which the first that fits is taken

@@ -98,6 +98,8 @@ def test_rewrites(patch, before, after):
         ("- g()\n+ if a:\n+     h()", "b; g()", "holds other code too"),
         ("- (1, 2)\n+ 3", "return a[1, 2]", "indices of a subscript"),
         ("- g()", "g(", "cannot be parsed"),
+        ("= $t = g()\n~ $t = $_\n- h($t)", "u = g()\nu |= a\nh(u)", "at that point, but line 3"),
+        ("- g()\n~ h()", "h()\ng()\nh()", "at that point, but line 4"),
         ("(\n- g()\n|\n= h()\n- h(1)\n)", "h()\nh(2)", "expected `h(1)` once, but the closest is line"),
         ("(\n= $t = g()\n|\n! g\n)\n- h()\n! $t", "u = g()\nh()\nu", "expected no other `$t`, but line 4"),
         ("= a\n(\n- g()\n|\n- h()\n)", "a\nif b:\n    g()", "in another block"),

@@ -185,6 +185,9 @@ for precision in "fp32", *PRECISIONS:
     vary("trainer", precision, moves=False, precision=precision)
 for model in "capped", "divided", "gemma3", "absolute", "moe":
     vary("trainer", model, moves=False, model=model)
+# A cache, which transformers 4 makes by default, lets a row's sequences attend to each other.
+leaking = {"twist": "flattened", "stock_runs": declined("use_cache is on"), "releases": (FIRST,)}
+vary("trainer", "flattened", {"gradient_checkpointing": False}, moves=False, **leaking)
 vary("trainer-moe", "balanced", twist="plain_trainer_with_router_loss")
 
 MEAN_LOGITS = "logits/chosen", "logits/rejected", "eval_logits/chosen", "eval_logits/rejected"

@@ -87,7 +87,7 @@ def prompt_tuning(setup):
     setup["peft_config"] = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
 
 
-def plain_trainer(setup):
+def plain_trainer(setup, collator=None):
     """transformers' own, on the same data."""
 
     def build(model, processing_class, peft_config=None, **rest):
@@ -98,7 +98,8 @@ def plain_trainer(setup):
 
         rest |= {name: rest[name].map(tokenise) for name in ("train_dataset", "eval_dataset")}
         model = model if peft_config is None else peft.get_peft_model(model, peft_config)
-        return transformers.Trainer(model, data_collator=transformers.DataCollatorForSeq2Seq(processing_class), **rest)
+        padding = transformers.DataCollatorForSeq2Seq(processing_class)
+        return transformers.Trainer(model, data_collator=collator or padding, **rest)
 
     setup["class"] = build
 
@@ -106,6 +107,10 @@ def plain_trainer(setup):
 def plain_trainer_with_router_loss(setup):
     plain_trainer(setup)
     setup["model"].config.output_router_logits, setup["model"].router_aux_loss_coef = True, 0.5
+
+
+def flattened(setup):
+    plain_trainer(setup, transformers.DataCollatorWithFlattening())
 
 
 def stream(setup):

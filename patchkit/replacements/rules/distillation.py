@@ -87,10 +87,14 @@ _EARLY = f"""
     + $teacher_logits = defer_teacher(self, $student, inputs)
     = $student_logits = $student.logits[:, $start:-1, :]
     = $teacher_logits = $teacher_logits[:, $start:-1, :]
+    (
+    = {_SPARSE}
+    ? self._compute_local_sparse_top_1_divergence_loss(student_logits=$served, teacher_logits=$teacher_logits, $$_)
+    |
+    )
 
     {_DIVERGENCE}
 
-    ? self._compute_local_sparse_top_1_divergence_loss(student_logits=$served, teacher_logits=$teacher_logits, $$_)
     = return ($_, $student) if return_outputs else $_
     ! $student
     ! $student_logits

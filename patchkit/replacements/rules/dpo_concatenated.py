@@ -25,10 +25,14 @@ _PATCH = """
     ~ $mask = $_
     = $logits = $logits[:, -$_:]
 
+    ~ $labels = $_
+    ~ $mask = $_
     = $labels[~$mask] = 0
+    ~ $labels = $_
     - $logprobs = selective_log_softmax($logits, $labels)
     + $logprobs = read_logprobs($logits, $labels)
     ~ $logprobs
+    ~ $mask = $_
     = $logprobs[~$mask] = 0
 
     - $all_logprobs = F.log_softmax($logits, dim=-1)
@@ -96,6 +100,7 @@ RULES = (
             _CASE + "    return everything",
             _CASE.replace("ids, shifts=-1", "ids, shifts=-2"),
             _CASE.replace("    x = x[", "    keep = keep.flip(1)\n    x = x["),
+            _CASE.replace("    y[~keep]", "    keep |= prompts\n    y[~keep]"),
             _CASE.replace("    lp[~keep] = 0\n", ""),
             _CASE.replace("ignore_index=0", "ignore_index=0, label_smoothing=0.1"),
         ),

@@ -82,6 +82,10 @@ _LOSS = f"""
     (
     - $entropy = entropy_from_logits($logits.detach())
     + $entropy = read_entropy($logits.detach())
+    (
+    = $alias = $mask
+    |
+    )
     |
     )
 
@@ -99,7 +103,9 @@ _LOSS = f"""
     ? $_, $_, $ref = $_
     ? $sft_logits.size(0)
     ? $entropy[$mask.bool()]
-    ? $entropy * $_
+    ? $entropy * $mask
+    ? $entropy * $alias
+    ! $alias = $_
     ! $outputs
     ! $ref
     ! $logits
@@ -213,6 +219,7 @@ RULES = (
             _LOSS_CASE.replace("    lp[m == 0] = 0.0\n", ""),
             _LOSS_CASE.replace("    lp[m == 0]", "    prompts = lp.sum()\n    lp[m == 0]"),
             _LOSS_CASE.replace("    lp = ", "    m = m.roll(1)\n    lp = "),
+            _LOSS_CASE.replace("spread * m", "spread * real"),
             _LOSS_CASE.replace("completion_mask", "attention_mask"),
         ),
     ),

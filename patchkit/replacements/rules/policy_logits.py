@@ -24,8 +24,13 @@ _DIVIDED = f"""
     {_TARGETS}
     - selective_log_softmax($logits, $targets)
     + read_logprobs($logits, $targets)
-    ? entropy_from_logits($logits)
+    (
+
+    @ *
+    - entropy_from_logits($logits)
     + read_entropy($logits)
+    |
+    )
 """.strip()
 
 _MASKED = """
@@ -100,6 +105,7 @@ def _rule(name: str, module: str, trainer: str, *signs: Sign) -> EraRule:
             _CASE.replace("x.div_(self.temperature)", "pass") + "    x.div_(self.temperature)",
             _CASE.replace("    y =", "    x = x.clamp(max=20)\n    y ="),
             _CASE.replace("y = ids", "y = mask"),
+            _CASE.replace("    x.div_", "    untempered = entropy_from_logits(x)\n    x.div_"),
         ),
     )
 

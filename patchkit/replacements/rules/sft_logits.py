@@ -12,6 +12,13 @@ def _call(option: str) -> str:
 # From TRL 0.22 to 1.2 the logged entropy covers the prompts too.
 _PATCH = f"""
     (
+    = $given = inputs["labels"]
+    |
+    = $given = inputs["labels"] if "shift_labels" not in inputs else None
+    |
+    )
+
+    (
     {_call("")}
     |
     {_call(", every_token=True")}
@@ -25,17 +32,23 @@ _PATCH = f"""
     )
 
     = $logits = $outputs.logits[..., :-1, :].?contiguous()
-    = $labels = $_[..., 1:].?contiguous()
 
     (
     - $entropy = entropy_from_logits($logits)
     + $entropy = read_entropy($logits)
-    ? $entropy * $_
     |
     )
 
     = $predictions = $logits.argmax(dim=-1)
-    = ($predictions == $labels) & $_
+    = ($predictions == $labels) & $mask
+
+    ? $labels = $given[..., 1:].?contiguous()
+    ? $labels = inputs["labels"][..., 1:].?contiguous()
+    ? $labels = inputs["shift_labels"]
+    ? $mask = $labels != -100
+    ? $entropy * $mask
+    ! $labels = $_
+    ! $mask = $_
 
     ? $logits = $outputs.logits[..., :-1, :].?contiguous()
     ? $logits = $outputs.logits.?contiguous()
@@ -78,6 +91,10 @@ RULES = (
             _CASE.replace("    x =", _ENTROPY) + "    return loss - spread.sum()",
             _CASE + "    return loss + x.square().mean()",
             _CASE + "    self.log(guess)",
+            _CASE.replace('"labels"', '"input_ids"'),
+            _CASE.replace(
+                "    guess =", "    spread = entropy_from_logits(x)\n    self.log(spread * real)\n    guess ="
+            ),
         ),
     ),
 )

@@ -1,5 +1,6 @@
 """The seam, for transformers' own Trainer, whose model takes the labels and returns the loss."""
 
+import contextlib
 import dis
 import inspect
 from dataclasses import dataclass
@@ -117,14 +118,15 @@ def _loss_of(parts: Parts) -> ModelLoss | Decline:
     given = {"labels": ids.clone(), "shift_labels": ids.clone(), "num_items_in_batch": torch.tensor(7, device=device)}
     routed = {"output_router_logits": True} if hasattr(model.config.get_text_config(), "output_router_logits") else {}
     calls: list[dict[str, Any]] = []
-    backbone_inputs: dict[int | str, Any] = {}
+    readers: list[nn.Module] = []  # of the labels
 
     def loss_function(*args: Any, **kwargs: Any) -> Tensor:
         calls.append(dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs)
         return torch.ones((), device=device)
 
-    def on_backbone(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        backbone_inputs.update([*enumerate(args), *kwargs.items()])
+    def on_child(child: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        handed = (key for key, value in (*enumerate(args), *kwargs.items()) if value is given["labels"])
+        readers.extend(child for key in handed if not _ignores(child, key))
 
     try:
         with (
@@ -132,8 +134,10 @@ def _loss_of(parts: Parts) -> ModelLoss | Decline:
             torch.no_grad(),
             overridden(parts.head, "forward", lambda _: stand_in_logits(parts.head)),
             overridden(model, "_loss_function", loss_function),
-            model.base_model.register_forward_pre_hook(on_backbone, with_kwargs=True),
+            contextlib.ExitStack() as hooks,
         ):
+            for child in model.children():  # in transformers 4, a multimodal model is its own `base_model`
+                hooks.enter_context(child.register_forward_pre_hook(on_child, with_kwargs=True))
             outputs = parts.root(input_ids=ids, use_cache=False, **given, **routed)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
@@ -144,8 +148,7 @@ def _loss_of(parts: Parts) -> ModelLoss | Decline:
         return Decline(f"{name}'s forward computes its loss in a way of its own")
     if given["labels"]._version:
         return Decline(f"{name}'s forward edits its labels")
-    handed = [key for key, value in backbone_inputs.items() if value is given["labels"]]
-    if model.base_model is not model and not all(_ignores(model.base_model, key) for key in handed):
+    if readers:
         return Decline(f"{name}'s backbone reads the labels")
     aux_loss, weight = outputs.get("aux_loss"), getattr(model, "router_aux_loss_coef", 0.0)
     expected = torch.ones((), device=device) + (0 if aux_loss is None else weight * aux_loss)

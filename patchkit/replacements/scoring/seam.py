@@ -160,7 +160,20 @@ def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts,
         return tail
     if (request.stock_transform or request.stock_reads_backbone) and not tail.reads_backbone:
         return Decline("the model changes its hidden states before the head, and TRL's head may not do the same")
-    return _conflict_with_stock(tail, request.stock_transform) or (parts, tail)
+    return _conflict_with_stock(tail, request.stock_transform) or _leaks_in_stock(parts, request) or (parts, tail)
+
+
+def _leaks_in_stock(parts: Parts, request: Request) -> Decline | None:
+    """transformers keeps packed sequences apart only where it has no cache, and the seam always switches that off."""
+    model, inputs = parts.language_model, request.inputs
+    if inputs.get("position_ids") is None or inputs.get("attention_mask") is not None or request.stock_transform:
+        return None
+    config = model.config.get_text_config()
+    asked = getattr(config, "use_cache", False) if inputs.get("use_cache") is None else inputs["use_cache"]
+    if not asked or "flash" in config._attn_implementation or (model.training and model.is_gradient_checkpointing):
+        return None
+    restarts = (inputs["position_ids"].diff() != 1).any()
+    return Decline("use_cache is on, so stock lets packed sequences attend to each other") if restarts else None
 
 
 def _conflict_with_stock(tail: Tail, stock_transform: tuple[float, float | None] | None) -> Decline | None:
