@@ -101,7 +101,7 @@ def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Mo
     return _loss_of(parts)
 
 
-def _ignores(module: nn.Module, argument: int | str) -> bool:
+def _ignores(module: nn.Module, argument: object) -> bool:
     """Whether its forward has a parameter of that name and never mentions it, as with Gemma 3's labels."""
     code = inspect.unwrap(type(module).forward).__code__
     operands = [instruction.argval for instruction in dis.get_instructions(code)]
