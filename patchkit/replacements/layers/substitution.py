@@ -17,9 +17,9 @@ from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.layers.operations import has_global_hooks
 from patchkit.replacements.layers.reading import check_plain, read_linear, survey
 from patchkit.replacements.layers.tracing import Form, NotDense, trace
+from patchkit.replacements.overriding import overridden
 from patchkit.replacements.planning.decoder import Decoder, LayerCall
 from patchkit.replacements.planning.redirection import Mask
-from patchkit.replacements.scoring.interception import overridden
 
 # TRL sets these anew around each round of sampling. They do not change what a layer computes.
 _CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
@@ -40,8 +40,8 @@ Run = Callable[[Lean, Tensor, Mask, Sequence[Tensor]], Tensor]  # the last are t
 class LeanLayers:
     """Those of a decoder's layers that can be lean as they now stand, and why the others cannot."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, autocasts: bool) -> None:
-        self._decoder, self._device, self._autocasts = decoder, device, autocasts
+    def __init__(self, decoder: Decoder, device: torch.device, autocasts: bool, sharded: bool) -> None:
+        self._decoder, self._device, self._autocasts, self._sharded = decoder, device, autocasts, sharded
         self._wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers) or has_global_hooks()
         # Noted now, because a pass wraps them.
         self._checkpoints = {m: vars(m).get("_gradient_checkpointing_func") for m in decoder.layer_calls}
@@ -64,7 +64,7 @@ class LeanLayers:
 
     def read_ahead(self) -> None:
         """Use the time for which the host would otherwise wait for the device."""
-        for module in self._decoder.layer_calls if self._device.type == "cuda" else ():
+        for module in self._decoder.layer_calls if self._device.type == "cuda" and not self._sharded else ():
             if torch.cuda.current_stream(self._device).query():
                 return
             if lean := self._lean(module):
@@ -74,8 +74,12 @@ class LeanLayers:
     def substituted(self, run: Run) -> Iterator[None]:
         """A layer that is still unread is read once the one before is launched, so that the GPU has work."""
         with contextlib.ExitStack() as stack:
-            substitution = _Substitution(((m, self._lean(m)) for m in self._decoder.layer_calls), stack, run)
+            calls = self._decoder.layer_calls
+            late = {m for m, call in calls.items() if self._sharded and call is not None and not self._wrapped}
+            substitution = _Substitution(((m, self._lean(m)) for m in calls if m not in late), stack, run)
             substitution.advance()
+            for module in late:
+                substitution.when_gathered(module, self._lean)
             yield
             self.ran |= substitution.ran
 
@@ -91,9 +95,22 @@ class _Substitution:
         """Take over the next layer that can be lean."""
         for module, lean in self.layers:
             if lean is not None:
-                self.stack.enter_context(overridden(module, "gradient_checkpointing", False))
-                self.stack.enter_context(overridden(module, "forward", functools.partial(self._forward, lean)))
+                _take_over(self.stack, module, functools.partial(self._forward, lean))
                 return
+
+    def when_gathered(self, module: Any, read: Callable[[nn.Module], Lean | None]) -> None:
+        """Take over a layer that can be read only once it has been called, when FSDP has gathered its weights."""
+        taken = self.stack.enter_context(contextlib.ExitStack())
+
+        def forward(x: Tensor, /, **kwargs: Any) -> Any:
+            taken.close()
+            if lean := read(module):
+                return self._forward(lean, x, **kwargs)
+            stock = functools.partial(module.forward, **kwargs)
+            is_checkpointed = module.gradient_checkpointing and module.training
+            return module._gradient_checkpointing_func(stock, x) if is_checkpointed else stock(x)
+
+        _take_over(taken, module, forward)
 
     def _forward(self, lean: Lean, x: Tensor, /, **kwargs: Any) -> Tensor:
         if any(angles.requires_grad for angles in kwargs["position_embeddings"]):
@@ -102,6 +119,11 @@ class _Substitution:
         out, self.ran = self.run(lean, x, kwargs["attention_mask"], kwargs["position_embeddings"]), True
         self.advance()
         return out
+
+
+def _take_over(stack: contextlib.ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
+    stack.enter_context(overridden(module, "gradient_checkpointing", False))
+    stack.enter_context(overridden(module, "forward", forward))
 
 
 def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch.device) -> Lean:

@@ -20,9 +20,9 @@ from patchkit.kernels.layers.api import WIDEST_NORM
 from patchkit.kernels.layers.lean import Shape
 from patchkit.kernels.layers.norm import Norm
 from patchkit.replacements.layers.operations import TRACER
+from patchkit.replacements.overriding import overridden
 from patchkit.replacements.planning.decoder import LayerCall
 from patchkit.replacements.planning.redirection import Mask, Switches
-from patchkit.replacements.scoring.interception import overridden
 
 _TOKENS = 3
 _MOVES = {"__get__", "__getitem__", "chunk", "contiguous", "dim", "flatten", "permute", "reshape", "size", "split"}

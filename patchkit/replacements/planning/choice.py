@@ -17,6 +17,7 @@ from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_p
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
 from patchkit.replacements.rules import SFT
 from patchkit.replacements.scoring.eligibility import Body, Decline
+from patchkit.replacements.scoring.sharding import is_sharded
 
 if TYPE_CHECKING:
     from patchkit.replacements.layers.substitution import LeanLayers
@@ -40,7 +41,7 @@ def make_plan(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor
     decoder = _packable(trainer, parts, inputs, targets) if "packing" in ACTIVE else None
     idle = _idle_rows(trainer, parts, inputs, len(targets)) if torch.is_grad_enabled() else None
     read = inputs if isinstance(decoder, Decoder) else {}
-    lean = _lean_layers(trainer, decoder, targets.device) if isinstance(decoder, Decoder) else None
+    lean = _lean_layers(trainer, parts, decoder, targets.device) if isinstance(decoder, Decoder) else None
     batch = Batch.read(read, targets, idle if isinstance(idle, Tensor) else None, parts.vocabulary)
 
     if isinstance(decoder, Decoder):
@@ -64,13 +65,14 @@ def make_plan(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor
     return plan
 
 
-def _lean_layers(trainer: Any, decoder: Decoder, device: torch.device) -> "LeanLayers | None":
+def _lean_layers(trainer: Any, parts: Body, decoder: Decoder, device: torch.device) -> "LeanLayers | None":
     if "layers" not in ACTIVE or backend_for(device.type) != "triton":
         return None
     from patchkit.replacements.layers.substitution import LeanLayers  # needs Triton
 
     wrapped = getattr(getattr(trainer, "accelerator", None), "native_amp", False)  # autocast begins inside the model
-    lean = LeanLayers(decoder, device, autocasts=wrapped or autocast_dtype(device.type) is not None)
+    autocasts = wrapped or autocast_dtype(device.type) is not None
+    lean = LeanLayers(decoder, device, autocasts, sharded=is_sharded(parts.root))
     lean.read_ahead()
     return lean
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from patchkit.replacements.scoring.interception import overridden
+from patchkit.replacements.overriding import overridden
 
 _BACKEND = "patchkit"
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's

@@ -1,5 +1,6 @@
 """Give rows with an advantage of 0 no backward pass, and their parameters the zero gradient that stock would."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from patchkit.kernels import TokenScores
 from patchkit.patcher.errors import PatchkitError
+from patchkit.replacements.planning.lockstep import in_step
 from patchkit.replacements.planning.losses import reaches_zero_rows
 from patchkit.replacements.scoring.eligibility import Decline, Parts
 from patchkit.replacements.scoring.probe import states_of
+from patchkit.replacements.scoring.sharding import is_sharded
 from patchkit.replacements.walking import trained_parameters
 
 # While GRPO or RLOO scores a micro-batch for its loss: which rows have no gradient, or why none can be said to.
@@ -23,11 +26,12 @@ _REACHED: weakref.WeakKeyDictionary[nn.Module, dict[object, set[int]]] = weakref
 
 def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """The trainer's `_get_per_token_logps_and_entropies`, with the seam told of the batch's advantages."""
-    token = IDLE_ROWS.set(reaches_zero_rows(trainer, batch) or batch["advantages"] == 0)
-    try:
+    idle = reaches_zero_rows(trainer, batch) or batch["advantages"] == 0
+    with contextlib.ExitStack() as stack:
+        if isinstance(idle, Tensor) and is_sharded(trainer.model) and torch.is_grad_enabled():
+            idle = stack.enter_context(in_step(trainer, batch, idle))
+        stack.callback(IDLE_ROWS.reset, IDLE_ROWS.set(idle))
         return trainer._get_per_token_logps_and_entropies(*args, **kwargs)
-    finally:
-        IDLE_ROWS.reset(token)
 
 
 def reached_parameters(parts: Parts, inputs: dict[str, Any]) -> list[nn.Parameter]:

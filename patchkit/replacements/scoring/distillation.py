@@ -6,7 +6,7 @@ given a chunk of tokens at a time.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -108,11 +108,11 @@ def _summed(trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, 
         declined(trainer, student.model, obstacle)
         return None
     targets[:, student.columns] = labels.masked_fill(labels != IGNORED, 0)  # they only say which positions count
-    request = Request(student.inputs, targets)
+    request = Request(student.inputs, targets, outlives_forward=True)
     if not accepts(trainer, student.model, request):
         return None
     with torch.no_grad():
-        taught = run_with_head(trainer, teacher.model, Request(teacher.inputs, targets), _kept)
+        taught = run_with_head(trainer, teacher.model, replace(request, inputs=teacher.inputs), _kept)
     if taught is None:
         return None
 
@@ -166,7 +166,7 @@ def completion_states(
     labels = torch.zeros_like(ids).masked_fill((inputs["attention_mask"] == 0) & masks_padding, IGNORED)
     labels[:, :-length] = IGNORED
 
-    request = Request(inputs, next_tokens(labels), stock_reads_backbone=True)
+    request = Request(inputs, next_tokens(labels), stock_reads_backbone=True, outlives_forward=True)
     outputs = run_with_head(
         trainer, model, request, lambda x, step: functools.partial(step.padded, x.hidden, ids.shape)
     )

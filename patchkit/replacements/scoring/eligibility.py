@@ -8,6 +8,13 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.replacements.scoring.sharding import (
+    beside_fsdp,
+    compute_device,
+    is_shard,
+    is_sharded,
+    unsupported_parallelism,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Body:
 
     @property
     def device(self) -> torch.device:
-        return self.language_model.device
+        return compute_device(self.root, self.language_model)
 
     @property
     def vocabulary(self) -> int:
@@ -43,7 +50,7 @@ class Parts(Body):
 
     @property
     def device(self) -> torch.device:
-        return self.head.weight.device
+        return compute_device(self.root, self.head.weight)
 
     @property
     def vocabulary(self) -> int:
@@ -54,7 +61,7 @@ def find_parts(model: nn.Module) -> Parts | Decline:
     if isinstance(body := find_body(model), Decline):
         return body
     head = body.language_model.get_output_embeddings()
-    reason = unsupported_head(head)
+    reason = unsupported_head(head, gathered=is_sharded(body.root))
     return Parts(body.root, body.language_model, head) if reason is None else Decline(reason)
 
 
@@ -74,29 +81,32 @@ def find_body(model: nn.Module) -> Body | Decline:
 
 
 def unsupported_model(root: nn.Module, model: PreTrainedModel) -> str | None:
-    if any(cls.__name__ == "FSDPModule" for module in (root, model) for cls in type(module).__mro__):
-        return "the model is sharded with FSDP"
+    if reason := unsupported_parallelism(root, model):
+        return reason
     if len(set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))) > 1:
         return "the model is split across devices"
     if any(module._compiled_call_impl is not None for module in (root, model)):
         return "the model is compiled"
     wrappers = [] if root is model else [root, root.get_submodule("base_model")]
-    if any(module._forward_hooks for module in (*wrappers, model)):
+    if any(beside_fsdp(module._forward_hooks) for module in (*wrappers, model)):
         return "the model has forward hooks, which may read its logits"
     if model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
     return None
 
 
-def unsupported_head(head: nn.Module | None) -> str | None:
+def unsupported_head(head: nn.Module | None, gathered: bool) -> str | None:
+    """If its weight is `gathered`, then it is whole by the time that the head is called."""
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
-    if type(head.weight) is not nn.Parameter or hasattr(head.weight, "ds_id"):
+    is_whole = type(head.weight) is nn.Parameter or (gathered and is_shard(head.weight))
+    if not is_whole or hasattr(head.weight, "ds_id"):
         return "the head's weight is sharded, quantised or computed"
     if head.weight.dtype not in FLOAT_DTYPES:
         return f"the head's weight is {head.weight.dtype}"
-    if head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks:
-        return "the head has hooks"
+    for hooks in head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks:
+        for hook in beside_fsdp(hooks).values():
+            return f"the head has hooks, from {getattr(hook, '__module__', None) or type(hook).__name__}"
     if "forward" in vars(head) and not upcasts_its_input(head):
         return "the head's forward has been replaced"
     return None

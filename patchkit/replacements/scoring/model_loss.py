@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from patchkit.replacements.overriding import overridden
 from patchkit.replacements.planning.hooks import is_foreign
 from patchkit.replacements.planning.losses import MODEL_COLUMNS, is_trls_own
 from patchkit.replacements.planning.plan import IGNORED, PER_TOKEN
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, Parts, find_parts
-from patchkit.replacements.scoring.interception import overridden
 from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels

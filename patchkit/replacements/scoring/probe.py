@@ -15,8 +15,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from patchkit.replacements.overriding import overridden
 from patchkit.replacements.scoring.eligibility import Body, Decline, Parts
-from patchkit.replacements.scoring.interception import intercepted, overridden
+from patchkit.replacements.scoring.interception import intercepted
+from patchkit.replacements.scoring.sharding import without_collectives
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 _SMALL, _HUGE = 2.0**-14, 2.0**40
@@ -87,7 +89,7 @@ def once_per_model(probe: Callable[Concatenate[B, P], T]) -> Callable[Concatenat
 def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
     """Undo what a forward does to a model: dynamic RoPE rescales itself, and a quantiser's observer keeps a range.
 
-    In evaluation mode it also draws no random numbers.
+    In evaluation mode it also draws no random numbers. No other rank waits for it.
     """
     kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
     for module in model.modules():
@@ -96,7 +98,8 @@ def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None
         module.training &= not evaluating
     values = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_STATISTIC and not b.is_meta]
     try:
-        yield
+        with without_collectives(model):
+            yield
     finally:
         for holder, entries in kept:
             holder.update(entries)
@@ -134,20 +137,20 @@ def states_of(parts: Body, inputs: dict[str, Any], evaluating: bool = True) -> T
 
 
 @once_per_model
-def tail_of(parts: Parts, model: nn.Module, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
-    """Run one forward on `inputs`, which have that `shape`."""
+def tail_of(parts: Parts, inputs: dict[str, Any], shape: torch.Size) -> Tail | Decline:
+    """Run one forward on `inputs`, which have that `shape`. It goes round DDP, since one rank may probe alone."""
     watcher, name = _Watcher(parts.head), type(parts.language_model).__name__
     backbone = parts.language_model.base_model
     decoder = parts.language_model.get_decoder()  # OPT calls this, and not the backbone around it
     try:
         with (
-            leaving_no_trace(model),
+            leaving_no_trace(parts.root),
             torch.no_grad(),
             intercepted(parts, watcher.on_head, watcher.on_output),
             backbone.register_forward_hook(watcher.on_backbone),
             decoder.register_forward_hook(watcher.on_backbone),
         ):
-            model(**inputs)
+            parts.root(**inputs)
     except (RuntimeError, IndexError, ValueError) as error:
         if not watcher.head_inputs or isinstance(error, torch.OutOfMemoryError):
             raise  # not the stand-in's doing
@@ -165,6 +168,7 @@ def _fit(given: Tensor, logits: object) -> tuple[float, float | None] | None:
     """The scale and cap that turn `given` into `logits`, if any do."""
     if not isinstance(logits, Tensor) or logits.shape != given.shape or logits.requires_grad:
         return None
+    given = given.to(logits.device)
     small, huge = logits[0, :2, 0].tolist()
     scale = small / _SMALL
     cap = abs(huge) if abs(huge) < abs(scale) * _HUGE / 2 else None

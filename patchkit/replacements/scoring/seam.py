@@ -16,6 +16,7 @@ from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements import RL_REPLACEMENTS
 from patchkit.replacements.planning.attention import PackedRun
 from patchkit.replacements.planning.choice import make_plan
+from patchkit.replacements.planning.lockstep import note_second_pass
 from patchkit.replacements.planning.noise import separate_random_state
 from patchkit.replacements.planning.plan import Pass
 from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
@@ -30,6 +31,7 @@ from patchkit.replacements.scoring.recording import (
     stage_of,
     teachers_of,
 )
+from patchkit.replacements.scoring.sharding import is_sharded
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Request:
     # The logit scale and cap that stock applies to the backbone's output, where it bypasses the model's forward.
     stock_transform: tuple[float, float | None] | None = None
     stock_reads_backbone: bool = False  # it bypasses the forward, but we leave the projection to it
+    outlives_forward: bool = False  # the states or the head's weight are used after the forward has returned
 
     @property
     def forward_inputs(self) -> dict[str, Any]:
@@ -120,8 +123,12 @@ def _run_passes(
 ) -> list[tuple[Pass, Any]]:
     inputs, stage = request.forward_inputs, stage_of(trainer, model)
     plan = make_plan(trainer, parts, inputs, request.targets.to(parts.device))
-    if not sparing:  # a batch with no target at all is idle too, but only scores can be given a zero gradient
-        plan.passes = [replace(step, idle=False) for step in plan.passes]
+    # A batch with no target at all is idle too. But only scores can be given a zero gradient, and FSDP's other ranks
+    # wait for this one's backward pass through every layer.
+    if not sparing or is_sharded(parts.root):
+        plan.passes[0] = replace(plan.passes[0], idle=False)
+    if len(plan.passes) > 1:
+        note_second_pass()
     for feature, outcome in plan.outcomes.items():
         record(feature, trainer, stage, outcome)
     packed = None if plan.decoder is None else PackedRun(plan.decoder, plan.lean)
@@ -155,9 +162,11 @@ def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts,
     for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None), *teachers_of(trainer):
         if other is not None and other is not model and isinstance(other_parts := find_parts(other), Decline):
             return other_parts
-    tail = tail_of(parts, model, request.forward_inputs, request.targets.shape)
+    tail = tail_of(parts, request.forward_inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
+    if request.outlives_forward and is_sharded(parts.root):
+        return Decline("the loss reads the head after the forward, when FSDP may have sharded it again")
     if (request.stock_transform or request.stock_reads_backbone) and not tail.reads_backbone:
         return Decline("the model changes its hidden states before the head, and TRL's head may not do the same")
     return _conflict_with_stock(tail, request.stock_transform) or _leaks_in_stock(parts, request) or (parts, tail)
@@ -210,26 +219,32 @@ def _run(
     """The model's outputs, with the head's result where the logits would be. `spared` get zeros from an idle pass."""
     results, is_spared = [], _is_spared(step)
 
-    def head(hidden: Tensor) -> Tensor:
+    def head(hidden: Tensor) -> Any:
         results.append(on_states(hidden.flatten(0, 1).index_select(0, step.sources)))
-        return stand_in_logits(parts.head)
+        # FSDP gathers a module's weights again when the gradient reaches what the module returned.
+        return (stand_in_logits(parts.head), *results) if is_sharded(parts.head) else stand_in_logits(parts.head)
 
     def drop_graph(*_: Any) -> None:
         torch.set_grad_enabled(False)  # inside DDP, which gets ready for a backward pass only while gradients are on
 
     def hand_over(outputs: Any) -> None:
-        (outputs["logits"],) = results
         if is_spared:
             torch.set_grad_enabled(True)
             torch.clear_autocast_cache()
-            outputs["logits"] = without_gradient(outputs["logits"], spared)
+            results[:] = [without_gradient(scores, spared) for scores in results]
+        (outputs["logits"],) = results
 
-    with (
-        torch.set_grad_enabled(torch.is_grad_enabled()),
-        parts.root.register_forward_pre_hook(drop_graph) if is_spared else contextlib.nullcontext(),
-        intercepted(parts, head, hand_over),
-    ):
-        return model(**inputs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        if is_spared:
+            stack.enter_context(parts.root.register_forward_pre_hook(drop_graph))
+        if is_sharded(parts.head):
+            stack.enter_context(parts.head.register_forward_hook(lambda _module, _args, both: both[0]))
+        stack.enter_context(intercepted(parts, head, hand_over))
+        outputs = model(**inputs)
+    if is_sharded(parts.root):
+        (outputs["logits"],) = results  # as they were before FSDP rounded them to its output dtype
+    return outputs
 
 
 def _apply(head: Head, linear: nn.Linear, tail: Tail, in_float32: bool, step: Pass, states: Tensor) -> Any:

@@ -1,0 +1,52 @@
+"""Skip zero rows under FSDP, where all ranks must make the same forward and backward passes.
+
+Each rank always makes one pass with a backward, and either all of them add a pass without one, or none does. A rank
+that skipped alone would gain nothing anyway, because it waits for the others at every layer.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.planning.noise import separate_random_state
+from patchkit.replacements.scoring.eligibility import Decline, find_parts
+from patchkit.replacements.scoring.probe import ordinary_ids
+
+
+@dataclass
+class _Promise:
+    kept: bool = False
+
+
+_SECOND_PASS: ContextVar[_Promise | None] = ContextVar("second_pass", default=None)
+
+
+@contextlib.contextmanager
+def in_step(trainer: Any, batch: dict[str, Any], idle: Tensor) -> Iterator[Tensor | Decline]:
+    """Around the scoring of a micro-batch. Yields those of the `idle` rows that this rank may set apart."""
+    parts = find_parts(trainer.model)
+    able = not isinstance(parts, Decline) and len(idle) > 1 and all(batch.get(name) is None for name in MODEL_COLUMNS)
+    willing = (2 * idle.sum() >= len(idle)) & able  # for fewer, gathering the weights again is not worth it
+    if trainer.accelerator.reduce((~willing).long(), "sum") or isinstance(parts, Decline):
+        yield Decline("under FSDP, every rank needs an advantage of 0 in half its rows", by_request=True)
+        return
+    promise = _Promise()
+    token = _SECOND_PASS.set(promise)
+    try:
+        yield torch.cat([idle[:1] & ~idle.all(), idle[1:]])
+    finally:
+        _SECOND_PASS.reset(token)
+    if not promise.kept:  # this rank's batch could not be split after all
+        with torch.no_grad(), separate_random_state(parts.device):
+            trainer.model(input_ids=ordinary_ids(parts, 1, 2), use_cache=False)
+
+
+def note_second_pass() -> None:
+    if promise := _SECOND_PASS.get():
+        promise.kept = True

@@ -1,0 +1,84 @@
+"""Models that FSDP2 has sharded. Their weights are whole only inside a forward, and every forward is a collective."""
+
+import contextlib
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, is_initialized
+from torch import Tensor, nn
+
+from patchkit.replacements.overriding import overridden
+from patchkit.replacements.walking import all_modules
+
+Hooks = Mapping[int, Callable[..., Any]]
+
+
+def is_sharded(module: object) -> bool:
+    """Whether FSDP2 gathers weights when this very module is called."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_shard(tensor: object) -> bool:
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def beside_fsdp(hooks: Hooks) -> Hooks:
+    """A module's hooks, less FSDP's own."""
+    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
+    return OrderedDict(
+        (key, hook) for key, hook in hooks.items() if not homes[key].startswith("torch.distributed.fsdp")
+    )
+
+
+def compute_device(root: Any, otherwise: Any) -> torch.device:
+    """Where the model runs, which is `otherwise`'s device unless FSDP may keep the shards on the CPU."""
+    return root._get_fsdp_state()._device if is_sharded(root) else otherwise.device
+
+
+def unsupported_parallelism(root: nn.Module, model: Any) -> str | None:
+    """Only data parallelism is understood, by DDP or by FSDP2 around the whole model."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    config = getattr(AcceleratorState(), "parallelism_config", None) if is_initialized() else None
+    if getattr(config, "non_data_parallel_size", 1) > 1 or (getattr(model, "tp_size", None) or 1) > 1:
+        return "the model runs under tensor, context or sequence parallelism"
+    if getattr(model, "is_distributed_loading_by_transformers", False):
+        return "transformers sharded the model as it loaded it"
+    if not is_sharded(root):
+        return "FSDP shards only a part of the model" if any(map(is_sharded, all_modules(root))) else None
+    return "the model is both quantised and sharded" if getattr(model, "is_quantized", False) else None
+
+
+@contextlib.contextmanager
+def without_collectives(root: Any) -> Iterator[None]:
+    """For a probe, which other ranks need not make: FSDP sees nothing of it, and made-up weights replace the shards.
+
+    Those weights are all trained, so that one which a probe must not depend on shows in the graph.
+    """
+    if not is_sharded(root):
+        yield
+        return
+    modules = list(root.modules())
+    largest = max((p.numel() for p in root.parameters() if is_shard(p)), default=0)
+    device, policy = compute_device(root, None), root._get_fsdp_state()._mp_policy
+    pools: dict[torch.dtype, Tensor] = {}
+
+    def made_up(name: str, shard: Tensor) -> nn.Parameter:
+        if (dtype := policy.param_dtype or shard.dtype) not in pools:
+            generator = torch.Generator(device).manual_seed(0)
+            pools[dtype] = torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
+        values = pools[dtype][: shard.numel()].view(shard.shape)
+        return nn.Parameter(values + 1 if shard.ndim == 1 and name == "weight" else values)  # a norm's is near 1
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            for kind in ("_forward_pre_hooks", "_forward_hooks") if is_sharded(module) else ():
+                stack.enter_context(overridden(module, kind, beside_fsdp(getattr(module, kind))))
+            if whole := {name: made_up(name, p) for name, p in module._parameters.items() if is_shard(p)}:
+                stack.enter_context(overridden(module, "_parameters", module._parameters | whole))
+        yield
