@@ -17,13 +17,18 @@ def owned_elsewhere(model: nn.Module) -> list[Decline]:
         for module in model.modules():
             if _is_ligers(module.forward):
                 owned["Liger"].add(type(module).__name__)
-            elif "forward" in vars(module) and hasattr(module, "kernel_layer_name"):
+            elif _has_hub_kernel(module):
                 owned["a Hub kernel"].add(type(module).__name__)
             if _is_ligers(getattr(sys.modules.get(type(module).__module__), "apply_rotary_pos_emb", None)):
                 owned["Liger"].add("RoPE")
         reasons = (f"{owner} runs {', '.join(sorted(names))}" for owner, names in owned.items() if names)
         _FOUND[model] = [Decline(reason, by_request=True) for reason in reasons]
     return _FOUND[model]
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    """accelerate's `device_map` hooks replace a forward too."""
+    return "forward" in vars(module) and hasattr(module, "kernel_layer_name") and "_hf_hook" not in vars(module)
 
 
 def _is_ligers(function: object) -> bool:
