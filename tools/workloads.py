@@ -65,11 +65,11 @@ class _Example:
         return [self._rng.randrange(FIRST_WORD, MODELS[self._model][-1]) for _ in range(count)]
 
 
-def _text(ids: list[int]) -> str:
+def text(ids: list[int]) -> str:
     return "".join(map(" w{}".format, ids))
 
 
-def _tokenizer(size: int) -> Any:
+def tokenizer(size: int) -> Any:
     vocabulary = {"<pad>": PAD, "<eos>": EOS, "<unk>": 2} | {f"w{i}": i for i in range(FIRST_WORD, size)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -91,11 +91,11 @@ def _model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
 
 
 def _replay(examples: list[_Example]) -> dict[str, Any]:
-    by_text = {_text(example.prompt): example for example in examples}
+    by_text = {text(example.prompt): example for example in examples}
     rewards = {tuple(ids): reward for e in examples for ids, reward in zip(e.completions, e.rewards, strict=True)}
 
     def rollout(prompts: list[str], _trainer: Any) -> dict[str, Any]:
-        completions = [by_text[text].completions[row % GROUP] for row, text in enumerate(prompts)]
+        completions = [by_text[prompt].completions[row % GROUP] for row, prompt in enumerate(prompts)]
         return {"prompt_ids": [by_text[t].prompt for t in prompts], "completion_ids": completions, "logprobs": None}
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -109,9 +109,9 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
     job, model = JOBS[name], _model(model_name, dtype)
     count = steps * job.rows * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
     examples = [_Example(seed, job, model_name) for seed in range(count)]
-    table = {"prompt": [_text(example.prompt) for example in examples]}
+    table = {"prompt": [text(example.prompt) for example in examples]}
     for index, column in enumerate(_COMPLETIONS.get(job.trainer, _PAIR)):
-        table[column] = [_text(example.completions[index]) for example in examples]
+        table[column] = [text(example.completions[index]) for example in examples]
 
     config: dict[str, Any] = {"per_device_train_batch_size": job.rows}
     config["gradient_accumulation_steps"] = job.micro_batches
@@ -119,7 +119,7 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
-    setup = {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": _tokenizer(model.vocab_size)}
+    setup = {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(model.vocab_size)}
     if job.trainer == "GRPO":
         config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
         config |= {"beta": 0.0, "loss_type": "dapo"}
