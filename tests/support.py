@@ -20,7 +20,7 @@ ERAS = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # th
 RELEASES = (ERAS[-1], "1.9.2")
 
 
-def _installed(*requirements):
+def installed(*requirements):
     """A folder that holds those packages, installed from PyPI on first use."""
     folder = ROOT / ".releases" / "+".join(requirements).replace("==", "-")
     if not folder.is_dir():
@@ -36,7 +36,7 @@ def _installed(*requirements):
 
 
 def trl_release(version):
-    return _installed(f"trl=={version}")
+    return installed(f"trl=={version}")
 
 
 def runnable(version):
@@ -44,7 +44,7 @@ def runnable(version):
     if version == ERAS[-1]:
         return ()
     is_older = Version(version) < Version(PINNED["older"]["before"])
-    return trl_release(version), *([_installed(*PINNED["older"]["packages"])] if is_older else [])
+    return trl_release(version), *([installed(*PINNED["older"]["packages"])] if is_older else [])
 
 
 def environment(*paths, **variables):

@@ -1,7 +1,7 @@
 """From a scenario to a trainer."""
 
+import copy
 import importlib
-import os
 
 import peft
 import torch
@@ -10,7 +10,7 @@ import trl
 from tests.trainers import tiny, twists
 from tests.trainers.scenarios import DISTILLERS
 
-ON_GPU = torch.cuda.is_available() and "WORLD_SIZE" not in os.environ
+ON_GPU = torch.cuda.is_available()
 
 
 def on_grid(values):
@@ -80,7 +80,7 @@ def build(scenario, folder):
         setup["peft_config"] = peft.LoraConfig(**lora | scenario.lora)
     if scenario.twist:
         getattr(twists, scenario.twist)(setup)
-    trainer = setup.pop("class")(args=config_class(**config | scenario.config), **setup)
+    trainer = setup.pop("class")(args=config_class(**config | copy.deepcopy(scenario.config)), **setup)
     if trainer.accelerator.scaler is not None:
         trainer.accelerator.scaler._init_scale = 256.0  # low enough that no step overflows
     return trainer

@@ -1,5 +1,6 @@
 """Start workers, and hold their results to the contract in docs/contract.md."""
 
+import contextlib
 import math
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import torch
 from packaging.version import Version
 
 from tests.support import ROOT, environment, runnable
-from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS
+from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS, NEW, PRECISIONS, float32_twin
 
+BACKEND = "triton" if torch.cuda.is_available() else "torch"
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
 TIMINGS = ("time", "per_second")
 # Means of micro-batch means, minima and maxima, which regrouping moves as another shuffle would.
@@ -51,6 +53,24 @@ class Workers:
             process.kill()
 
 
+def compared(tmp_path_factory, names, ranks=lambda: [{}], release=NEW, paths=(), **patched_variables):
+    """The results by mode, scenario and rank. Stock trains the float32 twins too."""
+    results = {}
+    with contextlib.ExitStack() as stack:
+        groups = []
+        for mode, wanted, variables in (
+            ("stock", dict.fromkeys([*map(float32_twin, names), *names]), {}),
+            ("patched", names, patched_variables),
+        ):
+            environments = [each | variables for each in ranks()]
+            workers = Workers(tmp_path_factory.mktemp(mode), release, mode, wanted, environments, paths)
+            groups.append((mode, wanted, stack.enter_context(workers)))
+        for mode, wanted, workers in groups:
+            count = len(workers.processes)
+            results[mode] = {name: [workers.result(name, rank) for rank in range(count)] for name in wanted}
+    return results
+
+
 def whole(gradients):
     return torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
 
@@ -86,10 +106,37 @@ def assert_same_training(patched, stock, over_padding=()):
     assert not patched["checkpoint_names_patchkit"]
 
 
+def error_ratios(patched, stock, exact):
+    """At each step, the patched gradient's error against float32 over stock's own."""
+    assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
+    ratios = []
+    for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
+        ours, theirs, truth = map(whole, steps)
+        assert 0 < (theirs - truth).norm() < 0.5 * truth.norm(), "the runs are not comparable"
+        ratios.append(float((ours - truth).norm() / (theirs - truth).norm()))
+    return ratios
+
+
+def assert_contract(results, name, scenario):
+    """On the first rank's results, in the scenario's precision."""
+    patched, stock = results["patched"][name][0], results["stock"][name][0]
+    if scenario.precision in PRECISIONS:
+        assert max(error_ratios(patched, stock, results["stock"][float32_twin(name)][0])) <= 1.5
+    else:
+        assert_same_training(patched, stock, scenario.over_padding)
+
+
+def assert_declined(patched, scenario):
+    status, reason = scenario.stock_runs[NEW]
+    paths = paths_of(patched, "head")
+    assert any(path[1] == status and reason in path[2] for path in paths), paths
+    assert not any(path[:2] == ("training", "ran") for path in paths), paths
+
+
 def stages_of(scenario):
     """The passes that go through the seam."""
     stages = {"training", "no-grad"}
-    if scenario.config.get("label_smoothing_factor"):
+    if scenario.config.get("label_smoothing_factor") or scenario.twist == "own_loss_function":
         return {"no-grad"}  # TRL takes that loss from the logits, and only its metrics from the head
     if scenario.trainer in WITH_REFERENCE and scenario.lora is None and scenario.config.get("beta") != 0:
         stages |= set() if scenario.config.get("precompute_ref_log_probs") else {"reference model"}

@@ -48,6 +48,11 @@ def vary(base, name, config=None, moves=True, **changes):
     )
 
 
+def float32_twin(name):
+    precision = SCENARIOS[name].precision
+    return name if precision is None else name.partition(precision)[0] + "fp32"
+
+
 def unsaved(skip=None, regroup=None, share=None, pack=None):
     reasons = {"skip-zero": skip, "regrouping": regroup, "shared-prompt": share, "packing": pack}
     return {"unsaved": {saving: reason for saving, reason in reasons.items() if reason}}
@@ -264,6 +269,25 @@ vary("reward", "margins", twist="margins")
 vary("reward", "centred", {"center_rewards_coefficient": 0.5})
 vary("reward", "absolute", moves=False, model="absolute")
 vary("reward", "windowed", moves=False, model="windowed")
+
+# Common companions.
+for name in "sft", "dpo":
+    vary(name, "reentrant", reentrant, moves=False, releases=(NEW,))
+vary("grpo-plain", "vllm-uncorrected", {"vllm_importance_sampling_correction": False}, twist="vllm")
+for mode in "token_truncate", "sequence_mask":
+    corrected = {"vllm_importance_sampling_correction": True, "vllm_importance_sampling_mode": mode}
+    vary("grpo-plain-vllm-uncorrected", mode, corrected)
+vary("grpo-plain-vllm-uncorrected-token_truncate", "vespo", {"loss_type": "vespo"}, releases=(NEW,))
+vary("grpo-plain", "reward-model", twist="reward_model", **unsaved(skip="no row has"))
+vary("sft-nll", "loss-function", twist="own_loss_function", releases=(NEW,))
+vary(
+    "sft-lora",
+    "offloaded-head",
+    moves=False,
+    twist="offloaded_head",
+    stock_runs=declined("split across devices"),
+    releases=(NEW,),
+)
 
 
 def also(releases, names):

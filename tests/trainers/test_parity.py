@@ -1,26 +1,25 @@
 """Patched trainers against stock ones, each in a process of its own, on one TRL release of each era."""
 
 import contextlib
-import socket
 
 import pytest
 import torch
 
-from tests.support import ERAS, RELEASES
+from tests.support import ERAS
 
 from .contract import (
+    BACKEND,
     Workers,
     assert_head_ran,
     assert_lean,
     assert_same_training,
     assert_savings,
+    error_ratios,
     over_padding,
     paths_of,
     whole,
 )
-from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS
-
-BACKEND = "triton" if torch.cuda.is_available() else "torch"
+from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS, float32_twin
 
 
 def cases(wanted):
@@ -41,11 +40,6 @@ def runs(tmp_path_factory, request):
                     Workers(tmp_path_factory.mktemp(mode), release, mode, wanted)
                 )
         yield workers
-
-
-def float32_twin(name):
-    precision = SCENARIOS[name].precision
-    return name if precision is None else name.partition(precision)[0] + "fp32"
 
 
 @pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None))
@@ -83,11 +77,7 @@ def test_half_precision(runs, release, name):
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
         assert_lean(patched, SCENARIOS[name])
-    assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
-    for number, steps in enumerate(zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True), 1):
-        ours, theirs, truth = map(whole, steps)
-        assert 0 < (theirs - truth).norm() < 0.5 * truth.norm(), "the runs are not comparable"
-        ratio = float((ours - truth).norm() / (theirs - truth).norm())
+    for number, ratio in enumerate(error_ratios(patched, stock, exact), 1):
         if (BACKEND, release, name, number) == ("triton", NEW, "rloo-lora-bf16", 3) and 1.5 < ratio < 1.6:
             pytest.xfail(f"{ratio:.2f} times stock's error: the known miss in docs/contract.md")
         assert ratio <= 1.5
@@ -112,30 +102,3 @@ def test_a_loss_that_still_builds_logits_gets_the_log_softmax_kernel(runs, relea
         patched = workers.result(name)
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert ("head", "selective_log_softmax", "ran", "triton") in patched["paths"]
-
-
-def two_ranks():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return [shared | {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_two_ranks_under_ddp(release, tmp_path_factory):
-    names = ["grpo", "grpo-plain-zero-rank", "grpo-plain-zero-rank-no-checkpointing", "rloo-lora", "dpo-lora", "sft"]
-    names += ["grpo-plain-stream"]
-    if release == NEW:  # without checkpointing, DDP looks for the parameters in use
-        names += [f"{name}-no-checkpointing" for name in ("orpo", "online-dpo", "gkd", "distillation", "reward")]
-    names += ["kto"]
-    results = {}
-    for mode in "stock", "patched":
-        with Workers(tmp_path_factory.mktemp(mode), release, mode, names, two_ranks()) as workers:
-            results[mode] = {name: [workers.result(name, rank) for rank in range(2)] for name in names}
-    for name in names:
-        first, second = results["patched"][name]
-        assert_same_training(first, results["stock"][name][0], SCENARIOS[name].over_padding)
-        assert_head_ran(second, SCENARIOS[name], "torch")
-        assert (second["tokens"]["backward"] == 0 < first["tokens"]["backward"]) == ("zero-rank" in name)
-        assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"]))), name

@@ -1,10 +1,13 @@
 """Changes to a scenario's set-up: the trainer's class and the arguments for it."""
 
 import os
+import types
 
 import peft
 import torch
 import transformers
+import trl
+from packaging.version import Version
 
 from tests.trainers import tiny
 
@@ -192,3 +195,112 @@ def unused_teachers(setup):
         teacher_model, teacher_models = "a name", ("another",)
 
     setup["class"] = Subclass
+
+
+def _once_built(setup, change):
+    build = setup["class"]
+
+    def built(**arguments):
+        change(trainer := build(**arguments))
+        return trainer
+
+    setup["class"] = built
+
+
+def _reloaded(setup, **options):
+    model = setup["model"]
+    setup["model"] = type(model).from_pretrained(model.name_or_path, dtype=model.dtype, **options)
+    vars(setup["model"]).update({name: value for name, value in vars(model).items() if name == "generate"})
+
+
+def quantised(setup):
+    """QLoRA. TRL then casts the adapters to bfloat16, which would leave no float32 run to compare."""
+    dtype = setup["model"].dtype
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    _reloaded(setup, quantization_config=config, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
+    assert type(setup["model"].model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
+    for module in setup["model"].modules():
+        module.support_avx512bf16_for_cpu = False  # it would repack the weights in evaluation, and they are too small
+
+    def restore(trainer):
+        for parameter in trainer.model.parameters():
+            parameter.data = parameter.data.to(dtype) if parameter.requires_grad else parameter.data
+
+    _once_built(setup, restore)
+
+
+def no_tf32(setup):
+    """transformers and accelerate each switch it on for a compiled model, in a way of their own."""
+    _once_built(setup, lambda _: torch.set_float32_matmul_precision("highest"))
+
+
+def offloaded_head(setup):
+    near, far = (0, "cpu") if torch.cuda.is_available() else ("cpu", "disk")
+    _reloaded(setup, device_map={"model": near, "lm_head": far}, offload_folder=f"{setup['model'].name_or_path}/far")
+
+
+def vllm(setup):
+    """In vLLM's place, a sampler whose log-probs are not the model's."""
+
+    def generate(prompts, **_):
+        rows = tiny.replayed_generate(torch.tensor([[sum(map(sum, prompts))]] * len(prompts)))[:, 1:].tolist()
+        rows = [row[: row.index(tiny.EOS) + 1] for row in rows]
+        logprobs = [[[-4.5 - token % 5 / 4] for token in row] for row in rows]
+        return (prompts, rows, logprobs, None, None)[: 4 + (Version(trl.__version__) >= Version("1.17"))]
+
+    def switch_on(trainer):
+        trainer.use_vllm, trainer._last_loaded_step = True, -1
+        trainer.vllm_generation = types.SimpleNamespace(sync_weights=lambda: None, generate=generate)
+
+    _once_built(setup, switch_on)
+
+
+def reward_model(setup):
+    """Of the policy's own architecture."""
+    judge = tiny.model("llama", reward=True)
+    judge.config._name_or_path = "judge"
+    setup |= {"reward_funcs": judge, "reward_processing_classes": tiny.tokenizer()}
+
+
+def own_loss_function(setup):
+    def loss(outputs, labels, **_):
+        return outputs.logits[:, :-1][labels[:, 1:] != -100].square().mean()
+
+    setup["compute_loss_func"] = loss
+
+
+def second_rank_has_no_labels(setup):
+    def mask(trainer):
+        collate = trainer.data_collator
+
+        def masked(rows):
+            batch = collate(rows)
+            return batch | {"labels": torch.full_like(batch["labels"], -100)}
+
+        trainer.data_collator = masked if os.environ.get("RANK") == "1" else collate
+
+    _once_built(setup, mask)
+
+
+def first_rank_is_watched(setup):
+    """As by a logger. That rank alone runs as stock."""
+    if os.environ.get("RANK") == "0":
+        setup["model"].register_forward_hook(lambda *_: None)
+
+
+def mostly_tied(setup):
+    """One group in four has a gradient, on the first rank only."""
+
+    def reward(completion_ids, **_):
+        live = 4 * (os.environ.get("RANK", "0") == "0")
+        return [row / 4 if row < live else 0.5 for row in range(len(completion_ids))]
+
+    setup["reward_funcs"] = reward
+
+
+def mostly_tied_and_unsplittable(setup):
+    """The second rank's loss is the same, but its model gets an input that keeps the rows together."""
+    mostly_tied(setup)
+    if os.environ.get("RANK") == "1":
+        setup["model"].config.output_hidden_states = True
+        setup["model"].config.layer_types = ["chunked_attention"] * 2

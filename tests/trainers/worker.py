@@ -26,7 +26,8 @@ import trl
 from accelerate.state import AcceleratorState
 
 from tests.trainers.building import ON_GPU, build, on_grid, save_model
-from tests.trainers.scenarios import SCENARIOS
+from tests.trainers.ranks import allow_fsdp_on_cpus, assign, collectives_so_far, gathered
+from tests.trainers.setups import SCENARIOS
 
 
 class Recorder(transformers.TrainerCallback):
@@ -39,17 +40,15 @@ class Recorder(transformers.TrainerCallback):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 noise = torch.randn(parameter.shape, generator=self.generator) * (0.1 if "lora_" in name else 0.02)
-                if self.exact:  # on a grid that bfloat16 and float16 both hold
-                    parameter.copy_(on_grid(on_grid(parameter.float().cpu()) + on_grid(noise)))
-                else:
-                    parameter += noise.to(parameter.device)
+                values = gathered(parameter)  # if exact, they stay on a grid that bfloat16 and float16 both hold
+                assign(parameter, on_grid(on_grid(values) + on_grid(noise)) if self.exact else values + noise)
 
     def on_train_begin(self, args, state, control, model, **_):
         self.nudge(model)
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        self.gradients.append({name: gradient.float().cpu().clone() for name, gradient in gradients.items()})
+        self.gradients.append({name: gathered(gradient) for name, gradient in gradients.items()})
 
     def on_step_end(self, args, state, control, model, **_):
         self.nudge(model)
@@ -76,6 +75,7 @@ def train(scenario, folder):
     trainer = build(scenario, folder)
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
     trainer.add_callback(recorder)
+    collectives_before = collectives_so_far()
     trainer.train()
     if trainer.eval_dataset is not None:
         trainer.evaluate()
@@ -89,11 +89,14 @@ def train(scenario, folder):
         "checkpoint_names_patchkit": any(b"patchkit." in content for content in saved.values()),
         "paths": [key[1:] for key in paths_so_far() - before],
         "tokens": tokens_so_far() - tokens_before,
+        "collectives": collectives_so_far() - collectives_before,
+        "wrapper": type(trainer.model_wrapped).__name__,
         "trl": trl.__version__,
     }
 
 
 def main(scratch):
+    allow_fsdp_on_cpus()
     output, names = Path(sys.argv[2]), sys.argv[3:]
     for name in names:  # first, because only rank 0 saves once a process group exists
         save_model(SCENARIOS[name], scratch / name)
@@ -101,10 +104,13 @@ def main(scratch):
         gc.collect()
         gc.freeze()  # Trainer collects at each start, and going through all that is imported would take a third longer
         AcceleratorState._reset_state()  # it would hold every scenario to the first one's precision
-        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # as would this, under transformers 4
+        for variable in "ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_FSDP":  # as would these
+            os.environ.pop(variable, None)
         try:
             result = train(SCENARIOS[name], scratch / name)
-        except Exception:  # noqa: BLE001 - fails that scenario's test, and lets the others run
+        except Exception:
+            if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                raise  # the other rank would wait for ever
             result = {"error": traceback.format_exc()}
         torch.save(result, output / f"{name}.{os.environ.get('RANK', 0)}.pt")
 

@@ -1,0 +1,62 @@
+"""Start ranks on loopback, and let accelerate shard a model on CPUs."""
+
+import functools
+import socket
+
+import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, PartialState
+
+
+def ranks(count, **variables):
+    """Each one's environment."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, **variables}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
+
+
+def two_cpu_ranks():
+    return ranks(2, CUDA_VISIBLE_DEVICES="")
+
+
+def two_checked_ranks():
+    """torch checks that both make each collective call, with the same shapes. In 2.13 that crashes DDP itself."""
+    return ranks(2, CUDA_VISIBLE_DEVICES="", TORCH_DISTRIBUTED_DEBUG="DETAIL")
+
+
+def allow_fsdp_on_cpus():
+    """accelerate switches FSDP on only for accelerators, though all the rest of its code runs on gloo too."""
+    start = AcceleratorState.__init__
+
+    @functools.wraps(start)
+    def started(state, *args, fsdp_plugin=None, **options):
+        start(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    AcceleratorState.__init__ = started
+
+
+def collectives_so_far():
+    return torch.distributed.group.WORLD._get_sequence_number_for_group() if torch.distributed.is_initialized() else 0
+
+
+def gathered(tensor):
+    """A copy of the whole of it, in float32 on the CPU."""
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.detach().float().cpu().clone()
+
+
+def assign(parameter, values):
+    """This rank's share of them."""
+    if hasattr(parameter, "to_local"):
+        mesh = parameter.device_mesh
+        parameter, values = parameter.to_local(), values.chunk(mesh.size())[mesh.get_local_rank()]
+    parameter.copy_(values)

@@ -1,0 +1,63 @@
+"""Scenarios that need processes of their own: several ranks, or a library that changes the process for good."""
+
+import torch
+
+from tests.trainers.scenarios import SCENARIOS, declined, vary
+
+__all__ = ["SCENARIOS"]
+
+TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
+
+
+def set_up(base, name, config=None, precisions=(), **changes):
+    vary(base, name, config, moves=False, releases=(), **changes)
+    for precision in ("fp32", *precisions) if precisions else ():
+        vary(f"{base}-{name}", precision, moves=False, precision=precision)
+
+
+def sharded(**options):
+    return {"fsdp": True, "fsdp_config": {"version": 2, **options}}
+
+
+for name in TUNED[1::2]:
+    set_up(name, "quantised", precisions=["bf16"], twist="quantised")
+compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
+set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("OptimizedModule"))
+for name in "sft", "dpo":
+    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("activation_offloading"))
+set_up("sft-offloading", "no-checkpointing", {"gradient_checkpointing": False})
+set_up("reward-no-checkpointing", "offloading", {"activation_offloading": True})
+for name in "sft", "dpo", "grpo-plain":
+    set_up(name, "liger", {"use_liger_kernel": True})
+
+for name in (
+    *TUNED,
+    "grpo",
+    "grpo-lora",
+    "grpo-plain-zero-rank",
+    "sft-tied",
+    "sft-lora-tied",
+    "rloo",
+    "kto",
+    "orpo",
+    "reward",
+):
+    set_up(name, "fsdp", sharded(), precisions=["bf16"])
+for name in "grpo-plain-on-policy", "grpo-plain-on-policy-lora":
+    set_up(name, "mostly-tied", twist="mostly_tied")
+    set_up(f"{name}-mostly-tied", "fsdp", sharded(), precisions=["bf16"])
+set_up("grpo-plain-on-policy-mostly-tied-fsdp", "unsplittable", twist="mostly_tied_and_unsplittable")
+set_up("grpo-plain-on-policy-lora", "zero-rank", twist="second_rank_is_tied")
+set_up("grpo-plain-on-policy-lora-zero-rank", "fsdp", sharded())
+for base in "sft", "sft-fsdp":
+    set_up(base, "masked-rank", twist="second_rank_has_no_labels")
+    set_up(base, "watched-rank", twist="first_rank_is_watched")
+set_up("sft", "saving", {"save_steps": 1})  # which changes the config on one rank alone
+unchecked = {"gradient_checkpointing": False}
+set_up("dpo-fsdp", "kept", sharded(reshard_after_forward=False) | unchecked)
+set_up("dpo-fsdp", "wrapped", sharded(activation_checkpointing=True) | unchecked)
+set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "LlamaRMSNorm"]))
+set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
+set_up("gkd", "fsdp", sharded(), stock_runs=declined("sharded it again"))
+set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("FullyShardedDataParallel"))
+set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})

@@ -1,0 +1,66 @@
+"""Libraries and options that change a model, or the whole process, against stock."""
+
+import functools
+import importlib.util
+
+import pytest
+
+from tests.support import installed
+
+from .contract import BACKEND, assert_contract, assert_declined, assert_head_ran, assert_savings, compared, paths_of
+from .setups import SCENARIOS
+
+QUANTISED = [f"{name}-lora-quantised" for name in ("grpo-plain-on-policy", "dpo", "sft")]
+QUANTISED += [f"{name}-bf16" for name in (QUANTISED if BACKEND == "triton" else QUANTISED[-1:])]
+COMPILED = ["sft-compiled"]
+OFFLOADING = ["sft-offloading", "dpo-offloading", "sft-offloading-no-checkpointing"]
+OFFLOADING += ["reward-no-checkpointing-offloading"]
+LIGER = ["sft-liger", "dpo-liger", "grpo-plain-liger"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    @functools.cache
+    def train(*names, needs=None):
+        missing = needs and importlib.util.find_spec(needs.partition("==")[0].replace("-", "_")) is None
+        return compared(tmp_path_factory, names, paths=[installed(needs)] if missing else [])
+
+    return train
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_qlora_gets_the_head_and_the_planner(trained, name):
+    results = trained(*QUANTISED, needs="bitsandbytes==0.50.2")
+    assert_contract(results, name, SCENARIOS[name])
+    assert_head_ran(results["patched"][name][0], SCENARIOS[name], BACKEND)
+    assert_savings(results["patched"][name][0], SCENARIOS[name])
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_compiled_model_runs_as_stock(trained, name):
+    results = trained(*COMPILED)
+    assert_contract(results, name, SCENARIOS[name])
+    assert_declined(results["patched"][name][0], SCENARIOS[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OFFLOADING)
+def test_activation_offloading(trained, name):
+    results = trained(*OFFLOADING)
+    assert_contract(results, name, SCENARIOS[name])
+    (patched,) = results["patched"][name]
+    if SCENARIOS[name].stock_runs:
+        assert_declined(patched, SCENARIOS[name])
+    else:
+        assert_savings(patched, SCENARIOS[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LIGER)
+def test_liger_keeps_its_layers(trained, name):
+    results = trained(*LIGER, needs="liger-kernel==0.8.7")
+    assert_contract(results, name, SCENARIOS[name])
+    (patched,) = results["patched"][name]
+    assert_head_ran(patched, SCENARIOS[name], "triton")
+    assert patched["tokens"]["run"] < patched["tokens"]["stock"]
+    assert any(detail.startswith("Liger runs") for *_, detail in paths_of(patched, "layers"))

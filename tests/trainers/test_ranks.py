@@ -1,0 +1,129 @@
+"""DDP and FSDP against stock: two gloo ranks on loopback, and one NCCL rank where there is a GPU."""
+
+import functools
+
+import pytest
+import torch
+
+from .contract import (
+    assert_contract,
+    assert_declined,
+    assert_head_ran,
+    assert_lean,
+    compared,
+    paths_of,
+    whole,
+)
+from .ranks import ranks, two_checked_ranks, two_cpu_ranks
+from .scenarios import NEW, OLD
+from .setups import SCENARIOS
+
+REPLICATED = """
+    grpo grpo-plain-zero-rank grpo-plain-on-policy-lora-zero-rank grpo-plain-zero-rank-no-checkpointing dpo dpo-lora sft
+    sft-lora sft-masked-rank sft-watched-rank sft-saving rloo-lora kto grpo-plain-stream
+    grpo-plain-zero-rank-static-graph
+""".split()  # noqa: SIM905
+# Without checkpointing, DDP looks for the parameters in use.
+REPLICATED += [f"{name}-no-checkpointing" for name in ("orpo", "online-dpo", "gkd", "distillation", "reward")]
+SHARDED = """
+    grpo-fsdp grpo-lora-fsdp grpo-plain-zero-rank-fsdp grpo-plain-on-policy-mostly-tied-fsdp
+    grpo-plain-on-policy-lora-mostly-tied-fsdp grpo-plain-on-policy-mostly-tied-fsdp-unsplittable dpo-fsdp dpo-lora-fsdp
+    dpo-fsdp-kept dpo-fsdp-wrapped sft-tied-fsdp sft-lora-tied-fsdp sft-fsdp-masked-rank sft-fsdp-watched-rank
+    sft-fsdp-finer sft-fsdp-bf16 gkd-fsdp
+""".split()  # noqa: SIM905
+OLDER = [
+    "grpo-plain-zero-rank",
+    "dpo-lora",
+    "sft",
+    "grpo-plain-on-policy-mostly-tied-fsdp",
+    "dpo-fsdp",
+    "sft-lora-fsdp",
+]
+INTERPRETED = ["sft-tied-fsdp", "grpo-plain-on-policy-lora-mostly-tied-fsdp"]
+TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
+ON_A_GPU = {
+    "ddp": [f"{name}-bf16" for name in TUNED] + ["sft", "grpo-plain-on-policy-zero-step"],
+    "fsdp": [f"{name}-fsdp-bf16" for name in TUNED],
+    "other-fsdp": ["sft-tied-fsdp", *INTERPRETED[1:], "sft-fsdp-offloaded", "dpo-fsdp-wrapped", "sft-fsdp1"],
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """`compared`, once for each group of scenarios."""
+    return functools.cache(functools.partial(compared, tmp_path_factory))
+
+
+def assert_in_step(results, name):
+    scenario, (first, second) = SCENARIOS[name], results["patched"][name]
+    assert_contract(results, name, scenario)
+    assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"])))
+    assert first["collectives"] == second["collectives"] > 0
+    assert first["wrapper"].startswith("FSDP" if "fsdp" in name else "DistributedDataParallel")
+    if scenario.stock_runs.get(NEW):
+        assert_declined(second, scenario)
+        return
+    assert ("training", "ran") in {path[:2] for path in paths_of(second, "head")}
+    if "watched-rank" in name:
+        assert not first["tokens"]
+    else:
+        assert 0 < first["tokens"]["run"] < first["tokens"]["stock"] and first["tokens"] != second["tokens"]
+
+
+@pytest.mark.parametrize("name", REPLICATED)
+def test_ddp(trained, name):
+    results = trained(tuple(REPLICATED), two_cpu_ranks)
+    assert_in_step(results, name)
+    first, second = results["patched"][name]
+    assert_head_ran(second, SCENARIOS[name], "torch")
+    assert (second["tokens"]["backward"] == 0) == ("zero-rank" in name or "masked-rank" in name)
+    assert first["collectives"] <= results["stock"][name][0]["collectives"]
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_fsdp(trained, name):
+    results = trained(tuple(SHARDED), two_checked_ranks)
+    assert_in_step(results, name)
+    first, second = results["patched"][name]
+    if not SCENARIOS[name].stock_runs:
+        assert_head_ran(second, SCENARIOS[name], "torch")
+    if "mostly-tied" in name:
+        assert ("training", "ran", "forward only") in paths_of(first, "skip-zero")
+    elif "zero-rank" not in name:  # there the ranks vote
+        assert first["collectives"] <= results["stock"][name][0]["collectives"]
+
+
+@pytest.mark.parametrize("name", OLDER)
+def test_on_an_older_trl(trained, name):
+    assert_in_step(trained(tuple(OLDER), two_cpu_ranks, OLD), name)
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+def test_the_lean_layer_under_fsdp(trained, name):
+    results = trained(tuple(INTERPRETED), two_checked_ranks, TRITON_INTERPRET=1)
+    assert_in_step(results, name)
+    for patched in results["patched"][name]:
+        assert_head_ran(patched, SCENARIOS[name], "triton")
+        assert_lean(patched, SCENARIOS[name])
+
+
+def one_rank():
+    return ranks(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group, names in ON_A_GPU.items() for name in names])
+def test_the_triton_path_under_each_wrapper(trained, group, name):
+    results, scenario = trained(tuple(ON_A_GPU[group]), one_rank), SCENARIOS[name]
+    assert_contract(results, name, scenario)
+    (patched,) = results["patched"][name]
+    assert patched["wrapper"].startswith("DistributedDataParallel" if group == "ddp" else ("FSDP", "FullySharded"))
+    if scenario.stock_runs:
+        assert_declined(patched, scenario)
+        return
+    assert_head_ran(patched, scenario, "triton")
+    assert patched["tokens"]["run"] < patched["tokens"]["stock"]
+    if not name.endswith("wrapped"):
+        assert_lean(patched, scenario)
+    if scenario.precision:
+        assert ("training", "ran", "lean layer, as a CUDA graph") in paths_of(patched, "layers")
