@@ -67,6 +67,13 @@ def random_weights(inputs):
     return weights
 
 
+def far_apart(rows):
+    """A copy whose last row starts past element 2**31. On a CPU the gaps take no memory."""
+    stride = (2**31 // (len(rows) - 1) // 64 + 1) * 64
+    storage = torch.empty((len(rows) - 1) * stride + rows[0].numel() + 64, dtype=rows.dtype, device=DEVICE)
+    return storage.as_strided(rows.shape, (stride, *rows.contiguous().stride()[1:])).copy_(rows)
+
+
 def error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
 

@@ -8,17 +8,22 @@ import torch
 from patchkit.kernels import linear_logprobs
 from patchkit.kernels.head import layout, products, torch_tiles
 
-from .reference import ALL_STATISTICS, DEVICE, assert_close, eager, error, exact, problem, random_weights, run, weighted
+from .reference import (
+    ALL_STATISTICS,
+    DEVICE,
+    assert_close,
+    eager,
+    error,
+    exact,
+    far_apart,
+    problem,
+    random_weights,
+    run,
+    weighted,
+)
 
 triton = pytest.importorskip("triton")
 triton_tiles = pytest.importorskip("patchkit.kernels.head.triton_tiles")
-
-
-def far_apart(rows):
-    """A copy of three rows whose last starts past element 2**31. On a CPU the gaps take no memory."""
-    stride = 2**30 + 64
-    storage = torch.empty(2 * stride + 1024, dtype=rows.dtype, device=DEVICE)
-    return storage.as_strided(rows.shape, (stride, 1)).copy_(rows)
 
 
 def test_tile_offsets_past_two_to_the_31():

@@ -11,6 +11,8 @@ from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.copying import copy_all
 from patchkit.kernels.layers import api
 
+from .reference import far_apart
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 3e-6, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -166,6 +168,36 @@ def test_any_strides(path, name, layout):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_overlapping_windows(path, name):
+    """Tokens and elements both have a stride of 1, so a result laid out like the input could come out transposed."""
+    inputs, frozen = inputs_for(name)
+
+    def windows(x):
+        return x.flatten(2).unfold(2, 8, 1)[:, :, :5] if x.ndim == 4 else x
+
+    assert_matches(*CASES[name][:2], list(map(windows, inputs)), lambda y: windows(torch.randn_like(y)), frozen)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rows_past_two_to_the_31_by_stride_alone(name):
+    """With one dimension above 1 before the last, they are read where they lie."""
+    inputs, frozen = inputs_for(name, torch.float16, (1, 1, 3, 8))
+    spread = [far_apart(x[0, 0])[None, None] if x.ndim == 4 else x for x in inputs]
+    assert_matches(*CASES[name][:2], spread, lambda y: far_apart(torch.randn_like(y)[0, 0])[None, None], frozen)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered")  # in the interpreter
+@pytest.mark.parametrize("name", CASES)
+def test_a_zero_gradient_stays_zero_and_an_overflow_reaches_the_scaler(path, name):
+    inputs, frozen = inputs_for(name, torch.float16)
+    trained = [x.requires_grad_() for i, x in enumerate(inputs) if i not in frozen]
+    out = CASES[name][0](*inputs)
+    total = sum(y.float().sum() for y in (out if isinstance(out, tuple) else [out]))
+    assert not any(x.any() for x in torch.autograd.grad(total * 0, trained, retain_graph=True))
+    assert not any(x.isfinite().all() for x in torch.autograd.grad(total * 2.0**20, trained))
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_any_one_input_may_be_the_only_trained_one(path, name):
     inputs, angles = inputs_for(name)
     for trained in set(range(len(inputs))) - set(angles):
@@ -259,6 +291,14 @@ def test_copies_are_summed_for_each_token():
     sum_repeats(copies, tokens.argsort(), functional.pad(tokens.bincount().cumsum(0), (1, 0)), out[:, 1:4])
     torch.testing.assert_close(out[:, 1:4], torch.zeros_like(out[:, 1:4]).index_add(0, tokens, copies))
     assert out[:, ::4].isnan().all()
+
+
+def test_copies_past_two_to_the_31_are_summed():
+    copies, (last,) = torch.empty(2**25 + 2, 64, dtype=torch.float16, device=DEVICE), drawn(torch.float16, (2, 64))
+    copies[-2:] = last
+    order, bounds = torch.tensor([2**25, 2**25 + 1], device=DEVICE), torch.tensor([0, 0, 2], device=DEVICE)
+    out = sum_repeats(copies, order, bounds, far_apart(last))
+    assert not out[0].any() and torch.equal(out[1], last[0] + last[1])
 
 
 @pytest.mark.parametrize("matrices", [False, True])

@@ -112,9 +112,15 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out:
     )
 
 
+def _heads_innermost(x: Tensor) -> Tensor:
+    """If another dimension has a stride of 1 too, `empty_like` may put that one innermost."""
+    strides = x.stride()
+    return x if strides[3] == 1 and strides.count(1) == 1 else x.contiguous()
+
+
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any, backward: bool) -> tuple[Tensor, Tensor]:
     """For [batch, heads, tokens, size]. The results keep the inputs' layout."""
-    q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
+    q, k = _heads_innermost(q), _heads_innermost(k)
     q_out, k_out = (torch.empty_like(x, dtype=dtype) for x, dtype in zip((q, k), dtypes, strict=True))
     with torch.cuda.device_of(q):
         rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, q_out.transpose(1, 2), k_out.transpose(1, 2), backward)
