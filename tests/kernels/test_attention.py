@@ -1,10 +1,15 @@
 """Packed attention against one float64 softmax for each sequence."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
-from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.kernels.attention import Layout, flash, packed_attention
+from patchkit.kernels.attention.by_hand import Attention
+
+from .reference import error, far_apart
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -60,6 +65,58 @@ def test_values_and_gradients(name, window, softcap, dtype, tolerance):
     for result, truth in zip(results, truths, strict=True):
         assert result.dtype == dtype
         assert (result - truth).norm() <= tolerance * max(truth.norm(), 0.1 * expected.norm())
+
+
+STRIDES = {
+    "sliced": lambda x: torch.cat([x, x], -1)[..., 8:40],
+    "misaligned": lambda x: torch.cat([x, x], -1)[..., 3:35],
+    "head-major": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "token-minor": lambda x: x.permute(1, 2, 0).contiguous().permute(2, 0, 1),
+    "broadcast": lambda x: x[:, :1].expand_as(x),
+    "past-2-to-the-31": far_apart,
+}
+
+
+@pytest.mark.parametrize("strides", STRIDES)
+@pytest.mark.parametrize("name", ["separate", "shared"])
+def test_any_strides_and_any_upstream_twice(name, strides):
+    layout, generator = LAYOUTS[name], torch.Generator().manual_seed(0)
+    *inputs, upstream = (
+        STRIDES[strides](torch.randn(len(layout.columns), heads, 32, generator=generator).to(DEVICE, torch.bfloat16))
+        for heads in (4, 2, 2, 4)
+    )
+    upstream[0, 0] = 0
+    before = [x.clone() for x in (*inputs, upstream)]
+    exact = [x.double().requires_grad_() for x in inputs]
+    actual, backend = packed_attention(*(x.requires_grad_() for x in inputs), layout, scale=0.3)
+    assert flash.is_aligned(inputs[0]) == (aligned := strides not in ("misaligned", "token-minor"))
+    assert backend == ("flash" if DEVICE.type == "cuda" and aligned else "dense")
+    expected = formula(*exact, layout, None, None)
+    assert error(actual[-5:], expected[-5:]) <= 2e-2
+    for grad in upstream, upstream.new_full((), -2).expand_as(upstream):
+        ours = torch.autograd.grad(actual, inputs, grad, retain_graph=True)
+        truths = torch.autograd.grad(expected, exact, grad.double(), retain_graph=True)
+        assert max(map(error, ours, truths)) <= 2e-2
+    assert all(map(torch.equal, (*inputs, upstream), before))
+
+
+@pytest.mark.parametrize("window", [None, 8])
+def test_torchs_private_kernels_take_the_arguments_that_they_get(window):
+    """Meta tensors reach them with no GPU."""
+    layout = dataclasses.replace(LAYOUTS["separate"], device=torch.device("meta"))
+    q, k, v = (torch.empty(376, heads, 32, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
+    by_hand, tape = Attention(layout, 0.3, window, None, None, "flash"), []
+    out = by_hand.forward(q, k, v, tape)
+    assert out.shape == flash.attend(q, k, v, layout, 0.3, window, 0.1).shape == q.shape
+    assert [x.shape for x in by_hand.backward(out, tape, v)] == [q.shape, k.shape]
+
+
+def test_a_backward_pass_by_hand_avoids_a_kernel_that_only_runs_forward(monkeypatch):
+    """As torch's does at some head sizes on sm_86, sm_89 and sm_120."""
+    monkeypatch.setattr(flash, "supports", lambda query, *_: not query.requires_grad)
+    attention = Attention(LAYOUTS["separate"], 0.3, None, None, None)
+    attention.ready((4, 2, 2), 224, torch.bfloat16)
+    assert attention.backend == "dense"
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])

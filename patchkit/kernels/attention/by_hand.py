@@ -26,7 +26,8 @@ class Attention:
 
     def ready(self, heads: Sequence[int], size: int, dtype: torch.dtype) -> None:
         """Call it first, and not while a CUDA graph is captured. `heads` are those of queries, keys and values."""
-        q, k, v = (torch.empty(1, count, size, dtype=dtype, device=self.layout.device) for count in heads)
+        # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
+        q, k, v = (torch.empty(1, n, size, dtype=dtype, device=self.layout.device, requires_grad=True) for n in heads)
         suits = self.softcap is None and flash.supports(q, k, v, self.layout, self.window, 0.0)
         self.backend = "flash" if suits else "dense"
         if suits:

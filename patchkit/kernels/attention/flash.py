@@ -7,12 +7,20 @@ from patchkit.kernels.attention.gather import gather
 from patchkit.kernels.attention.layout import Layout
 
 
+def is_aligned(x: Tensor) -> bool:
+    """The kernel reads 8 elements at a time, and torch does not check that it can."""
+    tokens, heads, _ = x.stride()
+    return (x.storage_offset() | tokens | heads) % 8 == 0
+
+
 def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, dropout: float) -> bool:
     if not query.is_cuda or torch.version.hip or query.shape[-1] % 8:
         return False
     if not layout.queries_come_last or (window is not None and not layout.gapless):
         return False
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    if not (is_aligned(query) and is_aligned(key) and is_aligned(value)):
+        return False
+    q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
     return torch.backends.cuda.can_use_flash_attention(
         torch.backends.cuda.SDPAParams(q, k, v, None, dropout, False, True)
     )
