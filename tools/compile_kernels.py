@@ -1,5 +1,6 @@
 """Compile every Triton kernel for NVIDIA and AMD targets, with the arguments that it really gets. Needs no GPU."""
 
+import argparse
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,8 +18,7 @@ from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.copying import copy_all
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 90, 100, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 
@@ -74,6 +74,9 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm_80", "sm_90", "gfx942"])
+    names = parser.parse_args().targets
     run, binaries = triton.JITFunction.run, defaultdict(set)
 
     def only_compile(kernel: Any, *args: Any, **options: Any) -> None:
@@ -85,7 +88,7 @@ def main() -> None:
         mock.patch("patchkit.kernels.head.products.backend_for", return_value="triton"),
         mock.patch("patchkit.kernels.layers.api.backend_for", return_value="triton"),
     ):
-        for name in TARGETS:
+        for name in names:
             triton.runtime.driver.set_active(Driver(name))
             for dtype, plain in itertools.product(FLOAT_DTYPES if name == "sm_90" else [torch.bfloat16], (True, False)):
                 launch_everything(dtype, plain)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from typing import Literal
 
 import torch
@@ -11,14 +12,22 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @functools.cache
 def backend_for(device_type: str) -> Literal["triton", "torch"]:
-    """Triton on CUDA and ROCm, and on a CPU under Triton's interpreter. Torch everywhere else."""
+    """Triton on ROCm, on CUDA from sm_70, and on a CPU under Triton's interpreter. Torch everywhere else."""
     if importlib.util.find_spec("triton") is None:
         return "torch"
     if device_type == "cpu":
         import triton
 
         return "triton" if triton.knobs.runtime.interpret else "torch"
-    return "triton" if device_type == "cuda" else "torch"
+    if device_type != "cuda" or torch.cuda.get_device_capability() < (7, 0):
+        return "torch"
+    from patchkit.kernels import toolchain
+
+    if tool := toolchain.missing_tool():
+        warnings.warn(f"Triton cannot find {tool}, so patchkit's kernels run in plain torch.", stacklevel=1)
+        return "torch"
+    toolchain.ready_cache()
+    return "triton"
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -19,6 +19,8 @@ TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
 _MOST_ROWS = 16384
 # With more elements than this in one operand, torch 2.11's cuBLAS silently gets some products wrong on an H200.
 _MOST_ELEMENTS = 2**31 - 1
+# Before 2.10, `addmm` refuses to add a 16-bit product to float32, and ROCm may refuse to give one in float32.
+_MIXED_ADDMM = torch.__version__ >= "2.10"
 
 # Upstream gradients are rescaled so that the largest is this. A tile's gradient is at most 1 + log(vocabulary) times
 # as much, so float16 cannot overflow, and it keeps small probabilities whether or not a loss scale has arrived.
@@ -69,13 +71,33 @@ class Workspace:
         return tile
 
 
+@functools.cache
+def _mixed_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    if device.type != "cuda":
+        return ()
+    if torch.version.hip:
+        able = _MIXED_ADDMM and torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Ck
+        return (torch.bfloat16, torch.float16) if able else ()
+    return (torch.bfloat16, torch.float16) if torch.cuda.get_device_capability(device) >= (8, 0) else (torch.float16,)
+
+
+def gives_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can multiply 16-bit matrices of this dtype into a float32 one."""
+    if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
+    return dtype in _mixed_dtypes(device)
+
+
 def accumulate(total: Tensor, a: Tensor, b: Tensor, *, first: bool) -> None:
     """total += a @ b, or total = a @ b when `first`, with no rounding below float32 on the way."""
     beta = 0 if first else 1
-    if a.is_cuda and a.dtype != torch.float32:
+    if not gives_float32(a.device, a.dtype):
+        total.addmm_(a.float(), b.float(), beta=beta)
+    elif _MIXED_ADDMM:
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=beta, out=total)
     else:
-        total.addmm_(a.float(), b.float(), beta=beta)
+        for rows in blocks(len(total), _MOST_ROWS):
+            (total[rows].copy_ if first else total[rows].add_)(torch.mm(a[rows], b, out_dtype=torch.float32))
 
 
 def unit_of(*upstream: Tensor) -> Tensor:
