@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.distillation import linear_distillation_loss
 from patchkit.kernels.losses.modules import LinearDistillationLoss
+from patchkit.kernels.losses.projection import Projection
 from tests.kernels.paired_support import (
     LEAVES,
     assert_matches,
@@ -19,7 +20,7 @@ from tests.kernels.paired_support import (
     use_path,
     use_tiles_of,
 )
-from tests.kernels.reference import DEVICE, error
+from tests.kernels.reference import DEVICE, error, far_apart
 
 BETAS = [0, 0.3, 0.5, 0.8, 1]
 EVERYTHING = {"temperature": 1.7, "soft_weight": 0.6, "hard_weight": 0.3, "logit_scale": 0.8, "softcap": 6.0}
@@ -217,6 +218,18 @@ def test_any_strides_and_inputs_untouched(path):
     before = {name: x.clone() for name, x in inputs.items()}
     assert_exact(inputs, hard_weight=0.5)
     assert all(torch.equal(inputs[name], x) for name, x in before.items())
+
+
+def test_tile_offsets_past_two_to_the_31():
+    compare = pytest.importorskip("patchkit.kernels.losses.divergence_triton").compare
+    torch.manual_seed(0)
+    tiles, targets = torch.randn(2, 3, 320, device=DEVICE).bfloat16(), torch.tensor([0, 5, 319], device=DEVICE)
+    model, mixture, results = Projection(None, None), divergence.Mixture(0.5, 1.0, 1.0, 0.5), []
+    for student, teacher in map(far_apart, tiles), tiles:
+        terms = torch.empty(3, 3, device=DEVICE)
+        compare(student, teacher, model, model, targets, mixture, terms, training=True)
+        results.append((terms, student))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("tokens", [3, 0])
