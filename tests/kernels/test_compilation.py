@@ -1,10 +1,15 @@
+import json
 import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import ROOT, run
 
 pytest.importorskip("triton")
+
+from .lengths import JOBS
 
 
 def test_every_kernel_compiles_for_every_target(tmp_path):
@@ -14,3 +19,45 @@ def test_every_kernel_compiles_for_every_target(tmp_path):
     expected = {f"{target} {kernel}" for target in ("sm_80", "sm_90", "gfx942") for kernel in kernels}
     assert kernels
     assert {line.partition(":")[0] for line in output.splitlines()} == expected
+
+
+def train(longest, *arguments, **variables):
+    return run(["-m", "tests.kernels.lengths", longest, *arguments], cwd=ROOT, OMP_NUM_THREADS=1, **variables)
+
+
+def assert_few_compilations(report):
+    """A stride may be a multiple of 16 or not, so the first 16 lengths may each be of a new kind."""
+    assert any(job["compiled"] for job in report.values())
+    for name, job in report.items():
+        assert all(length <= 16 for length, _ in job["compiled"]), (name, job)
+        assert all(count <= 6 for count in Counter(kernel for _, kernel in job["compiled"]).values()), (name, job)
+
+
+def test_few_lengths_need_a_variant_of_their_own():
+    assert_few_compilations(json.loads(train(34, *JOBS, "--pretend").stdout))
+
+
+@pytest.fixture(scope="module")
+def cold_starts(tmp_path_factory):
+    """Nine processes at once. Eight share an empty cache and begin with the same kernels; the last has none."""
+    folder, (common, *others) = tmp_path_factory.mktemp("triton"), JOBS
+    (folder / "file").touch()
+    with ThreadPoolExecutor(9) as pool:
+        shared = [pool.submit(train, 200, common, *others[i::8], TRITON_CACHE_DIR=folder / "cache") for i in range(8)]
+        return shared, pool.submit(train, 1, common, "rms", TRITON_CACHE_DIR=folder / "file" / "cache")
+
+
+@pytest.mark.gpu
+def test_eight_cold_processes_on_one_cache_compile_little_for_200_lengths(cold_starts):
+    for process in cold_starts[0]:
+        report = json.loads(process.result().stdout)
+        assert_few_compilations(report)
+        assert all(job["repeats"] for job in report.values()), report
+        assert "TRITON_CACHE_DIR" not in process.result().stderr
+
+
+@pytest.mark.gpu
+def test_training_goes_on_without_a_usable_cache(cold_starts):
+    result = cold_starts[1].result()
+    assert all(job["repeats"] and job["compiled"] for job in json.loads(result.stdout).values())
+    assert result.stderr.count("Set TRITON_CACHE_DIR to a writable folder.\n") == 1
