@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.layers.lean import Layer
@@ -23,6 +24,8 @@ from patchkit.replacements.planning.redirection import Mask
 
 # TRL sets these anew around each round of sampling. They do not change what a layer computes.
 _CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
+# Some transformers releases checkpoint a layer as it is called, and others in its forward.
+_CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 # For each layer: everything that its trace rested on, and the form or the reason why there is none.
 _TRACES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Form | str]] = weakref.WeakKeyDictionary()
 
@@ -107,7 +110,7 @@ class _Substitution:
             if lean := read(module):
                 return self._forward(lean, x, **kwargs)
             stock = functools.partial(module.forward, **kwargs)
-            is_checkpointed = module.gradient_checkpointing and module.training
+            is_checkpointed = _CALL_CHECKPOINTS and module.gradient_checkpointing and module.training
             return module._gradient_checkpointing_func(stock, x) if is_checkpointed else stock(x)
 
         _take_over(taken, module, forward)

@@ -11,7 +11,7 @@ from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.replacements import ACTIVE
 from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
-from patchkit.replacements.planning.noise import has_dropout, other_noise
+from patchkit.replacements.planning.noise import has_dropout, pins_rows
 from patchkit.replacements.planning.packing import Options, Packing
 from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_passes
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
@@ -83,7 +83,7 @@ def _idle_rows(trainer: Any, parts: Body, inputs: dict[str, Any], rows: int) -> 
         return unknown_loss(trainer)  # one that never came by `score_policy`
     if isinstance(idle, Tensor) and (len(idle) != rows or _routes(parts, inputs)):
         return Decline("the model is not asked for just these rows' log-probs")
-    return (other_noise(parts) or idle) if isinstance(idle, Tensor) else idle
+    return (pins_rows(parts) or idle) if isinstance(idle, Tensor) else idle
 
 
 def _routes(parts: Body, inputs: dict[str, Any]) -> bool:
@@ -111,7 +111,7 @@ def _packable(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor
     if model.config.output_hidden_states or model.config.output_attentions:
         return Decline("the model is set to return its layers' outputs", by_request=True)
     decoder = decoder_of(parts, trainer)
-    return decoder if isinstance(decoder, Decline) else other_noise(parts) or decoder
+    return decoder if isinstance(decoder, Decline) else pins_rows(parts) or decoder
 
 
 def _pack(plan: Plan, trainer: Any, parts: Body, decoder: Decoder, batch: Batch, inputs: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.replacements.planning.adapters import unknown_adapter
 from patchkit.replacements.planning.hooks import attachments, is_foreign
 from patchkit.replacements.planning.redirection import Mask, Switches
 from patchkit.replacements.scoring.eligibility import Body, Decline
@@ -66,6 +67,8 @@ class Decoder:
 
 
 def decoder_of(parts: Body, trainer: Any) -> Decoder | Decline:
+    if decline := unknown_adapter(parts):
+        return decline
     hooks, replaced = attachments(parts.language_model.get_decoder())
     if hooks and any(
         is_foreign(getattr(trainer, name, Trainer.compute_loss)) for name in ("compute_loss", "_compute_loss")
@@ -90,8 +93,8 @@ def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decode
         return Decline(f"{name} has layers of type {', '.join(sorted(map(str, unknown)))}")
     if backend not in _BACKENDS and ("flash" not in backend or "paged" in backend):
         return Decline(f"patchkit does not know the attention back end {backend!r}")
-    if any(getattr(c, "alora_invocation_tokens", None) for c in getattr(parts.root, "peft_config", {}).values()):
-        return Decline("activated LoRA looks for its invocation in whole rows")
+    if getattr(config, "attn_temperature_tuning", False):  # too far along for a short row to show
+        return Decline(f"{name} scales its queries by their place in the row, and not by position_ids")
     try:
         found = _watch(parts, backend, poison=not hooks)  # a hook may keep what it sees, or check it
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.planning.losses import has_other_inputs
 from patchkit.replacements.planning.noise import separate_random_state
 from patchkit.replacements.scoring.eligibility import Decline, find_parts
 from patchkit.replacements.scoring.probe import ordinary_ids
@@ -31,7 +31,7 @@ _SECOND_PASS: ContextVar[_Promise | None] = ContextVar("second_pass", default=No
 def in_step(trainer: Any, batch: dict[str, Any], idle: Tensor) -> Iterator[Tensor | Decline]:
     """Around the scoring of a micro-batch. Yields those of the `idle` rows that this rank may set apart."""
     parts = find_parts(trainer.model)
-    able = not isinstance(parts, Decline) and len(idle) > 1 and all(batch.get(name) is None for name in MODEL_COLUMNS)
+    able = not isinstance(parts, Decline) and len(idle) > 1 and not has_other_inputs(batch)
     willing = (2 * idle.sum() >= len(idle)) & able  # for fewer, gathering the weights again is not worth it
     if trainer.accelerator.reduce((~willing).long(), "sum") or isinstance(parts, Decline):
         yield Decline("under FSDP, every rank needs an advantage of 0 in half its rows", by_request=True)

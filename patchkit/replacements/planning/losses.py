@@ -47,6 +47,11 @@ MODEL_COLUMNS |= {"num_images", "num_tiles", "spatial_shapes", "token_type_ids",
 MODEL_COLUMNS |= {"pixel_position_ids"}
 
 
+def has_other_inputs(batch: dict[str, Any]) -> bool:
+    """Whether the model gets more than text from this batch. The sampling mask goes no further than the head."""
+    return any(batch.get(name) is not None for name in MODEL_COLUMNS - {"sampling_mask"})
+
+
 def is_trls_own(trainer: Any, method: str, *homes: str) -> bool:
     """Whether the method comes from one of those modules, or by default from GRPO's or RLOO's."""
     function = getattr(trainer, method)
@@ -140,8 +145,9 @@ def couples_rows(trainer: Any, batch: dict[str, Any] | None = None) -> Decline |
 
 def depends_on_grouping(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     """Unless rows can move between the micro-batches of an optimizer step and leave its gradient as it was."""
-    if not is_trls_own(trainer, "training_step"):
-        return Decline("training_step is overridden")
+    for method in "training_step", "_prepare_inputs":
+        if not is_trls_own(trainer, method):
+            return Decline(f"{method} is overridden")
     known = couples_rows(trainer, batch) or _first(
         (getattr(trainer, "loss_type", None) == "bnpo", "bnpo divides by each micro-batch's own token count"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus is a mean over a micro-batch"),

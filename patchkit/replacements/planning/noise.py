@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
+from patchkit.replacements.planning.adapters import unknown_adapter
 from patchkit.replacements.scoring.eligibility import Body, Decline
 from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
 from patchkit.replacements.walking import all_modules
@@ -21,14 +22,25 @@ def _drops(module: nn.Module) -> bool:
     return module.training and any(rates)
 
 
-def other_noise(parts: Body) -> Decline | None:
-    """Such noise follows a token's place in the batch, so rows must stay where they are."""
+def pins_rows(parts: Body) -> Decline | None:
+    """Why every row must run, padded and where it is. Mostly it is noise that follows a token's place in the batch."""
     model = parts.language_model
+    if decline := unknown_adapter(parts):
+        return decline
+    if model.training and _trains_separate_experts(parts):
+        return Decline("which experts get a gradient, and so a weight decay, depends on the padding", by_request=True)
     if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
         return Decline("NEFTune's noise depends on the padded batch", by_request=True)
     if model.training and _is_random(parts):
         return Decline(f"{type(model).__name__} draws random numbers for each token in training", by_request=True)
     return None
+
+
+@once_per_model
+def _trains_separate_experts(parts: Body) -> bool:
+    """As in transformers 4, where an expert that no token reaches has a gradient of None."""
+    lists = (module._modules.get("experts") for module in parts.root.modules())
+    return any(p.requires_grad for each in lists if isinstance(each, nn.ModuleList) for p in each.parameters())
 
 
 def separate_random_state(device: torch.device) -> AbstractContextManager[None]:

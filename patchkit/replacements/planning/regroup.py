@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.trainer_utils import has_length
 
 from patchkit.replacements.planning.decoder import decoder_of
-from patchkit.replacements.planning.losses import MODEL_COLUMNS, depends_on_grouping
-from patchkit.replacements.planning.noise import other_noise
+from patchkit.replacements.planning.losses import depends_on_grouping, has_other_inputs
+from patchkit.replacements.planning.noise import pins_rows
 from patchkit.replacements.scoring.eligibility import Decline, find_parts
 from patchkit.replacements.scoring.recording import record
 
@@ -41,8 +41,7 @@ def _block(trainer: Any) -> int:
 def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     parts = find_parts(trainer.model_wrapped)
     decoder = parts if isinstance(parts, Decline) else decoder_of(parts, trainer)
-    other_inputs = any(batch.get(name) is not None for name in MODEL_COLUMNS)
-    if isinstance(parts, Decline) or isinstance(decoder, Decline) or other_inputs or other_noise(parts):
+    if isinstance(parts, Decline) or isinstance(decoder, Decline) or has_other_inputs(batch) or pins_rows(parts):
         return Decline("the rows stay padded", by_request=True)
     if decoder.length_dependent:
         return Decline("RoPE's scaling depends on each micro-batch's width", by_request=True)

@@ -12,6 +12,7 @@ from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
 
 _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
+_SUPPORTED = {*LOSS_ARGUMENTS, "support_ids", "log_probs", *TokenScores._fields}
 
 
 def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
@@ -31,7 +32,7 @@ def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] |
         return stock
     forward, settings = stock
     given = [name for name in forward.__kwdefaults__ or () if inputs.get(name) is not None]
-    if unknown := sorted({*given, *settings["outputs"]} - {*LOSS_ARGUMENTS, "log_probs", *TokenScores._fields}):
+    if unknown := sorted({*given, *settings["outputs"]} - _SUPPORTED):
         return Decline(f"only TRL's head supports {', '.join(unknown)}")
     return settings
 
@@ -41,11 +42,14 @@ def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dic
     from trl.trainer.utils import FusedCausalLMOutput
 
     model_inputs, targets = split_labels(inputs, settings["text_config"])
+    shift = int(inputs.get("shift_labels") is None)
+    support = model_inputs.pop("support_ids", None)
     statistics = tuple(name for name in settings["outputs"] if name != "log_probs")
     request = Request(
         model_inputs,
         targets,
         statistics,
+        candidates=None if support is None else support[:, shift:],
         temperature=settings["temperature"],
         float32_head=settings["cast_lm_head_to_fp32"],
         mean_loss=getattr(trainer.args, "loss_type", None) in ("nll", "chunked_nll"),
@@ -55,7 +59,7 @@ def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dic
     if (scored := score(trainer, model, request)) is None:
         return None
 
-    width = targets.shape[1] - (inputs.get("shift_labels") is None)
+    width = targets.shape[1] - shift
     fields = {name: value[:, :width] for name, value in scored.tokens._asdict().items() if value is not None}
     fields |= {"log_probs": fields.pop("logprobs"), "label_mask": targets[:, :width] != IGNORED}
     if model_inputs.get("output_router_logits"):

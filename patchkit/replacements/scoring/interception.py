@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.replacements.overriding import overridden
 from patchkit.replacements.scoring.eligibility import Parts
@@ -19,5 +19,12 @@ def intercepted(parts: Parts, head: Callable[[Tensor], Tensor], on_output: Calla
     with (
         overridden(parts.head, "forward", head),
         parts.root.register_forward_hook(lambda _module, _args, output: on_output(output), prepend=True),
+        parts.language_model.base_model.register_forward_hook(_without_empty_routing),
     ):
         yield
+
+
+def _without_empty_routing(_module: nn.Module, _args: Any, outputs: Any) -> None:
+    """A MoE architecture with no experts fails in its own balancing loss, which TRL's heads never reach."""
+    if isinstance(outputs, dict) and outputs.get("router_logits") == ():
+        outputs["router_logits"] = None

@@ -23,6 +23,7 @@ from patchkit.replacements.scoring.sharding import without_collectives
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 _SMALL, _HUGE = 2.0**-14, 2.0**40
 _TOLERANCE = 1e-5
+_MODES = ("training", "gradient_checkpointing")
 _LARGEST_STATISTIC = 2**16  # a larger buffer is a table or a quantised weight
 
 P = ParamSpec("P")
@@ -93,9 +94,12 @@ def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None
     """
     kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
     for module in model.modules():
-        numbers = {k: v for k, v in vars(module).items() if type(v) in (int, float, Tensor) or k == "training"}
-        kept += (vars(module), numbers), (module._buffers, dict(module._buffers))
+        state = vars(module)
+        numbers = {k: v for k, v in state.items() if type(v) in (int, float, Tensor) or k in _MODES}
+        kept += (state, numbers), (module._buffers, dict(module._buffers))
         module.training &= not evaluating
+        if state.get("gradient_checkpointing") is True:  # PEFT would leave hooks for a backward pass to remove
+            state["gradient_checkpointing"] = False
     values = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_STATISTIC and not b.is_meta]
     try:
         with without_collectives(model):

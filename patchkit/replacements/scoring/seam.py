@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
+from patchkit.kernels.losses.candidates import candidate_logprobs
 from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements import RL_REPLACEMENTS
 from patchkit.replacements.planning.attention import PackedRun
@@ -32,6 +33,7 @@ from patchkit.replacements.scoring.recording import (
     teachers_of,
 )
 from patchkit.replacements.scoring.sharding import is_sharded
+from patchkit.replacements.walking import all_modules, having
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Request:
     inputs: dict[str, Any]  # what stock would pass to the model's forward
     targets: Tensor  # [rows, positions]: the token that each position predicts, or IGNORED
     statistics: tuple[str, ...] = ()  # fields of TokenScores
+    candidates: Tensor | None = None  # [rows, positions or fewer, ids]: log-probs are among these, less any -1
     temperature: float = 1.0
     float32_head: bool = False  # project outside autocast
     mean_loss: bool = False  # every log-prob will probably get the same gradient
@@ -70,7 +73,7 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     """Score the targets under `model`, as the trainer holds it. None means that stock must; the report says why."""
     if (found := _recognised(trainer, model, request)) is None:
         return None
-    results = _run_passes(trainer, model, request, *found, lambda states, step: project(states, step.targets, request))
+    results = _run_passes(trainer, model, request, *found, functools.partial(_token_scores, request))
     fields = zip(*(outputs["logits"] for _, outputs in results), strict=True)
     flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
     tokens = scatter_scores(flat, torch.cat([step.destinations for step, _ in results]), request.targets.shape)
@@ -110,6 +113,16 @@ def project(states: Projection, targets: Tensor, request: Request) -> TokenScore
         check_targets=False,
         **dict.fromkeys(request.statistics, True),
     )
+
+
+def _token_scores(request: Request, states: Projection, step: Pass) -> TokenScores:
+    if request.candidates is None:
+        return project(states, step.targets, request)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and request.entropy_in_loss):
+        statistics = project(states, step.targets, request)  # these are over the whole vocabulary
+    width = request.targets.shape[1]
+    candidates = request.candidates.to(step.targets.device)[step.destinations // width, step.destinations % width]
+    return statistics._replace(logprobs=candidate_logprobs(states, step.targets, candidates, request.temperature))
 
 
 def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
@@ -159,9 +172,15 @@ def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts,
     if isinstance(parts, Decline):
         return parts
     # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
-    for other in getattr(trainer, "model_wrapped", None), getattr(trainer, "ref_model", None), *teachers_of(trainer):
-        if other is not None and other is not model and isinstance(other_parts := find_parts(other), Decline):
-            return other_parts
+    reference = getattr(trainer, "ref_model", None)
+    for other in getattr(trainer, "model_wrapped", None), reference, *teachers_of(trainer):
+        if other is None or other is model:
+            continue
+        if isinstance(theirs := find_parts(other), Decline):
+            return theirs
+        is_partner = reference is not None and theirs.device == parts.device
+        if is_partner and isinstance(tail := tail_of(theirs, request.forward_inputs, request.targets.shape), Decline):
+            return tail
     tail = tail_of(parts, request.forward_inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
@@ -179,7 +198,10 @@ def _leaks_in_stock(parts: Parts, request: Request) -> Decline | None:
         return None
     config = model.config.get_text_config()
     asked = getattr(config, "use_cache", False) if inputs.get("use_cache") is None else inputs["use_cache"]
-    if not asked or "flash" in config._attn_implementation or (model.training and model.is_gradient_checkpointing):
+    if not asked or "flash" in config._attn_implementation:
+        return None
+    checkpointed = next(having(all_modules(model), "gradient_checkpointing"), None)
+    if model.training and checkpointed is not None:  # which switches the cache off
         return None
     restarts = (inputs["position_ids"].diff() != 1).any()
     return Decline("use_cache is on, so stock lets packed sequences attend to each other") if restarts else None

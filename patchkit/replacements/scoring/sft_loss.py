@@ -9,7 +9,7 @@ from torch import nn
 
 from patchkit.replacements.planning.plan import IGNORED
 from patchkit.replacements.rules import SFT
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
+from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, find_body
 from patchkit.replacements.scoring.model_loss import recognise_loss
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stand_in import scored_outputs
@@ -29,7 +29,8 @@ def scoring_model(
         return model
     if not is_chunked:
         return functools.partial(_own_forward, trainer, model, "entropy" if every_token else None)
-    if isinstance(stock := stock_forward(model, SFT, "_chunked_ce_forward", _SETTINGS), Decline):
+    stock = _adds_to_the_loss(model) or stock_forward(model, SFT, "_chunked_ce_forward", _SETTINGS)
+    if isinstance(stock, Decline):
         declined(trainer, model, stock)
         return model
     return functools.partial(_chunked_forward, trainer, model, stock[1])
@@ -43,6 +44,16 @@ def _unsupported_loss(trainer: Any) -> Decline | None:
     if getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False):
         return Decline("sequence parallelism reduces the model's own loss")
     return None
+
+
+def _adds_to_the_loss(model: nn.Module) -> Decline | None:
+    """A PEFT tuner with a forward of its own may, as AdaLoRA does."""
+    body = find_body(model)
+    if isinstance(body, Decline) or body.root is body.language_model:
+        return None
+    tuner = type(body.root.base_model)
+    is_plain = tuner.forward.__module__ == "peft.tuners.tuners_utils"
+    return None if is_plain else Decline(f"PEFT's {tuner.__name__} may add to the model's loss")
 
 
 def _own_forward(trainer: Any, model: nn.Module, everywhere: str | None, /, **inputs: Any) -> Any:

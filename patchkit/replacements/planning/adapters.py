@@ -1,0 +1,32 @@
+"""The PEFT adapters that treat each token alone, by allow-list.
+
+Watching a model cannot tell. It may be watched while its adapters are disabled for a reference pass, and some adapters
+average over the batch for their backward pass only.
+"""
+
+from typing import Any
+
+from patchkit.replacements.scoring.eligibility import Body, Decline
+from patchkit.replacements.scoring.probe import once_per_model
+
+_KINDS = """
+    ADALORA BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS OFT OSF
+    PACA PEANUT PSOFT RANDLORA ROAD SHIRA SUPERTUNING TINYLORA TRAINABLE_TOKENS UNILORA VBLORA VERA WAVEFT
+"""
+KINDS = frozenset(_KINDS.split())
+_LORA_VARIANTS = {"DoraLinearVariant", "DoraEmbeddingVariant", "BdLoraLinearVariant", "KasaLinearVariant"}
+_LORA_VARIANTS |= {"MiCALinearVariant", "MiCAEmbeddingVariant"}
+
+
+def unknown_adapter(parts: Body) -> Decline | None:
+    configs = getattr(parts.language_model, "peft_config", None) or getattr(parts.root, "peft_config", None)
+    return _unknown_adapter(parts, configs=dict(configs)) if configs else None
+
+
+@once_per_model
+def _unknown_adapter(parts: Body, *, configs: dict[str, Any]) -> Decline | None:
+    kinds = {getattr(config.peft_type, "value", config.peft_type) for config in configs.values()}
+    variants = {type(v).__name__ for m in parts.root.modules() for v in vars(m).get("lora_variant", {}).values()}
+    if unknown := sorted(kinds - KINDS | variants - _LORA_VARIANTS):
+        return Decline(f"adapters of the kind {', '.join(unknown)} may depend on the rest of the batch")
+    return None
