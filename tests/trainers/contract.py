@@ -16,7 +16,7 @@ BACKEND = "triton" if torch.cuda.is_available() else "torch"
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
 TIMINGS = ("time", "per_second")
 # Means of micro-batch means, minima and maxima, which regrouping moves as another shuffle would.
-BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo")
+BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo", "sampling")
 
 
 class Workers:
@@ -37,10 +37,13 @@ class Workers:
                 for variables in ranks
             ]
 
-    def result(self, name, rank=0):
+    def outcome(self, name, rank=0):
         for process in self.processes:
             assert process.wait(timeout=1500) == 0, (self.folder / "log").read_text()[-4000:]
-        result = torch.load(self.folder / f"{name}.{rank}.pt", weights_only=False)
+        return torch.load(self.folder / f"{name}.{rank}.pt", weights_only=False)
+
+    def result(self, name, rank=0):
+        result = self.outcome(name, rank)
         assert "error" not in result, result["error"]
         assert result["trl"] == self.release
         return result

@@ -58,5 +58,6 @@ def assign(parameter, values):
     """This rank's share of them."""
     if hasattr(parameter, "to_local"):
         mesh = parameter.device_mesh
-        parameter, values = parameter.to_local(), values.chunk(mesh.size())[mesh.get_local_rank()]
+        shares = *values.chunk(mesh.size()), values[:0]
+        parameter, values = parameter.to_local(), shares[mesh.get_local_rank()]
     parameter.copy_(values)

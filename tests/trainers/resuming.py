@@ -12,9 +12,9 @@ import torch
 from tests.trainers.building import build, save_model
 from tests.trainers.scenarios import SCENARIOS
 
-NAMES = "grpo-plain-on-policy", "dpo-lora", "sft-tied", "sft-lora-tied"
+NAMES = "grpo-plain-on-policy-zero-step", "dpo-lora", "sft-tied", "sft-lora-tied"
 # With a small epsilon, Adam would turn a gradient that is only rounding into a whole step.
-CONFIG = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "save_steps": 2}
+CONFIG = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1, "save_steps": 2}
 
 
 def trained(model):

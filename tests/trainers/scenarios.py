@@ -28,6 +28,7 @@ class Scenario:
     # Every saving that suits the trainer must run in training, but for these, which must give such a reason.
     unsaved: dict = field(default_factory=dict)
     zero_steps: tuple = ()  # those whose gradient is zero
+    fails: str = ""  # a part of the error that stock raises
     over_padding: tuple = ()  # logged keys that stock takes over padding too
 
 
@@ -89,8 +90,8 @@ for name in "grpo", "sft":
     vary(name, "biased", moves=False, model="biased")
     vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
 vary("grpo-plain", "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
-balanced = unsaved(skip="balancing loss", regroup="balancing loss")
-vary("grpo-plain-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
+balanced_plain = unsaved(skip="balancing loss", regroup="balancing loss")
+vary("grpo-plain-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced_plain)
 vary("grpo-plain", "divided", moves=False, model="divided")
 vary("dpo", "divided", moves=False, model="divided")
 vary("sft", "divided", moves=False, model="divided", stock_runs=declined("probably wrong", [OLD]))
@@ -138,7 +139,6 @@ vary("grpo-bf16", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
 vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overridden", regroup="overridden"))
 vary("grpo", "hooked", twist="hook_on_head", moves=False, stock_runs=declined("the head has hooks"))
 vary("grpo", "odd-tail", twist="unknown_transform", moves=False, stock_runs=declined("does more to its logits"))
-vary("grpo", "sampling-mask", twist="sampling_mask", releases=(NEW,), stock_runs=declined("support_ids"))
 vary(
     "grpo-lora",
     "on-head",
@@ -278,6 +278,10 @@ for mode in "token_truncate", "sequence_mask":
     corrected = {"vllm_importance_sampling_correction": True, "vllm_importance_sampling_mode": mode}
     vary("grpo-plain-vllm-uncorrected", mode, corrected)
 vary("grpo-plain-vllm-uncorrected-token_truncate", "vespo", {"loss_type": "vespo"}, releases=(NEW,))
+for base in "grpo", "grpo-plain", "grpo-plain-entropy-bonus", "grpo-capped", "grpo-biased":
+    vary(base, "top-k", {"vllm_importance_sampling_mode": "token_truncate"}, twist="vllm_with_top_k", releases=(NEW,))
+for precision in "fp32", *PRECISIONS:
+    vary("grpo-plain-top-k", precision, moves=False, precision=precision)
 vary("grpo-plain", "reward-model", twist="reward_model", **unsaved(skip="no row has"))
 vary("sft-nll", "loss-function", twist="own_loss_function", releases=(NEW,))
 vary(
@@ -288,6 +292,60 @@ vary(
     stock_runs=declined("split across devices"),
     releases=(NEW,),
 )
+
+
+def newest(base, name, config=None, moves=False, **changes):
+    vary(base, name, config, moves, releases=(NEW,), **changes)
+
+
+# Kinds of fault that users of other accelerators have met.
+for name, rows in ("sft", 8), ("sft", 1), ("trainer", 1):
+    newest(name, f"{rows}-rows", {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 8 // rows})
+newest("trainer-1-rows", "unlabelled", moves=True, twist="unlabelled_rows")
+newest("sft", "no-loss-kwargs", twist="no_loss_kwargs")
+newest("trainer", "no-loss-kwargs", moves=True, twist="plain_trainer_without_loss_kwargs")
+for part, is_reentrant in ("norms", True), ("head", False), ("embeddings", True), ("embeddings", False):
+    checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": is_reentrant}, "seed": 3}
+    newest("grpo-plain", f"only-{part}-{is_reentrant}", checkpointing, twist=f"only_{part}")
+for model in "falcon-h1", "bamba", "delta":
+    newest(
+        "grpo-plain", model, model=model, **unsaved(pack="layers of type", share="stay padded", regroup="stay padded")
+    )
+for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
+    newest("sft", model, model=model)
+newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="place in the row"))
+newest("grpo-plain", "default-moe", model="moe", **balanced_plain)
+newest("grpo-plain", "no-experts", model="no-experts", **balanced_plain)
+newest("sft-packed", "pad-is-eos", twist="pad_is_eos")
+newest("dpo-lora", "ref-adapter", twist="adapter_from_before")
+newest("grpo-plain", "centred", moves=True, twist="centred_micro_batches", **unsaved(regroup="overridden"))
+newest("grpo-plain", "own-scores", moves=True, twist="own_scores", **unsaved(skip="overridden", regroup="overridden"))
+vary("sft-nll", "predicts", moves=False, twist="predicts", releases=(OLD,), stock_runs=WANTS_LOGITS)
+vary("sft", "adalora", moves=False, twist="adalora", stock_runs=declined("may add to the model's loss", [OLD]))
+vary("sft", "many-experts", moves=False, model="many-experts", releases=(FIRST,), **unsaved(pack="which experts"))
+newest("gkd", "wider", twist="wider_teacher", fails="vocab")
+newest("distillation", "narrower", twist="narrower_teacher", fails="vocab")
+for base, name, config in (
+    ("grpo-plain", "epsilon", {"epsilon": 0.02, "epsilon_high": 0.03}),
+    ("grpo-plain", "two-sided", {"delta": 1.01}),
+    ("grpo-plain", "unscaled", {"scale_rewards": "none"}),
+    ("grpo", "biased-kl", {"use_bias_correction_kl": False}),
+    ("grpo-plain-loss-sapo", "warm", {"sapo_temperature_pos": 5.0, "sapo_temperature_neg": 9.0}),
+    ("grpo-plain-loss-vespo", "steep", {"vespo_k_pos": 5.0, "vespo_lambda_neg": 5.0}),
+    (
+        "grpo-plain-entropy-bonus",
+        "adaptive",
+        {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.2},
+    ),
+    ("dpo-sft-loss", "weights", {"loss_weights": [0.3, 2.0]}),
+    ("dpo", "forward-kl", {"f_divergence_type": "forward_kl"}),
+    ("dpo", "alpha", {"f_divergence_type": "alpha_divergence", "f_alpha_divergence_coef": 0.3}),
+    ("dpo-steep-loss-discopop", "tau", {"discopop_tau": 1.0}),
+    ("cpo-simpo", "gamma", {"simpo_gamma": 3.0}),
+):
+    newest(base, name, config, moves=True)
+normalised = {"normalize_advantages": True, "reward_clip_range": (0.1, 0.7)}
+newest("rloo-plain", "normalised", normalised, moves=True, **unsaved(skip="no row has"))
 
 
 def also(releases, names):
@@ -310,7 +368,9 @@ also(
     orpo cpo online-dpo gkd reward
     """,
 )
-also((FIRST, SECOND), "dpo-keep-end sft-capped sft-nll-metrics sft-nll-moe sft-prompt-tuning")
+also((FIRST, SECOND), "dpo-keep-end sft-capped sft-nll-metrics sft-prompt-tuning")
+also((SECOND,), "sft-nll-moe")
+vary("sft-nll-moe", "separate", moves=False, releases=(FIRST,), **unsaved(pack="which experts"))
 also((FIRST,), "grpo-plain-entropy-quantile grpo-plain-gemma3 dpo-ld dpo-sft-loss-hooked gkd-hooked trainer sft-bf16")
 also((SECOND, FOURTH), "grpo-plain-loss-luspo")
 also((FOURTH,), "grpo-plain-entropy-bonus distillation")

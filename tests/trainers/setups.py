@@ -61,3 +61,11 @@ set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
 set_up("gkd", "fsdp", sharded(), stock_runs=declined("sharded it again"))
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("FullyShardedDataParallel"))
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
+
+for stage in 2, 3:
+    zero = {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}}
+    zero |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    stepping = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "optim": "adamw_torch", "save_strategy": "no"}
+    for name in "sft", "dpo-lora":
+        options = {"deepspeed": zero, "use_cpu": False} | stepping
+        set_up(name, f"zero-{stage}", options, stock_runs=declined("DeepSpeedEngine"))

@@ -121,8 +121,8 @@ def test_rows_stay_in_their_optimizer_step_when_generation_starts_within_one(tra
 
 
 def as_a_later_trl(trainer, monkeypatch, statement):
-    module = vars(trl.trainer.grpo_trainer).copy()
-    exec(f"def _compute_loss(self, model, inputs):\n    {statement}", module)
+    module = vars(trl.trainer.grpo_trainer) | {"as_now": trl.GRPOTrainer._compute_loss}
+    exec(f"def _compute_loss(self, model, inputs):\n    {statement}\n    return as_now(self, model, inputs)", module)
     monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", module["_compute_loss"])
 
 

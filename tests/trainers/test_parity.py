@@ -42,7 +42,7 @@ def runs(tmp_path_factory, request):
         yield workers
 
 
-@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None))
+@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None and not scenario.fails))
 def test_float32(runs, release, name):
     scenario = SCENARIOS[name]
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
@@ -56,7 +56,7 @@ def test_float32(runs, release, name):
         assert any(path[1] == status and reason in path[2] for path in paths), paths
         ran = {stage for stage, status, _ in paths if status == "ran"} - {"selective_log_softmax"}
         assert ("training" in ran) == (status == "not-needed")
-        assert not ran or status == "not-needed" or scenario.twist == "unknown_transform"  # its reference is plain
+        assert not ran or status == "not-needed"
     else:
         assert_head_ran(patched, scenario, BACKEND)
         assert_savings(patched, scenario)
@@ -65,6 +65,12 @@ def test_float32(runs, release, name):
         baseline = runs[release, "stock"].result(scenario.differs_from)
         moved, base = (torch.cat(list(map(whole, run["gradients"]))) for run in (stock, baseline))
         assert (moved - base).norm() > 1e-2 * base.norm(), "the options do nothing, so this scenario proves nothing"
+
+
+@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.fails))
+def test_stocks_error(runs, release, name):
+    ours, theirs = (runs[release, mode].outcome(name)["error"].splitlines()[-1] for mode in ("patched", "stock"))
+    assert ours == theirs and SCENARIOS[name].fails in ours
 
 
 @pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision in PRECISIONS))

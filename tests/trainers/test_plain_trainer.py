@@ -147,3 +147,21 @@ def test_train_is_called_unless_it_would_change_nothing(monkeypatch):
     model.extra = Frozen()
     start_training(model)
     assert not model.extra.training
+
+
+def test_a_loss_worked_out_by_hand(build, journal):
+    trainer = build()
+    trainer.model.lm_head.weight.data.zero_()
+    loss = trainer.compute_loss(trainer.model, dict(BATCH), num_items_in_batch=torch.tensor(50))
+    assert loss.item() == pytest.approx(20 * math.log(tiny.VOCABULARY) / 50) and statuses(journal) == {"ran"}
+
+
+@pytest.mark.filterwarnings("ignore::patchkit.PatchkitWarning")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_flattened_batch_with_and_without_a_cache(attention, use_cache, build, journal):
+    trainer = build(tiny.model("llama", attention))
+    rows = [{"input_ids": ids} for ids in ([5, 6, 7], [8], [9, 10, tiny.EOS, 11])]
+    batch = trainer._prepare_inputs(transformers.DataCollatorWithFlattening()(rows) | {"use_cache": use_cache})
+    torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(batch)), trainer.model(**batch).loss)
+    assert statuses(journal) == {"declined" if use_cache else "ran"}

@@ -1,6 +1,7 @@
 """DDP and FSDP against stock: two gloo ranks on loopback, and one NCCL rank where there is a GPU."""
 
 import functools
+import importlib.util
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from .contract import (
     assert_declined,
     assert_head_ran,
     assert_lean,
+    assert_same_training,
     compared,
     paths_of,
     whole,
@@ -29,7 +31,7 @@ SHARDED = """
     grpo-fsdp grpo-lora-fsdp grpo-plain-zero-rank-fsdp grpo-plain-on-policy-mostly-tied-fsdp
     grpo-plain-on-policy-lora-mostly-tied-fsdp grpo-plain-on-policy-mostly-tied-fsdp-unsplittable dpo-fsdp dpo-lora-fsdp
     dpo-fsdp-kept dpo-fsdp-wrapped sft-tied-fsdp sft-lora-tied-fsdp sft-fsdp-masked-rank sft-fsdp-watched-rank
-    sft-fsdp-finer sft-fsdp-bf16 gkd-fsdp
+    sft-fsdp sft-fsdp-bf16 gkd-fsdp sft-fsdp-finer
 """.split()  # noqa: SIM905
 OLDER = [
     "grpo-plain-zero-rank",
@@ -41,6 +43,7 @@ OLDER = [
 ]
 INTERPRETED = ["sft-tied-fsdp", "grpo-plain-on-policy-lora-mostly-tied-fsdp"]
 TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
+ZERO = "sft-zero-2", "sft-zero-3", "dpo-lora-zero-2", "dpo-lora-zero-3"
 ON_A_GPU = {
     "ddp": [f"{name}-bf16" for name in TUNED] + ["sft", "grpo-plain-on-policy-zero-step"],
     "fsdp": [f"{name}-fsdp-bf16" for name in TUNED],
@@ -80,7 +83,7 @@ def test_ddp(trained, name):
     assert first["collectives"] <= results["stock"][name][0]["collectives"]
 
 
-@pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.parametrize("name", SHARDED[:-1])
 def test_fsdp(trained, name):
     results = trained(tuple(SHARDED), two_checked_ranks)
     assert_in_step(results, name)
@@ -91,6 +94,13 @@ def test_fsdp(trained, name):
         assert ("training", "ran", "forward only") in paths_of(first, "skip-zero")
     elif "zero-rank" not in name:  # there the ranks vote
         assert first["collectives"] <= results["stock"][name][0]["collectives"]
+
+
+def test_a_head_that_is_sharded_alone(trained):
+    """There TRL 1.20's own head gives a wrong gradient, so the yardstick is stock as it is sharded by default."""
+    results = trained(tuple(SHARDED), two_checked_ranks)
+    assert_same_training(results["patched"]["sft-fsdp-finer"][0], results["stock"]["sft-fsdp"][0])
+    assert_head_ran(results["patched"]["sft-fsdp-finer"][0], SCENARIOS["sft-fsdp"], "torch")
 
 
 @pytest.mark.parametrize("name", OLDER)
@@ -127,3 +137,16 @@ def test_the_triton_path_under_each_wrapper(trained, group, name):
         assert_lean(patched, scenario)
     if scenario.precision:
         assert ("training", "ran", "lean layer, as a CUDA graph") in paths_of(patched, "layers")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+@pytest.mark.parametrize("name", ZERO)
+def test_deepspeed_runs_as_stock_but_for_the_layer_kernels(trained, name):
+    """It keeps the gradients to itself, so these runs really step, and their losses and gradient norms are compared."""
+    results = trained(ZERO, one_rank)
+    (patched,), (stock,) = results["patched"][name], results["stock"][name]
+    assert_declined(patched, SCENARIOS[name])
+    assert any(path[1:] == ("ran", "triton") for path in paths_of(patched, "layers"))
+    ours, theirs = ([log[key] for log in run["logs"][:3] for key in ("loss", "grad_norm")] for run in (patched, stock))
+    assert ours == pytest.approx(theirs, rel=1e-4)

@@ -24,6 +24,8 @@ _COMMON = {
     "eos_token_id": EOS,
     "initializer_range": 0.2,  # logits of a few units, so that scales and caps matter
 }
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("qwen3", {"tie_word_embeddings": True}),
@@ -56,6 +58,23 @@ MODELS = {
     "olmo2": ("olmo2", {}),
     "absolute": ("gpt2", dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)),
     "convolutional": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "falcon-h1": ("falcon_h1", _MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5}),
+    "bamba": ("bamba", _MAMBA | {"attn_layer_indices": [1]}),
+    "delta": ("qwen3_5_text", _DELTA | {"layer_types": ["linear_attention", "full_attention"]}),
+    "no-experts": (
+        "granitemoehybrid",
+        _MAMBA | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48},
+    ),
+    "many-experts": ("qwen3_moe", {"num_experts": 32, "num_experts_per_tok": 1, "moe_intermediate_size": 16}),
+    "partly-rotary": ("phi3", {"head_dim": 80, "hidden_size": 320, "partial_rotary_factor": 0.4}),
+    "interleaved": ("glm4", {}),
+    "dynamic": ("llama", {"max_position_embeddings": 14, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "no-scale": ("llama", {"logit_scale": None}),
+    "tuned-temperature": (
+        "llama4_text",
+        {"floor_scale": 20, "no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2, "moe_layers": []}
+        | {"attn_scale": 1.0, "intermediate_size_mlp": 48},
+    ),
 }
 
 

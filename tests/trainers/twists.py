@@ -1,5 +1,6 @@
 """Changes to a scenario's set-up: the trainer's class and the arguments for it."""
 
+import copy
 import os
 import types
 
@@ -64,18 +65,6 @@ def rollout(setup):
         return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": mask}
 
     setup["rollout_func"] = complete
-
-
-def sampling_mask(setup):
-    """As vLLM's top-k sampling would supply."""
-
-    class Subclass(setup["class"]):
-        def _get_per_token_logps_and_entropies(self, model, ids, mask, length, *args, **kwargs):
-            candidates = (ids[:, -length:, None] + torch.arange(3, device=ids.device)) % tiny.VOCABULARY
-            kwargs["sampling_mask"] = candidates
-            return super()._get_per_token_logps_and_entropies(model, ids, mask, length, *args, **kwargs)
-
-    setup["class"] = Subclass
 
 
 def compute_metrics(setup):
@@ -239,14 +228,18 @@ def offloaded_head(setup):
     _reloaded(setup, device_map={"model": near, "lm_head": far}, offload_folder=f"{setup['model'].name_or_path}/far")
 
 
-def vllm(setup):
+def vllm(setup, truncates=False):
     """In vLLM's place, a sampler whose log-probs are not the model's."""
 
     def generate(prompts, **_):
         rows = tiny.replayed_generate(torch.tensor([[sum(map(sum, prompts))]] * len(prompts)))[:, 1:].tolist()
         rows = [row[: row.index(tiny.EOS) + 1] for row in rows]
         logprobs = [[[-4.5 - token % 5 / 4] for token in row] for row in rows]
-        return (prompts, rows, logprobs, None, None)[: 4 + (Version(trl.__version__) >= Version("1.17"))]
+        # From one candidate to four. The sampled token is always among them.
+        drawn = [[[(token + 9 * i) % tiny.VOCABULARY for i in range(1 + token % 4)] for token in row] for row in rows]
+        return (prompts, rows, logprobs, None, drawn if truncates else None)[
+            : 4 + (Version(trl.__version__) >= Version("1.17"))
+        ]
 
     def switch_on(trainer):
         trainer.use_vllm, trainer._last_loaded_step = True, -1
@@ -255,11 +248,20 @@ def vllm(setup):
     _once_built(setup, switch_on)
 
 
+def vllm_with_top_k(setup):
+    vllm(setup, truncates=True)
+
+
 def reward_model(setup):
-    """Of the policy's own architecture."""
+    """Of the policy's own architecture, and beside it a copy of the policy that stays on the CPU."""
     judge = tiny.model("llama", reward=True)
     judge.config._name_or_path = "judge"
-    setup |= {"reward_funcs": judge, "reward_processing_classes": tiny.tokenizer()}
+    twin = copy.deepcopy(setup["model"])
+
+    def liked(completion_ids, **_):
+        return [twin(torch.tensor([ids])).logits.mean().item() for ids in completion_ids]
+
+    setup |= {"reward_funcs": [judge, liked], "reward_processing_classes": [tiny.tokenizer(), None]}
 
 
 def own_loss_function(setup):
@@ -304,3 +306,93 @@ def mostly_tied_and_unsplittable(setup):
     if os.environ.get("RANK") == "1":
         setup["model"].config.output_hidden_states = True
         setup["model"].config.layer_types = ["chunked_attention"] * 2
+
+
+def centred_micro_batches(setup):
+    class Subclass(setup["class"]):
+        def _prepare_inputs(self, batch):
+            inputs = super()._prepare_inputs(batch)
+            return inputs | {"advantages": inputs["advantages"] - inputs["advantages"].mean()}
+
+    setup["class"] = Subclass
+
+
+def adapter_from_before(setup):
+    """TRL copies it to a second adapter, which is the reference."""
+    config = setup.pop("peft_config")
+    config.init_lora_weights = False
+    setup["model"] = peft.get_peft_model(setup["model"], config)
+
+
+def no_loss_kwargs(setup):
+    setup["model"].accepts_loss_kwargs = False
+
+
+def plain_trainer_without_loss_kwargs(setup):
+    plain_trainer(setup)
+    no_loss_kwargs(setup)
+
+
+def _train_only(setup, part):
+    for name, parameter in setup["model"].named_parameters():
+        parameter.requires_grad_(part in name)
+
+
+def only_norms(setup):
+    _train_only(setup, "norm")
+
+
+def only_head(setup):
+    _train_only(setup, "lm_head")
+
+
+def only_embeddings(setup):
+    _train_only(setup, "embed")
+
+
+def unlabelled_rows(setup):
+    """One row in three, and on a second rank every row."""
+    padding = transformers.DataCollatorForSeq2Seq(setup["processing_class"])
+
+    def collate(rows):
+        batch = padding(rows)
+        batch["labels"][(batch["input_ids"][:, 0] % 3 == 0) | (os.environ.get("RANK") == "1")] = -100
+        return batch
+
+    plain_trainer(setup, collate)
+
+
+def pad_is_eos(setup):
+    setup["processing_class"].pad_token = "<eos>"
+
+
+def wider_teacher(setup):
+    setup["teacher_model"] = tiny.model("tied", vocab_size=tiny.VOCABULARY + 5)
+
+
+def narrower_teacher(setup):
+    setup["teacher_model"] = tiny.model("tied", vocab_size=tiny.VOCABULARY - 5)
+
+
+def own_scores(setup):
+    class Subclass(setup["class"]):
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            logprobs, *rest = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+            return 2 * logprobs, *rest
+
+    setup["class"] = Subclass
+
+
+def predicts(setup):
+    class Subclass(setup["class"]):
+        def evaluate(self):
+            found = self.predict(self.eval_dataset).predictions
+            self.log({"largest_logit": float(found.max()), "width": found.shape[-1]})
+
+    setup["class"] = Subclass
+
+
+def adalora(setup):
+    """It adds a penalty to whatever loss the model returns."""
+    ranks = {"init_r": 4, "target_r": 2, "total_step": 3}
+    setup["peft_config"] = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], **ranks)

@@ -74,12 +74,13 @@ def train(scenario, folder):
     before, tokens_before = paths_so_far(), tokens_so_far()
     trainer = build(scenario, folder)
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
-    trainer.add_callback(recorder)
+    if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own
+        trainer.add_callback(recorder)
     collectives_before = collectives_so_far()
     trainer.train()
     if trainer.eval_dataset is not None:
         trainer.evaluate()
-    saved = {p.name: p.read_bytes() for p in (folder / "out" / "checkpoint-3").glob("*")}
+    saved = {p.name: p.read_bytes() for p in (folder / "out" / "checkpoint-3").glob("*") if p.is_file()}
     return {
         "gradients": recorder.gradients,
         "logs": trainer.state.log_history,
