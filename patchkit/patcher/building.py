@@ -8,7 +8,8 @@ import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from patchkit.patcher import patterns
+from patchkit.patcher import limits, patterns
+from patchkit.patcher.checking import check_edited
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matching import Edit, Function, find_function
 from patchkit.patcher.sources import SourceFile, decode, newline_of
@@ -16,11 +17,17 @@ from patchkit.patcher.sources import SourceFile, decode, newline_of
 
 class ParsedModule:
     def __init__(self, file: SourceFile) -> None:
+        limits.check_size(file.content)
         try:
             self.lines, self.encoding = decode(file.content)
             self.tree = ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        except (SyntaxError, ValueError, LookupError) as error:  # the last for a cookie that names no text encoding
             raise Mismatch(f"the file cannot be parsed: {error}") from None
+        except (RecursionError, MemoryError):  # the parser's two ways to say so
+            raise Mismatch("the file cannot be parsed: it is nested too deeply for Python") from None
+        limits.check_depth(self.tree)
+        if "".join(self.lines).encode(self.encoding, "replace") != file.content:
+            raise Mismatch(f"the file would not keep its bytes if it were written again as {self.encoding}")
 
     def count(self, pattern: ast.AST) -> int:
         kind = patterns.kind_of(pattern)
@@ -67,6 +74,9 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
     lines.insert(top, preamble.replace("\n", newline_of(module.lines)))
     text = "".join(lines)
     _check(module, text, preamble, functions)
+    tree = ast.parse(text)
+    for name, function in functions.items():
+        check_edited(function, find_function(tree, name), edits)
     try:
         return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
     except UnicodeEncodeError as error:
@@ -84,7 +94,11 @@ def _end_of_imports(tree: ast.Module) -> int:
     imports = itertools.takewhile(lambda node: isinstance(node, ast.Import | ast.ImportFrom), tree.body[has_docstring:])
     opening = [*tree.body[:has_docstring], *imports]
     if opening:
-        return opening[-1].end_lineno or 0
+        end = opening[-1].end_lineno or 0
+        for statement in tree.body[len(opening) :]:
+            if statement.lineno == end:  # behind a semicolon
+                end = statement.end_lineno or 0
+        return end
     first = tree.body[0]
     return min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
 
@@ -138,8 +152,14 @@ def _origin(node: ast.Import | ast.ImportFrom) -> tuple[str | None, int]:
 
 def _scope(table: symtable.SymbolTable, qualified_name: str) -> symtable.SymbolTable:
     for name in qualified_name.split("."):
-        table = next(child for child in table.get_children() if child.get_name() == name)
+        table = _child(table, name)
     return table
+
+
+def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
+    """Type parameters have a scope of the same name, around the function's or the class's own."""
+    child = next(child for child in table.get_children() if child.get_name() == name)
+    return child if child.get_type() in ("function", "class") else _child(child, name)
 
 
 def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:

@@ -2,15 +2,17 @@
 
 import ast
 import difflib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from patchkit.patcher import patterns
+from patchkit.patcher import limits, patterns
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.steps import Choice, Step
 
 Position = tuple[int, int]  # line from 1, and column in characters
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = ast.ClassDef | Function
 Site = tuple[ast.expr | ast.stmt, patterns.Match]
 _DeadEnd = tuple[int, Step, list[Site]]  # after how many lines had matched, which one failed, and on what
 
@@ -21,17 +23,28 @@ class Edit:
     end: Position
     is_statement: bool
     new: str
+    node: ast.AST = field(compare=False)
     keeps_old: bool = False  # the new statements go in front of the old one
+
+
+def definitions(body: list[ast.stmt]) -> dict[str, Definition]:
+    """The functions and classes that `body` itself defines, less any that it defines again, even under an `if`."""
+    counts, queue = Counter[str](), list[ast.AST](body)
+    while queue:
+        if isinstance(node := queue.pop(), Definition):
+            counts[node.name] += 1
+        else:
+            queue += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+    return {node.name: node for node in body if isinstance(node, Definition) and counts[node.name] == 1}
 
 
 def find_function(tree: ast.Module, qualified_name: str) -> Function | None:
     """The function or method of that name, if the module defines exactly one."""
-    scope: ast.Module | ast.ClassDef | Function = tree
+    scope: ast.Module | Definition = tree
     for name in qualified_name.split("."):
-        found = [node for node in scope.body if isinstance(node, ast.ClassDef | Function) and node.name == name]
-        if len(found) != 1:
+        if (found := definitions(scope.body).get(name)) is None:
             return None
-        scope = found[0]
+        scope = found
     return scope if isinstance(scope, Function) else None
 
 
@@ -50,6 +63,7 @@ class _Progress:
 class FunctionMatcher:
     def __init__(self, function: Function, lines: list[str]) -> None:
         self._function, self._lines = function, lines
+        self._comparisons = 0
         self._parent = patterns.parents(function)
         nodes = (node for statement in function.body for node in ast.walk(statement))
         self._nodes = sorted(
@@ -107,8 +121,15 @@ class FunctionMatcher:
         return solutions
 
     def _sites(self, pattern: ast.AST, progress: _Progress) -> list[Site]:
-        free = (node for node in self._of_kind(patterns.kind_of(pattern)) if node not in progress.covered)
+        free = [node for node in self._of_kind(patterns.kind_of(pattern)) if node not in progress.covered]
+        self._spend(len(free) + 1)
         return [(node, found) for node in free if (found := patterns.match(pattern, node, progress.bindings))]
+
+    def _spend(self, comparisons: int) -> None:
+        self._comparisons += comparisons
+        if self._comparisons > limits.MOST_COMPARISONS:
+            where = f"the function at line {self._function.lineno}"
+            raise Mismatch(f"matching {where} takes more than {limits.MOST_COMPARISONS:,} comparisons")
 
     def _of_kind(self, kind: type[ast.AST]) -> list[ast.expr | ast.stmt]:
         if kind not in self._kinds:
@@ -149,6 +170,7 @@ class FunctionMatcher:
         ]
         if step.count != 1:
             return [sites] if len(sites) == len(placed) and step.allows(len(sites)) else []
+        self._spend(len(placed) * len(sites) * (step.marker == "-"))
         return [
             [(node, found)]
             for node, found in placed
@@ -181,7 +203,7 @@ class FunctionMatcher:
         return self.replacement(node, new)
 
     def replacement(self, node: ast.expr | ast.stmt, new: str) -> Edit:
-        return Edit(self._start(node), self._end(node), isinstance(node, ast.stmt), new)
+        return Edit(self._start(node), self._end(node), isinstance(node, ast.stmt), new, node)
 
     def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self._parent:

@@ -12,11 +12,12 @@ from patchkit.patcher.building import Built, Change, ParsedModule, build
 from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matching import FunctionMatcher, find_function
 from patchkit.patcher.registry import EraRule, Resolved, Rule, Sweep, rules_for
-from patchkit.patcher.sources import SourceFile
+from patchkit.patcher.sources import SourceFile, no_compiler_warnings
 from patchkit.patcher.steps import parse_patch, parse_pattern
 from patchkit.patcher.sweeping import Sweeper
 
 Status = Literal["applied", "not-needed", "declined"]
+_OUT_OF_STACK = "rewriting it reached Python's recursion limit"
 
 
 class Verdict(NamedTuple):
@@ -45,12 +46,13 @@ def linked_rules(rules: Collection[Rule], module: str) -> list[Rule]:
 def rewrite(
     rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, str] | None = None
 ) -> dict[str, Rewrite]:
-    """Decide `rules` on `files`, which is keyed by module. `blocked` gives the reason why a module cannot change."""
+    """Decide `rules` on `files`, which is keyed by module. So is `blocked`, for those that cannot change."""
     decision = _Decision(files, blocked or {})
-    for resolved in rules:
-        decision.match(resolved)
-    for unit in _units(resolved.rule for resolved in rules):
-        decision.settle(unit)
+    with no_compiler_warnings():
+        for resolved in rules:
+            decision.match(resolved)
+        for unit in _units(resolved.rule for resolved in rules):
+            decision.settle(unit)
     return {
         module: Rewrite(
             [decision.verdicts[r.rule.name] for r in rules if r.rule.module == module], decision.built.get(module)
@@ -65,17 +67,16 @@ class _Decision:
         self.built: dict[str, Built] = {}
         self._files, self._blocked = files, blocked
         self._parsed: dict[str, ParsedModule] = {}
+        self._unreadable: dict[str, str] = {}
         self._sweepers: dict[str, Sweeper] = {}
         self._changes: dict[str, list[Change]] = {}  # by rule, for those that matched
         self._accepted: dict[str, Rule] = {}
 
     def match(self, resolved: Resolved) -> None:
         """Match one rule, by itself."""
-        rule, file = resolved.rule, self._files[resolved.rule.module]
+        rule = resolved.rule
         try:
-            if file is not None and rule.module not in self._parsed:
-                self._parsed[rule.module] = ParsedModule(file)
-            parsed = self._parsed.get(rule.module)
+            parsed = self._parse(rule.module)
             result = self._sweep(resolved, parsed) if isinstance(rule, Sweep) else _match(resolved, parsed)
             if isinstance(result, str):
                 self.verdicts[rule.name] = Verdict(rule.name, "not-needed", result)
@@ -85,12 +86,28 @@ class _Decision:
                 self._changes[rule.name] = result
         except Mismatch as mismatch:
             self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, mismatch))
+        except RecursionError:
+            self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, _OUT_OF_STACK))
+
+    def _parse(self, module: str) -> ParsedModule | None:
+        """Once, whether or not it succeeds."""
+        file = self._files[module]
+        if file is None and module in self._blocked:  # it is loaded, but not from a file that we can read
+            raise Mismatch(self._blocked[module])
+        if file is not None and module not in self._parsed and module not in self._unreadable:
+            try:
+                self._parsed[module] = ParsedModule(file)
+            except Mismatch as mismatch:
+                self._unreadable[module] = str(mismatch)
+        if module in self._unreadable:
+            raise Mismatch(self._unreadable[module])
+        return self._parsed.get(module)
 
     def _sweep(self, resolved: Resolved, parsed: ParsedModule | None) -> list[Change] | str:
         module = resolved.rule.module
         if parsed is None:
             return "there is no such module"
-        if module in self._blocked:  # most often by another kernel library, to which we yield
+        if module in self._blocked:
             return self._blocked[module]
         if module not in self._sweepers:
             self._sweepers[module] = Sweeper(parsed)
@@ -117,8 +134,10 @@ class _Decision:
             return build(self._parsed[module], [change for change in changes if change.edits])
         except Mismatch as mismatch:
             raise Mismatch(self._located(module, mismatch)) from None
+        except RecursionError:
+            raise Mismatch(self._located(module, _OUT_OF_STACK)) from None
 
-    def _located(self, module: str, mismatch: Mismatch) -> str:
+    def _located(self, module: str, mismatch: Mismatch | str) -> str:
         file = self._files[module]
         return f"{module if file is None else file.path}: {mismatch}"
 

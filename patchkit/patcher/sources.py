@@ -1,8 +1,12 @@
 """Find and read a package's source without importing it."""
 
+import codecs
+import contextlib
 import importlib.util
 import io
 import tokenize
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +17,24 @@ def package_of(module: str) -> str:
 
 def decode(source: bytes) -> tuple[list[str], str]:
     """The lines, as Python counts them and with their endings kept, and the encoding that restores the bytes."""
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
+    # The compiler finds a coding cookie among any bytes and after any line ending. `tokenize` needs UTF-8 and LF.
+    mark = codecs.BOM_UTF8 * source.startswith(codecs.BOM_UTF8)
+    opening = b"\n".join(source.removeprefix(mark).splitlines()[:2]).decode("ascii", "replace").encode()
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(mark + opening).readline)
     return list(io.StringIO(source.decode(encoding), newline="")), encoding
 
 
 def newline_of(lines: list[str]) -> str:
-    return "\r\n" if lines[0].endswith("\r\n") else "\n"
+    return lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
+
+
+@contextlib.contextmanager
+def no_compiler_warnings() -> Iterator[None]:
+    """Stock loads from bytecode and gives none. Under `-W error`, one would be a SyntaxError."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class SourceTree:
     def around(cls, module: str, origin: str) -> "SourceTree":
         """The tree in which `module` is the file `origin`."""
         path = Path(origin).absolute()
-        return cls(path.parents[module.count(".") + (path.stem == "__init__")])
+        return cls(path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)])
 
     @classmethod
     def installed(cls, package: str) -> "SourceTree | None":
@@ -48,11 +64,17 @@ class SourceTree:
         return cls.around(package, spec.origin) if spec is not None and spec.has_location and spec.origin else None
 
     def read(self, module: str) -> SourceFile | None:
+        path = self._path(module)
+        return SourceFile(path, (self.root / path).read_bytes()) if path else None
+
+    def holds(self, module: str, origin: str) -> bool:
+        """Whether `origin` is the file that `read` reads."""
+        path = self._path(module)
+        return path is not None and self.root / path == Path(origin).absolute()
+
+    def _path(self, module: str) -> str | None:
         stem = module.replace(".", "/")
-        for path in f"{stem}/__init__.py", f"{stem}.py":
-            if (self.root / path).is_file():
-                return SourceFile(path, (self.root / path).read_bytes())
-        return None
+        return next((path for path in (f"{stem}/__init__.py", f"{stem}.py") if (self.root / path).is_file()), None)
 
     def modules(self, glob: str) -> list[str]:
         """Those whose names fit."""

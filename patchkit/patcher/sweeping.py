@@ -2,13 +2,12 @@
 
 import ast
 import functools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from patchkit.patcher import inlining, patterns
 from patchkit.patcher.building import Change, ParsedModule
-from patchkit.patcher.matching import Edit, FunctionMatcher
+from patchkit.patcher.matching import Definition, Edit, FunctionMatcher, definitions
 from patchkit.patcher.registry import Resolved
 from patchkit.patcher.steps import Step, parse_patch
 
@@ -28,12 +27,10 @@ def _forms(patch: str) -> Iterator[_Form]:
             yield _Form(step, before if before and before.marker == "=" and not step.opens_paragraph else None)
 
 
-def _unique(body: list[ast.stmt]) -> dict[str, ast.ClassDef | ast.FunctionDef]:
+def _unique(body: list[ast.stmt]) -> dict[str, Definition]:
     """What is defined there once, and is not assigned as well."""
-    definitions = [node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-    counts = Counter(node.name for node in definitions)
-    counts.update(ast.unparse(target) for node in body if isinstance(node, ast.Assign) for target in node.targets)
-    return {node.name: node for node in definitions if counts[node.name] == 1}
+    assigned = {ast.unparse(target) for node in body if isinstance(node, ast.Assign) for target in node.targets}
+    return {name: node for name, node in definitions(body).items() if name not in assigned}
 
 
 @dataclass
@@ -42,7 +39,7 @@ class _Function:
     node: ast.FunctionDef
     owner: ast.ClassDef | None
     module: ParsedModule
-    top: dict[str, ast.ClassDef | ast.FunctionDef]
+    top: dict[str, Definition]
     calls_method: bool = False
 
     @functools.cached_property
