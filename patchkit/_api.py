@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable
 
-from patchkit.patcher.cache import Cache
+from patchkit.patcher.cache import Cache, chosen_folder
 from patchkit.patcher.errors import PatchkitWarning
 from patchkit.patcher.report import Report
 from patchkit.patcher.session import Session
@@ -22,8 +22,8 @@ def patch_all(
 ) -> None:
     """Rewrite the supported modules: those already imported, and those imported from now on.
 
-    Calling it again with the same arguments changes nothing; with others, the last call wins. Call it at the top level
-    of a script, so that spawned workers run it too. It does nothing when PATCHKIT_DISABLE=1.
+    Calling it again with the same arguments changes nothing; with others, the last call wins. A spawned worker is
+    patched only if the call is at the top level of the script. It does nothing when PATCHKIT_DISABLE=1.
 
     Args:
         only: The features to switch on, with those that they need. By default, all.
@@ -45,7 +45,7 @@ def patch_all(
         wanted = chosen is None or any(name in (other, *NEEDS.get(other, ())) for other in chosen - skipped)
         return wanted and skipped.isdisjoint((name, *NEEDS.get(name, ())))
 
-    _SESSION.activate(is_on, Cache(cache_dir), strict)
+    _SESSION.activate(is_on, Cache(chosen_folder(cache_dir)), strict)
     ACTIVE.clear()
     ACTIVE.update(filter(is_on, FEATURES))
 

@@ -1,8 +1,17 @@
 """`patchkit cache`."""
 
+from pathlib import Path
+
 import click
 
-from patchkit.patcher.cache import Cache
+from patchkit.patcher.cache import Cache, chosen_folder
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size if path.is_file() else 0
+    except FileNotFoundError:  # a writer has just renamed it
+        return 0
 
 
 @click.command()
@@ -12,18 +21,20 @@ def cache(clear: bool) -> None:
 
     It lives in PATCHKIT_CACHE_DIR if that is set, and otherwise in your user's cache folder.
     """
-    store = Cache()
+    if (folder := chosen_folder()) is None:
+        raise click.ClickException("there is no home folder, and so no cache. Set PATCHKIT_CACHE_DIR.")
+    store = Cache(folder)
     entries = store.entries()
-    size = sum(path.stat().st_size for entry in entries for path in entry.rglob("*") if path.is_file())
+    size = sum(_size(path) for entry in entries for path in entry.rglob("*"))
     summary = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {size / 1024:.0f} KiB"
     if not clear:
-        click.echo(f"{store.folder}: {summary}")
+        click.echo(f"{folder}: {summary}")
         for entry in entries:
             for path in sorted(entry.rglob("*.py")):
-                click.echo(f"  {path.relative_to(store.folder)}")
+                click.echo(f"  {path.relative_to(folder)}")
         return
     try:
         store.clear()
     except OSError as error:
-        raise click.ClickException(f"cannot clear {store.folder}: {error}") from None
-    click.echo(f"{store.folder}: removed {summary}")
+        raise click.ClickException(f"cannot clear {folder}: {error}") from None
+    click.echo(f"{folder}: removed {summary}")

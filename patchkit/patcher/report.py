@@ -105,9 +105,12 @@ class Journal:
     def complain(self, message: str) -> None:
         if self.strict:
             raise PatchkitError(f"patchkit (strict=True): {message}")
+        self.warn(message)
+
+    def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=2)
+            warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=3)
 
     def paths(self) -> tuple[PathOutcome, ...]:
         return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())

@@ -20,6 +20,13 @@ Status = Literal["applied", "not-needed", "declined"]
 _OUT_OF_STACK = "rewriting it reached Python's recursion limit"
 
 
+class Obstacle(NamedTuple):
+    """Why a module cannot change."""
+
+    reason: str
+    sweeps_yield: bool = False  # with no warning, as they should to another kernel library
+
+
 class Verdict(NamedTuple):
     rule: str
     status: Status
@@ -44,7 +51,7 @@ def linked_rules(rules: Collection[Rule], module: str) -> list[Rule]:
 
 
 def rewrite(
-    rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, str] | None = None
+    rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, Obstacle] | None = None
 ) -> dict[str, Rewrite]:
     """Decide `rules` on `files`, which is keyed by module. So is `blocked`, for those that cannot change."""
     decision = _Decision(files, blocked or {})
@@ -61,8 +68,13 @@ def rewrite(
     }
 
 
+def is_repeatable(result: Mapping[str, Rewrite]) -> bool:
+    """False if it depends on how deep the caller's stack was."""
+    return not any(verdict.reason.endswith(_OUT_OF_STACK) for each in result.values() for verdict in each.verdicts)
+
+
 class _Decision:
-    def __init__(self, files: Mapping[str, SourceFile | None], blocked: Mapping[str, str]) -> None:
+    def __init__(self, files: Mapping[str, SourceFile | None], blocked: Mapping[str, Obstacle]) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.built: dict[str, Built] = {}
         self._files, self._blocked = files, blocked
@@ -81,7 +93,7 @@ class _Decision:
             if isinstance(result, str):
                 self.verdicts[rule.name] = Verdict(rule.name, "not-needed", result)
             elif _edits(result) and rule.module in self._blocked:
-                raise Mismatch(self._blocked[rule.module])
+                raise Mismatch(self._blocked[rule.module].reason)
             else:
                 self._changes[rule.name] = result
         except Mismatch as mismatch:
@@ -93,7 +105,7 @@ class _Decision:
         """Once, whether or not it succeeds."""
         file = self._files[module]
         if file is None and module in self._blocked:  # it is loaded, but not from a file that we can read
-            raise Mismatch(self._blocked[module])
+            raise Mismatch(self._blocked[module].reason)
         if file is not None and module not in self._parsed and module not in self._unreadable:
             try:
                 self._parsed[module] = ParsedModule(file)
@@ -107,8 +119,8 @@ class _Decision:
         module = resolved.rule.module
         if parsed is None:
             return "there is no such module"
-        if module in self._blocked:
-            return self._blocked[module]
+        if module in self._blocked and self._blocked[module].sweeps_yield:
+            return self._blocked[module].reason
         if module not in self._sweepers:
             self._sweepers[module] = Sweeper(parsed)
         return self._sweepers[module].changes(resolved) or "no function has one of the forms that it accelerates"

@@ -1,87 +1,12 @@
-"""`patch_all` on a toy package, each test in new processes: the hook, grafting, the options and the cache."""
+"""`patch_all` on a toy package, each test in new processes: the hook, grafting and the options."""
 
 import json
-import subprocess
-import sys
-import textwrap
+import shutil
 
 import pytest
 
-from tests.support import environment, python
-
-TOY = '''
-"""A toy."""
-import functools
-
-def logged(function):
-    def wrapper(*args):
-        return function(*args)
-    return wrapper
-
-class Base:
-    def value(self):
-        return 1
-
-class Thing(Base):
-    @logged
-    def value(self):
-        return super().value() + slow(10)
-
-    @staticmethod
-    @functools.cache
-    def other():
-        return slow(20)
-
-def slow(x):
-    return x
-'''
-
-PRELUDE = """
-import inspect, pickle, sys, traceback, warnings
-import patchkit
-from patchkit import RL_REPLACEMENTS, Rule, patch_all, report
-
-RL_REPLACEMENTS["fast"] = lambda x: 100 * x
-for name, feature in ("value", "head"), ("other", "mine"):
-    RL_REPLACEMENTS.add_rule(Rule(name=name, feature=feature, module="toy.things", function="Thing." + name,
-                                  uses=("fast",), patch="- slow($x)\\n+ fast($x)"))
-
-def values():
-    from toy.things import Thing
-    Thing.other.cache_clear()
-    return Thing().value(), Thing.other()
-
-def statuses():
-    return {outcome.rule: outcome.status for outcome in report().rules}
-
-STOCK, PATCHED = (11, 20), (1001, 2000)
-warnings.simplefilter("error")
-"""
-WORKS = "patch_all(); assert values() == PATCHED"
-
-
-class Toy:
-    def __init__(self, folder):
-        self.site, self.cache, self.source = folder / "site", folder / "cache", folder / "site" / "toy" / "things.py"
-        self.source.parent.mkdir(parents=True)
-        self.source.with_name("__init__.py").touch()
-        self.source.write_text(TOY)
-
-    def __call__(self, code, **variables):
-        variables = {
-            "PATCHKIT_CACHE_DIR": self.cache,
-            "PYTHONDONTWRITEBYTECODE": "",
-            "PYTHONPYCACHEPREFIX": "",
-        } | variables
-        return python(PRELUDE + textwrap.dedent(code), self.site, **variables)
-
-    def entries(self):
-        return list(self.cache.glob("*/toy/things.py"))
-
-
-@pytest.fixture
-def toy(tmp_path):
-    return Toy(tmp_path)
+from tests.patcher.toy import PRELUDE, TOY, WORKS
+from tests.support import run
 
 
 def test_the_patched_module_is_the_real_one_and_shows_its_source(toy):
@@ -91,7 +16,7 @@ def test_the_patched_module_is_the_real_one_and_shows_its_source(toy):
         assert statuses() == {"value": "applied", "other": "applied"}
         import toy.things as things
         assert things.__file__.endswith("toy/things.py")
-        assert all("RL_REPLACEMENTS[" in inspect.getsource(x) for x in (things, things.Thing, things.Thing.other))
+        assert shows_its_source()
         assert b"patchkit" not in pickle.dumps(things.Thing())
         RL_REPLACEMENTS["fast"] = lambda x: 1 / 0
         try:
@@ -118,7 +43,7 @@ def test_a_loaded_module_is_grafted(toy):
         early = Child().value
         patch_all()
         assert (early(), values()) == (1001, PATCHED)
-        assert 'RL_REPLACEMENTS["fast"]' in inspect.getsource(Thing.other)
+        assert shows_its_source()
         assert statuses() == {"value": "applied", "other": "applied"}
     """)
 
@@ -213,87 +138,170 @@ def test_another_import_hook_is_noticed(toy, order, reason):
     """)
 
 
+@pytest.mark.parametrize("then", ["", "import wave; print('next', file=sys.stderr)"], ids=["exit", "next import"])
+def test_a_hook_that_gets_ahead_is_warned_of_unasked(toy, then):
+    said = toy(f"""{RIVAL}
+        patch_all()
+        sys.meta_path.insert(0, Rival())
+        values()
+        {then}
+    """).stderr
+    warning = "toy.things was loaded past patchkit's hook, by __main__.Loader"
+    assert said.count(warning) == 1 and warning in said.partition("next")[0]
+
+
+HELPER = """
+        RL_REPLACEMENTS.add_rule(Rule(name="user", feature="head", module="toy.user", function="f", patch="- 1\\n+ 2"))
+        RL_REPLACEMENTS.add_rule(Rule(name="value", feature="head", module="toy.things", function="Thing.value",
+                                      uses=("fast",), patch="- slow($x)\\n+ fast($x)", helper_of=("toy.user",)))
+"""
+
+
+def test_a_module_whose_helper_another_hook_takes_stays_stock(toy):
+    toy.source.with_name("user.py").write_text("from toy import things\ndef f():\n    return 1\n")
+    toy(f"""{RIVAL}{HELPER}
+        def run(place):
+            patch_all()
+            sys.meta_path.insert(place, Rival())
+            from toy import user
+            assert (user.f(), values(), set(statuses().values())) == (1, STOCK, {{"declined"}})
+        assert [status_of(fork(run, place)) for place in (0, 1)] == [0, 0]
+    """)
+
+
+def test_hooks_that_only_wrap_or_delay_the_loader_leave_the_patch_in_place(toy):
+    toy("""
+        import importlib.util, types
+        class Wrapper:
+            asking = False
+            def find_spec(self, name, path, target=None):
+                if name == "toy.things" and not self.asking:
+                    self.asking = True
+                    spec = importlib.util.find_spec(name)
+                    spec.loader = self.wrap(spec.loader)
+                    return spec
+        def run(wrap):
+            patch_all(strict=True)
+            sys.meta_path.insert(0, Wrapper())
+            sys.meta_path[0].wrap = wrap
+            import toy.things, wave
+            assert values() == PATCHED and set(statuses().values()) == {"applied"}
+        def plain(loader):
+            return types.SimpleNamespace(create_module=loader.create_module, exec_module=loader.exec_module)
+        assert [status_of(fork(run, wrap)) for wrap in (plain, importlib.util.LazyLoader)] == [0, 0]
+    """)
+
+
+def test_finding_a_module_is_not_importing_it(toy):
+    toy("""
+        import importlib.util
+        patch_all()
+        spec = importlib.util.find_spec("toy.things")
+        assert not os.path.exists(os.environ["PATCHKIT_CACHE_DIR"]) and b"patchkit" not in pickle.dumps(spec)
+        assert values() == PATCHED
+    """)
+
+
+def test_a_zipped_package_is_declined_with_the_reason(toy, tmp_path):
+    archive = shutil.make_archive(tmp_path / "packed", "zip", toy.site)
+    said = toy("warnings.resetwarnings(); patch_all(); assert values() == STOCK", archive).stderr
+    assert "it is loaded by zipimport.zipimporter" in said
+
+
+def test_imports_in_other_threads_do_not_upset_the_hook(toy):
+    toy("""
+        import importlib.util, threading
+        patch_all()
+        sys.setswitchinterval(1e-6)
+        def churn():
+            while not done.is_set():
+                sys.modules.pop("passing", None) or sys.modules.setdefault("passing", sys)
+        done = threading.Event()
+        threading.Thread(target=churn, daemon=True).start()
+        assert not any(sys.meta_path[0].find_spec("absent", None) for _ in range(3000))
+        done.set()
+    """)
+
+
+def test_a_call_that_raises_leaves_the_call_before_it_in_force(toy):
+    toy.source.write_text(TOY.replace("slow(20)", "20"))
+    toy("""
+        patch_all(only="head")
+        try:
+            patch_all(only="mine", strict=True)
+        except patchkit.PatchkitError:
+            assert values() == (1001, 20)
+        else:
+            raise AssertionError("strict did not raise")
+    """)
+
+
+def test_a_notebook_that_reloads_and_reruns_its_cells(toy):
+    toy("""
+        from toy import things
+        for cell in range(3):
+            patch_all()
+            patch_all()
+            assert values() == PATCHED and shows_its_source() and set(statuses().values()) == {"applied"}
+            # IPython's autoreload takes a newer file for an edit.
+            assert os.path.getmtime(things.__file__) <= os.path.getmtime(things.__spec__.origin)
+            importlib.reload(things)
+            importlib.reload(patchkit)
+            assert values() == PATCHED and shows_its_source()
+        patch_all(only=())
+        assert values() == STOCK and things.__file__ == things.__spec__.origin
+        assert "RL_REPLACEMENTS" not in inspect.getsource(things.Thing) + inspect.getsource(things.Thing.other)
+    """)
+
+
+def test_an_upgrade_under_a_running_process_is_not_mixed_into_it(toy):
+    toy(f"""
+        patch_all()
+        values()
+        with open({str(toy.source)!r}, "w") as file:
+            file.write({TOY.replace("10", "300").replace("20", "400")!r})
+        for features, expected in (None, PATCHED), ("head", (1001, 20)), ((), STOCK), (None, PATCHED):
+            patch_all(only=features)
+            assert values() == expected
+        importlib.reload(sys.modules["toy.things"])
+        assert values() == (30001, 40000)
+    """)
+
+
+def test_a_private_method_is_grafted(toy):
+    toy.source.write_text(TOY + "class _Hidden:\n    def __f(self):\n        return 1\n")
+    toy("""
+        from toy.things import _Hidden
+        RL_REPLACEMENTS.add_rule(Rule(name="f", feature="f", module="toy.things", function="_Hidden.__f",
+                                      patch="- 1\\n+ 2"))
+        patch_all()
+        assert _Hidden()._Hidden__f() == 2
+    """)
+
+
+@pytest.mark.parametrize(("place", "expected"), [("", "PATCHED"), ("    ", "STOCK")], ids=["top level", "main only"])
+def test_spawned_workers_after_a_change_of_folder(toy, tmp_path, place, expected):
+    lines = ['if __name__ == "__main__":' * bool(place), f"{place}patch_all()", 'if __name__ == "__main__":']
+    (tmp_path / "script.py").write_text(
+        PRELUDE
+        + "\n".join(lines)
+        + f"""
+    import multiprocessing
+    from toy.things import Thing
+    os.chdir("tmp")
+    for method in "spawn", "forkserver":
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.apply_async(Thing.other).get(120) == {expected}[1]
+            assert type(pool.apply_async(Thing).get(120)) is Thing
+    assert values() == PATCHED and not os.listdir()
+    """
+    )
+    run(["script.py"], toy.site, cwd=tmp_path, PATCHKIT_CACHE_DIR=toy.cache)
+
+
 def test_a_module_that_finds_data_beside_itself_still_does(toy):
     toy.source.write_text(TOY + "HERE = __file__\n")
     toy(f"{WORKS}; import toy.things; assert toy.things.HERE == {str(toy.source)!r}")
-
-
-def test_a_warm_cache_does_not_import_libcst(toy):
-    toy(f"{WORKS}; assert 'libcst' in sys.modules")
-    toy(f"{WORKS}; assert 'libcst' not in sys.modules and 'torch' not in sys.modules")
-    assert len(toy.entries()) == 1
-
-
-def test_the_key_covers_the_source_the_patch_the_replacements_and_the_features(toy):
-    toy(WORKS)
-    toy("RL_REPLACEMENTS['value'] = '- slow($x)\\n+ fast(-$x)'; patch_all(); assert values() == (-999, 2000)")
-    toy("RL_REPLACEMENTS['fast'] = 'def fast(x): return -x'; patch_all(); assert values() == (-9, -20)")
-    toy("patch_all(skip='head'); assert values() == (11, 2000)")
-    toy.source.write_text(TOY.replace("10", "30"))
-    toy("patch_all(); assert values() == (3001, 2000)")
-    assert len(toy.entries()) == 5
-
-
-def test_cache_dir_overrides_the_environment(toy, tmp_path):
-    toy(f"patch_all(cache_dir={str(tmp_path / 'mine')!r}); assert values() == PATCHED")
-    assert not toy.cache.exists()
-    assert len(list(tmp_path.glob("mine/*/toy/things.py"))) == 1
-
-
-@pytest.mark.parametrize("file", ["toy/things.py", "manifest.json"])
-@pytest.mark.parametrize("damage", ["truncated", "edited", "missing"])
-def test_a_damaged_entry_is_rebuilt_and_never_run(toy, file, damage):
-    toy(WORKS)
-    (path,) = toy.cache.glob(f"*/{file}")
-    good = path.read_text()
-    path.unlink()
-    if damage != "missing":
-        path.write_text(
-            good[:90] if damage == "truncated" else good.replace("(10)", "(99)").replace("applied", "declined")
-        )
-    toy(WORKS)
-    assert path.read_text() == good
-
-
-@pytest.mark.parametrize("damage", ["truncated", "edited", "moved"])
-def test_bytecode_is_reused_only_while_it_is_sound(toy, damage, tmp_path):
-    counted = "seen = []; sys.addaudithook(lambda event, args: event == 'compile' and seen.append(str(args[1])))"
-    check = f"{counted}; {WORKS}; import toy.things as t; assert t.slow.__code__.co_filename == t.__file__; "
-    compiles, reuses = check + "assert t.__file__ in seen", check + "assert t.__file__ not in seen"
-    toy(compiles)
-    toy(reuses)
-    (path,) = toy.cache.glob("*/toy/things.code")
-    if damage == "moved":
-        toy.cache.rename(tmp_path / "moved")
-        compiles, reuses = (
-            c.replace("all()", f"all(cache_dir={str(tmp_path / 'moved')!r})") for c in (compiles, reuses)
-        )
-    else:
-        path.write_bytes(
-            path.read_bytes()[:90] if damage == "truncated" else path.read_bytes().replace(b"fast", b"slow")
-        )
-    toy(compiles)
-    toy(reuses)
-
-
-@pytest.mark.parametrize("fault", ["unwritable", "open to others"])
-def test_an_unusable_cache_warns_once_and_still_patches(toy, fault):
-    if fault == "unwritable":
-        toy.cache.write_text("a file, where root too cannot make a folder")
-    else:
-        toy(WORKS)
-        next(toy.cache.iterdir()).chmod(0o777)
-    shows_source = "import toy.things as t; assert 'RL_REPLACEMENTS' in open(t.__file__).read()"
-    output = toy(f"warnings.simplefilter('always'); {WORKS}; patch_all(); {shows_source}")
-    assert output.stderr.count("patchkit cannot keep its cache in") == 1
-
-
-def test_cold_processes_at_once(toy):
-    variables = environment(toy.site, PATCHKIT_CACHE_DIR=toy.cache)
-    processes = [subprocess.Popen([sys.executable, "-c", PRELUDE + WORKS], env=variables) for _ in range(8)]
-    assert [process.wait() for process in processes] == [0] * 8
-    files = sorted(path.name for path in toy.cache.rglob("*") if path.is_file())
-    assert files == ["manifest.json", "things.code", "things.py"]
 
 
 SWEEP = """

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from patchkit.patcher.registry import Registry, Rule, resolve
-from patchkit.patcher.rewrite import linked_rules, rewrite
+from patchkit.patcher.rewrite import Obstacle, linked_rules, rewrite
 from patchkit.patcher.sources import SourceFile
 
 
@@ -229,7 +229,7 @@ def test_a_helper_stands_or_falls_with_the_modules_that_it_serves(a, b, helper, 
 
 def test_a_blocked_helper_keeps_its_module_stock():
     rules = [rule(FITS, "a"), rule(FITS, "c", module="pkg.c", helper_of=("pkg.a",))]
-    assert statuses(rules, blocked={"pkg.c": "in use"}) == (set(), set())
+    assert statuses(rules, blocked={"pkg.c": Obstacle("in use")}) == (set(), set())
 
 
 EVERY = "@ *\n- g($x)\n+ h($x)"
