@@ -30,10 +30,11 @@ class _Editor(cst.CSTTransformer):
     def __init__(self, edits: list[Edit], original: list[str], printed: list[str], line_offset: int) -> None:
         super().__init__()
         self._printed = printed
-        self.pending = [
-            (edit, *(_place(original, line - line_offset, column) for line, column in (edit.start, edit.end)))
-            for edit in edits
-        ]
+
+        def place(position: Position) -> Position:
+            return _place(original, position[0] - line_offset, position[1])
+
+        self.pending = [(edit, place(edit.start), place(edit.end)) for edit in edits]
         self._found: dict[cst.CSTNode, Edit] = {}
 
     def on_visit(self, node: cst.CSTNode) -> bool:

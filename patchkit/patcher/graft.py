@@ -31,7 +31,7 @@ def _without_positions(code: CodeType) -> CodeType:
 
 def _wrapped_functions(value: object) -> Iterator[FunctionType]:
     """`value` and every function behind its decorators."""
-    queue, seen = [value], set()
+    queue, seen = [value], set[int]()
     while queue and len(seen) < _MOST_WRAPPERS:
         value = queue.pop()
         if id(value) in seen:
