@@ -17,6 +17,7 @@ from patchkit.patcher.sources import SourceFile, decode, newline_of
 
 class ParsedModule:
     def __init__(self, file: SourceFile) -> None:
+        self._edited: dict[tuple[Edit, ...], str] = {}
         limits.check_size(file.content)
         try:
             self.lines, self.encoding = decode(file.content)
@@ -32,6 +33,14 @@ class ParsedModule:
     def count(self, pattern: ast.AST) -> int:
         kind = patterns.kind_of(pattern)
         return sum(bool(patterns.match(pattern, node, {})) for node in self._nodes if isinstance(node, kind))
+
+    def edited(self, function: Function, edits: tuple[Edit, ...]) -> str:
+        """Kept, because the module is built again for each feature."""
+        from patchkit.patcher.editing import edit_function  # libcst takes a quarter of a second to import
+
+        if edits not in self._edited:
+            self._edited[edits] = edit_function(function, self.lines, list(edits))
+        return self._edited[edits]
 
     @functools.cached_property
     def _nodes(self) -> list[ast.AST]:
@@ -55,8 +64,6 @@ class Built:
 
 
 def build(module: ParsedModule, changes: list[Change]) -> Built:
-    from patchkit.patcher.editing import edit_function  # libcst takes a quarter of a second to import
-
     edits = sorted(edit for change in changes for edit in change.edits)
     for first, second in itertools.pairwise(edits):
         if second.start < first.end:
@@ -66,7 +73,7 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
     lines = list(module.lines)
     for function in sorted(functions.values(), key=lambda function: -function.lineno):
         inside = [edit for edit in edits if function.lineno <= edit.start[0] <= (function.end_lineno or 0)]
-        lines[function.lineno - 1 : function.end_lineno] = [edit_function(function, module.lines, inside)]
+        lines[function.lineno - 1 : function.end_lineno] = [module.edited(function, tuple(inside))]
 
     parts = dict.fromkeys(part for change in changes for part in change.preamble)
     preamble = "".join(f"{part}\n" for part in parts)

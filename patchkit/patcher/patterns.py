@@ -41,7 +41,7 @@ def parse(text: str) -> list[ast.stmt]:
 def metavariables(text: str) -> set[str]:
     """Each with its `$` or `$$`. Raises ValueError if one is not where an expression can be."""
     written = [found[0] for found in _METAVARIABLE.finditer(text) if found["name"]]
-    if len(written) != len(_holes(ast.Module(parse(text), []))):
+    if written and len(written) != len(_holes(ast.Module(parse(text), []))):
         raise ValueError(f"in `{text}`, a metavariable stands for something other than an expression")
     return set(written)
 

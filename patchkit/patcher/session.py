@@ -215,8 +215,9 @@ class Session:
         loader.serve(module, plan.substitute)
         if not foreign_loader(spec):  # `linecache` asks the loader if it has been cleared and the file has gone
             spec.loader = module.__loader__ = loader
-        is_shown = module.__file__ == code.co_filename
-        graft.renumber_classes(module, code if is_shown else _code(spec, _Plan(plan.tree, [], plan.file)))
+        if sys.version_info >= (3, 13):
+            is_shown = module.__file__ == code.co_filename
+            graft.renumber_classes(module, code if is_shown else _code(spec, _Plan(plan.tree, [], plan.file)))
 
 
 def _tree(spec: ModuleSpec) -> SourceTree:

@@ -20,7 +20,9 @@ class Substitute:
     on_disk: bool
 
     def lines(self) -> list[str]:
-        return [line.rstrip("\r\n") + "\n" for line in decode(self.content)[0]]
+        lines = decode(self.content)[0]
+        is_plain = b"\r" not in self.content and self.content.endswith(b"\n")
+        return lines if is_plain else [line.rstrip("\r\n") + "\n" for line in lines]
 
 
 def show(module: ModuleType, origin: str, substitute: Substitute | None) -> None:
