@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 import workloads
-from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
+from accelerate.state import AcceleratorState
 from torch import Tensor
 
 import patchkit

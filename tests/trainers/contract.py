@@ -37,9 +37,14 @@ class Workers:
                 for variables in ranks
             ]
 
+    def succeeded(self):
+        return all(process.wait(timeout=1500) == 0 for process in self.processes)
+
+    def __getitem__(self, name):
+        return [self.result(name, rank) for rank in range(len(self.processes))]
+
     def outcome(self, name, rank=0):
-        for process in self.processes:
-            assert process.wait(timeout=1500) == 0, (self.folder / "log").read_text()[-4000:]
+        assert self.succeeded(), (self.folder / "log").read_text().partition("nanobind: leaked")[0][-4000:]
         return torch.load(self.folder / f"{name}.{rank}.pt", weights_only=False)
 
     def result(self, name, rank=0):
@@ -60,17 +65,15 @@ def compared(tmp_path_factory, names, ranks=lambda: [{}], release=NEW, paths=(),
     """The results by mode, scenario and rank. Stock trains the float32 twins too."""
     results = {}
     with contextlib.ExitStack() as stack:
-        groups = []
         for mode, wanted, variables in (
             ("stock", dict.fromkeys([*map(float32_twin, names), *names]), {}),
             ("patched", names, patched_variables),
         ):
             environments = [each | variables for each in ranks()]
             workers = Workers(tmp_path_factory.mktemp(mode), release, mode, wanted, environments, paths)
-            groups.append((mode, wanted, stack.enter_context(workers)))
-        for mode, wanted, workers in groups:
-            count = len(workers.processes)
-            results[mode] = {name: [workers.result(name, rank) for rank in range(count)] for name in wanted}
+            results[mode] = stack.enter_context(workers)
+        for workers in results.values():
+            workers.succeeded()  # each test that reads a result says why not
     return results
 
 

@@ -301,11 +301,10 @@ def mostly_tied(setup):
 
 
 def mostly_tied_and_unsplittable(setup):
-    """The second rank's loss is the same, but its model gets an input that keeps the rows together."""
+    """The second rank alone has NEFTune, which keeps its rows together."""
     mostly_tied(setup)
     if os.environ.get("RANK") == "1":
-        setup["model"].config.output_hidden_states = True
-        setup["model"].config.layer_types = ["chunked_attention"] * 2
+        _once_built(setup, lambda trainer: setattr(trainer, "neftune_noise_alpha", 5.0))
 
 
 def centred_micro_batches(setup):

@@ -51,7 +51,7 @@ def _adds_to_the_loss(model: nn.Module) -> Decline | None:
     body = find_body(model)
     if isinstance(body, Decline) or body.root is body.language_model:
         return None
-    tuner = type(body.root.base_model)
+    tuner: Any = type(body.root.base_model)
     is_plain = tuner.forward.__module__ == "peft.tuners.tuners_utils"
     return None if is_plain else Decline(f"PEFT's {tuner.__name__} may add to the model's loss")
 
