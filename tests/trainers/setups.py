@@ -27,6 +27,7 @@ for name in "sft", "dpo":
     set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("activation_offloading"))
 set_up("sft-offloading", "no-checkpointing", {"gradient_checkpointing": False})
 set_up("reward-no-checkpointing", "offloading", {"activation_offloading": True})
+set_up("sft-packed", "flex", attention="flex_attention", model="wide-heads")
 for name in "sft", "dpo", "grpo-plain":
     set_up(name, "liger", {"use_liger_kernel": True})
 

@@ -16,6 +16,7 @@ COMPILED = ["sft-compiled"]
 OFFLOADING = ["sft-offloading", "dpo-offloading", "sft-offloading-no-checkpointing"]
 OFFLOADING += ["reward-no-checkpointing-offloading"]
 LIGER = ["sft-liger", "dpo-liger", "grpo-plain-liger"]
+FLEX = ["sft-packed-flex"]
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,15 @@ def test_activation_offloading(trained, name):
         assert_declined(patched, SCENARIOS[name])
     else:
         assert_savings(patched, SCENARIOS[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FLEX)
+def test_flex_attention(trained, name):
+    results = trained(*FLEX)
+    assert_contract(results, name, SCENARIOS[name])
+    assert_head_ran(results["patched"][name][0], SCENARIOS[name], "triton")
+    assert_savings(results["patched"][name][0], SCENARIOS[name])
 
 
 @pytest.mark.gpu
