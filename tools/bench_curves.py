@@ -4,6 +4,7 @@
     python tools/bench_curves.py show docs/data/curves.json --plot docs/curves.png
 
 The stock runs differ from each other only in rounding, so the distances between them are the yardstick.
+`train` keeps the file's other trainers and seeds. The plot shows each trainer's lowest seed.
 """
 
 import argparse
@@ -25,8 +26,9 @@ import patchkit
 
 CURVES = {"SFT": "loss", "DPO": "loss", "GRPO": "reward"}
 STOCK = ("sdpa", "eager", "math")  # the attention, each in bfloat16
-WORDS, WINDOW = 32, 10
+WORDS, WINDOW, END = 32, 10, 50
 Run = dict[str, Any]
+Runs = dict[tuple[str, int], dict[str, Run]]  # by trainer and seed, and then by stack
 
 
 def example(rng: random.Random, trainer: str) -> dict[str, str]:
@@ -46,7 +48,7 @@ def words_of_the_prompt(prompts: list[str], completions: list[str], **_: Any) ->
     return [min(len({*prompt.split()[:-1]} & {*answer.split()}), 3) / 3 for prompt, answer in pairs]
 
 
-def build(name: str, attention: str, steps: int, folder: str) -> Any:
+def build(name: str, seed: int, attention: str, steps: int, folder: str) -> Any:
     import datasets
     import torch
     import transformers
@@ -55,7 +57,7 @@ def build(name: str, attention: str, steps: int, folder: str) -> Any:
 
     shape = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 384, "vocab_size": WORDS}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.Qwen3Config(**shape, pad_token_id=workloads.PAD, eos_token_id=workloads.EOS)
     transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
     model, reference = (
@@ -63,13 +65,14 @@ def build(name: str, attention: str, steps: int, folder: str) -> Any:
     )
     options = {"max_steps": steps, "per_device_train_batch_size": 32, "gradient_accumulation_steps": 2}
     options |= {"warmup_steps": 20, "logging_steps": 1, "bf16": True, "use_cpu": not torch.cuda.is_available()}
-    fixed = {"output_dir": folder, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    fixed: dict[str, Any] = {"output_dir": folder, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    fixed["seed"] = 42 + seed
     own: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "SFT": ({"learning_rate": 2e-3}, {}),
         "DPO": ({"learning_rate": 5e-4}, {"ref_model": reference}),
         "GRPO": ({"learning_rate": 5e-4, "max_completion_length": 3}, {"reward_funcs": words_of_the_prompt}),
     }
-    (settings, arguments), rng = own[name], random.Random(0)
+    (settings, arguments), rng = own[name], random.Random(seed)
     rows = [example(rng, name) for _ in range(steps * (8 if name == "GRPO" else 64))]
     return getattr(trl, f"{name}Trainer")(
         model=model,
@@ -80,7 +83,7 @@ def build(name: str, attention: str, steps: int, folder: str) -> Any:
     )
 
 
-def train(name: str, stack: str, steps: int) -> Run:
+def train(name: str, seed: int, stack: str, steps: int) -> Run:
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
     if stack == "patchkit":
         patchkit.patch_all(strict=True)
@@ -100,12 +103,13 @@ def train(name: str, stack: str, steps: int) -> Run:
     # Not cuDNN's attention, which plans anew for each length.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] * (stack != "math") + [SDPBackend.MATH]
     with tempfile.TemporaryDirectory() as folder, sdpa_kernel(backends):
-        trainer = build(name, "eager" if stack == "eager" else "sdpa", steps, folder)
+        trainer = build(name, seed, "eager" if stack == "eager" else "sdpa", steps, folder)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(Meter())
         trainer.train()
     return {
         "trainer": name,
+        "seed": seed,
         "stack": stack,
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
         "versions": {package: importlib.metadata.version(package) for package in ("torch", "transformers", "trl")},
@@ -129,24 +133,26 @@ def growth(series: list[int]) -> str:
     return f"{(max(series[-sixth:]) - max(series[sixth : 2 * sixth])) / 1024:+.1f}"
 
 
-def table(runs: dict[str, dict[str, Run]]) -> str:
+def table(runs: Runs) -> str:
     rows = []
-    for name, stacks in runs.items():
+    for (name, seed), stacks in runs.items():
         stock, patched = [stacks[stack] for stack in STOCK], stacks["patchkit"]
-        ends = [f"{smoothed(run)[0]:.3f} → {smoothed(run)[-1]:.3f}" for run in (stock[0], patched)]
+        ends = [", ".join(f"{np.mean(run['curve'][-END:]):.3f}" for run in group) for group in (stock, [patched])]
         pairs = itertools.combinations(stock, 2), itertools.product([patched], stock)
         distances = [", ".join(f"{distance(*pair):.2g}" for pair in group) for group in pairs]
         growths = [" / ".join(map(growth, run["kib"].values())) for run in (stock[0], patched)]
-        rows.append([f"{name} {CURVES[name]}", *ends, *distances, *growths])
-    headers = "", "Stock", "patchkit", "Stock to stock", "patchkit to stock", "Stock, MiB", "patchkit, MiB"
-    return tabulate(rows, headers, "github", disable_numparse=True)
+        rows.append([f"{name} {CURVES[name]}", seed, f"{smoothed(patched)[0]:.3f}", *ends, *distances, *growths])
+    headers = ["", "Seed", "Start", "End: stock", "patchkit", "Stock to stock", "patchkit to stock"]
+    return tabulate(rows, [*headers, "Growth: stock", "patchkit"], "github", disable_numparse=True)
 
 
-def plot(runs: dict[str, dict[str, Run]], path: Path) -> None:
+def plot(runs: Runs, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 7), layout="constrained")
-    for (curves, gaps, memory), (name, stacks) in zip(figure.subplots(3, 3, sharex=True).T, runs.items(), strict=True):
+    shown = {name: runs[min(key for key in runs if key[0] == name)] for name, _ in runs}
+    columns = figure.subplots(3, len(shown), sharex=True, squeeze=False).T
+    for (curves, gaps, memory), (name, stacks) in zip(columns, shown.items(), strict=True):
         for (stack, run), colour in zip(stacks.items(), ("0.1", "0.5", "0.75", "tab:red"), strict=True):
             label, steps = stack if stack == "patchkit" else f"stock, {stack}", range(WINDOW, len(run["curve"]) + 1)
             curves.plot(steps, smoothed(run), color=colour, linewidth=1, label=label)
@@ -163,20 +169,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=["train", "show"])
     parser.add_argument("data", type=Path, help="the file of curves, to write or to read")
+    parser.add_argument("--trainers", nargs="+", default=list(CURVES), choices=list(CURVES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--plot", type=Path, help="an image to draw")
     options = parser.parse_args()
 
+    is_new = options.action == "train" and not options.data.exists()
+    records = [] if is_new else json.loads(options.data.read_text())
     if options.action == "train":
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
-            cases = itertools.product(CURVES, (*STOCK, "patchkit"))
+            cases = itertools.product(options.trainers, options.seeds, (*STOCK, "patchkit"))
             futures = [pool.submit(train, *case, options.steps) for case in cases]
-            options.data.write_text(json.dumps([future.result() for future in futures], separators=(",", ":")) + "\n")
-    runs: dict[str, dict[str, Run]] = {name: {} for name in CURVES}
-    for run in json.loads(options.data.read_text()):
-        runs[run["trainer"]][run["stack"]] = run
+            records += [future.result() for future in futures]
+    runs: Runs = {}
+    for run in records:
+        runs.setdefault((run["trainer"], run["seed"]), {})[run["stack"]] = run
+    if options.action == "train":
+        latest = [run for stacks in runs.values() for run in stacks.values()]
+        options.data.write_text(json.dumps(latest, separators=(",", ":")) + "\n")
     print(table(runs))
     if options.plot:
         plot(runs, options.plot)

@@ -4,7 +4,7 @@ import functools
 import socket
 
 import torch
-from accelerate import DistributedType
+from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, PartialState
 
 
@@ -41,6 +41,12 @@ def allow_fsdp_on_cpus():
                 fsdp_plugin.set_mixed_precision(state.mixed_precision)
 
     AcceleratorState.__init__ = started
+
+
+def allow_ddp_on_one_gpu():
+    """accelerate leaves the model of a lone rank bare."""
+    stock = Accelerator.use_distributed.fget
+    Accelerator.use_distributed = property(lambda a: stock(a) or a.distributed_type == DistributedType.MULTI_GPU)
 
 
 def collectives_so_far():

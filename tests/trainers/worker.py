@@ -26,7 +26,7 @@ import trl
 from accelerate.state import AcceleratorState
 
 from tests.trainers.building import ON_GPU, build, on_grid, save_model
-from tests.trainers.ranks import allow_fsdp_on_cpus, assign, collectives_so_far, gathered
+from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
 from tests.trainers.setups import SCENARIOS
 
 
@@ -98,6 +98,7 @@ def train(scenario, folder):
 
 def main(scratch):
     allow_fsdp_on_cpus()
+    allow_ddp_on_one_gpu()
     output, names = Path(sys.argv[2]), sys.argv[3:]
     for name in names:  # first, because only rank 0 saves once a process group exists
         save_model(SCENARIOS[name], scratch / name)
