@@ -29,7 +29,7 @@ def cases(wanted):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, request):
     """Workers by release and mode, for the scenarios that the selected tests name and those they are compared with."""
-    selected = [item.callspec.params for item in request.session.items if "runs" in item.fixturenames]
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
     with contextlib.ExitStack() as stack:
         workers = {}
         for release in {params["release"] for params in selected}:
