@@ -66,7 +66,7 @@ def logits_in(assignment):
     if re.match(r"([\w.]*model|super\(\).compute_loss)\(.*\)$", value):
         return [f"{name}.logits" for name in names if "output" in name]
     is_derived = re.search(r"logits|forward_output", value)
-    return [name for name in names if is_derived and re.match(r"(?!total|avg|mean).*logits$", name)]
+    return [name for name in names if is_derived and re.match(r"(?!total|avg|mean|output_router).*logits$", name)]
 
 
 def new_uses(module, text):
