@@ -182,7 +182,7 @@ def main() -> None:
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
             cases = itertools.product(options.trainers, options.seeds, (*STOCK, "patchkit"))
-            futures = [pool.submit(train, *case, options.steps) for case in cases]
+            futures = [pool.submit(train, name, seed, stack, options.steps) for name, seed, stack in cases]
             records += [future.result() for future in futures]
     runs: Runs = {}
     for run in records:
