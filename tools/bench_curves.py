@@ -26,6 +26,7 @@ import patchkit
 
 CURVES = {"SFT": "loss", "DPO": "loss", "GRPO": "reward"}
 STOCK = ("sdpa", "eager", "math")  # the attention, each in bfloat16
+STACKS = (*STOCK, "patchkit")
 WORDS, WINDOW, END = 32, 10, 50
 Run = dict[str, Any]
 Runs = dict[tuple[str, int], dict[str, Run]]  # by trainer and seed, and then by stack
@@ -146,6 +147,28 @@ def table(runs: Runs) -> str:
     return tabulate(rows, [*headers, "Growth: stock", "patchkit"], "github", disable_numparse=True)
 
 
+def ratio(distances: np.ndarray, chosen: tuple[int, ...]) -> float:
+    """With one run chosen for each seed: their mean distance to the other three, over that among those three."""
+    apart = distances[range(len(chosen)), chosen].sum()
+    return float(apart / (distances.sum() / 2 - apart))
+
+
+def summary(runs: Runs) -> str:
+    rows = []
+    for name in dict.fromkeys(name for name, _ in runs):
+        seeds = [[stacks[stack] for stack in STACKS] for (trainer, _), stacks in runs.items() if trainer == name]
+        distances = np.array([[[distance(one, other) for other in seed] for one in seed] for seed in seeds])
+        ours = ratio(distances, (len(STOCK),) * len(seeds))
+        choices = itertools.product(range(len(STACKS)), repeat=len(seeds))
+        chance = np.mean([ratio(distances, chosen) >= ours for chosen in choices])
+        *stock, patched = np.mean([[run["curve"][-END:] for run in seed] for seed in seeds], axis=(0, 2))
+        start = np.mean([smoothed(seed[0])[0] for seed in seeds])
+        ends = ", ".join(f"{end:.3f}" for end in stock), f"{patched:.3f}"
+        rows.append([f"{name} {CURVES[name]}", len(seeds), f"{start:.2f}", *ends, f"{ours:.2f}", f"{chance:.0%}"])
+    headers = ["", "Seeds", "Start", "End: stock", "patchkit", "Distance ratio", "Chance"]
+    return tabulate(rows, headers, "github", disable_numparse=True)
+
+
 def plot(runs: Runs, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -181,7 +204,7 @@ def main() -> None:
     if options.action == "train":
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
-            cases = itertools.product(options.trainers, options.seeds, (*STOCK, "patchkit"))
+            cases = itertools.product(options.trainers, options.seeds, STACKS)
             futures = [pool.submit(train, name, seed, stack, options.steps) for name, seed, stack in cases]
             records += [future.result() for future in futures]
     runs: Runs = {}
@@ -190,7 +213,7 @@ def main() -> None:
     if options.action == "train":
         latest = [run for stacks in runs.values() for run in stacks.values()]
         options.data.write_text(json.dumps(latest, separators=(",", ":")) + "\n")
-    print(table(runs))
+    print(table(runs), summary(runs), sep="\n\n")
     if options.plot:
         plot(runs, options.plot)
 
