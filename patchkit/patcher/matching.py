@@ -87,8 +87,7 @@ class FunctionMatcher:
         dead_ends: list[_DeadEnd] = []
         solutions = self._solve(steps, _Progress(), aliases, dead_ends)
         if not solutions:
-            _, step, sites = max(dead_ends, key=lambda dead_end: dead_end[0])
-            raise Mismatch(self._explain(step, sites))
+            raise Mismatch(self._diagnose(dead_ends))
         if len(solutions) > 1:
             disputed = frozenset.union(*solutions) - frozenset.intersection(*solutions)
             lines = ", ".join(map(str, sorted({edit.start[0] for edit in disputed})))
@@ -228,6 +227,22 @@ class FunctionMatcher:
             return self._lines[node.lineno - 1][self._start(node)[1] : self._end(node)[1]]
         return ast.unparse(node)
 
+    def _diagnose(self, dead_ends: list[_DeadEnd]) -> str:
+        """Where matching got furthest. Another era's form may get there by luck, so a nearer miss is named too."""
+        furthest, step, sites = max(dead_ends, key=lambda dead_end: dead_end[0])
+        missing = {other.text: other for depth, other, found in dead_ends if depth >= furthest - 1 and not found}
+        nearest = step if sites or len(missing) == 1 else max(missing.values(), key=lambda s: self._closest(s)[0])
+        other = "" if nearest.text == step.text else f"; or else {self._explain(nearest, [])}"
+        return self._explain(step, sites) + other
+
+    def _closest(self, step: Step) -> tuple[float, str]:
+        """How like the step the likest code is, from 0 to 1, and where and what it is."""
+        text = step.text.replace("$", "")
+        alike = {ast.unparse(n): n for n in self._of_kind(patterns.kind_of(step.pattern))}
+        for code in difflib.get_close_matches(text, alike, n=1, cutoff=0.5):
+            return difflib.SequenceMatcher(None, code, text).ratio(), f"line {alike[code].lineno}: `{code}`"
+        return 0.0, ""
+
     def _explain(self, step: Step, sites: list[Site]) -> str:
         if step.marker in "!~":
             node, where = sites[0][0], " at that point" * (step.marker == "~")
@@ -238,11 +253,9 @@ class FunctionMatcher:
             return f"{expected}, but found it out of order or in another block, at line {sites[0][0].lineno}"
         if sites:
             return f"{expected}, but found {len(sites)}, at line {', '.join(str(node.lineno) for node, _ in sites)}"
-        alike = {ast.unparse(n): n for n in self._of_kind(patterns.kind_of(step.pattern))}
-        closest = difflib.get_close_matches(step.text.replace("$", ""), alike, n=1, cutoff=0.5)
-        if not closest:
+        if not (closest := self._closest(step)[1]):
             return f"{expected} in the function at line {self._function.lineno}, but found nothing like it"
-        return f"{expected}, but the closest is line {alike[closest[0]].lineno}: `{closest[0]}`"
+        return f"{expected}, but the closest is {closest}"
 
     def _line(self, node: ast.expr | ast.stmt) -> str:
         return self._lines[node.lineno - 1].strip()
