@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from trl.experimental.gkd import GKDTrainer
+from trl.experimental.orpo import ORPOTrainer
 
 import patchkit
 from patchkit.replacements.planning.plan import IGNORED
 from patchkit.replacements.planning.rewards import score_rewards
-from patchkit.replacements.scoring import distillation, preferences
+from patchkit.replacements.scoring import distillation, labelled
 
 from . import tiny
 
@@ -22,13 +23,14 @@ LABELS = IDS.masked_fill((MASK == 0) | (torch.arange(5, device=DEVICE) < 2), IGN
 
 
 def concatenated(model, labels=LABELS, for_the_loss=True):
-    trainer = types.SimpleNamespace(is_encoder_decoder=False)
+    trainer = object.__new__(ORPOTrainer)
+    trainer.model = model
     batch = {"concatenated_input_ids": IDS, "concatenated_attention_mask": MASK, "concatenated_labels": labels}
-    token = preferences._FOR_THE_LOSS.set(for_the_loss)
+    token = labelled._FOR_THE_LOSS.set(for_the_loss)
     try:
-        return preferences.score_concatenated(trainer, model, batch, {}, whole_rows=1).logits
+        return labelled.score_concatenated(trainer, model, batch, {}, whole_rows=1).logits
     finally:
-        preferences._FOR_THE_LOSS.reset(token)
+        labelled._FOR_THE_LOSS.reset(token)
 
 
 @pytest.mark.parametrize(("name", "projected"), [("biased", 5), ("multiplied", 5), ("capped", 13)])
@@ -62,7 +64,7 @@ def test_a_divergence_is_chunked_only_if_it_is_a_mean_over_tokens(change, adds_u
     def divergence(student, teacher, labels=None, **options):
         return change(GKDTrainer.generalized_jsd_loss(student, teacher, labels, **options), student, labels)
 
-    assert distillation._adds_up(divergence, beta=0.3) == adds_up
+    assert distillation._adds_up(divergence, False, beta=0.3) == adds_up
 
 
 def rewards(model, ids=IDS):
