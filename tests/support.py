@@ -11,13 +11,18 @@ import textwrap
 import tomllib
 from pathlib import Path
 
+import pytest
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
 ERAS = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # the last is newer in a nightly run
-# The two that get every case. The other eras get those that touch code of their own.
+# The two that get every case, the older mostly as extended ones. The other eras get those that touch code of their own.
 RELEASES = (ERAS[-1], "1.9.2")
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def installed(*requirements):
@@ -49,7 +54,8 @@ def runnable(version):
 
 def environment(*paths, **variables):
     """For a child process that imports from `paths` first, and then from this checkout."""
-    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    dropped = "TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE"  # or each child would compile all that it imports
+    inherited = {key: value for key, value in os.environ.items() if key not in dropped}
     search = [*paths, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     defaults = {"PYTHONPATH": os.pathsep.join(map(str, search)), "HF_HUB_OFFLINE": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
     return inherited | defaults | {key: str(value) for key, value in variables.items()}

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.support import ERAS, RELEASES, trl_release
+from tests.support import ERAS, RELEASES, extended, trl_release
 from tests.trainers.contract import Workers, assert_head_ran, assert_same_training, paths_of, whole
 from tests.trainers.scenarios import SCENARIOS
 
@@ -153,7 +153,7 @@ ADDITIONS = {
 }
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [NEW, extended(OLD)])
 def test_new_terms_and_changed_seams_train_as_stock(release, tmp_path_factory):
     copy = shutil.copytree(trl_release(release), tmp_path_factory.mktemp("trl"), dirs_exist_ok=True)
     for module, text in sources(release).items():

@@ -7,6 +7,7 @@ import torch
 
 from patchkit.kernels import graphs
 from patchkit.kernels.layers import running
+from tests.support import extended
 
 from . import tiny
 from .test_lean import build, details, gradients, patched  # noqa: F401 - a fixture
@@ -68,10 +69,10 @@ def assert_like_eager(model, monkeypatch, *batches):
     ("options", "count"),  # in the live pass, the idle one, and backward
     [
         ({"name": "tied"}, 2 + 3 + 3),
-        ({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
+        extended({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
         ({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
-        ({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
-        ({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
+        extended({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
+        extended({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
         ({"name": "llama", "checkpointing": False}, 2),  # only the idle pass
     ],
     ids=str,
@@ -81,6 +82,7 @@ def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, j
     assert GRAPHED in details(journal) and len(replays) == count
 
 
+@pytest.mark.extended
 def test_passes_of_different_sizes_share_the_pool(replays, monkeypatch):
     assert_like_eager(deep("tied", lora={}), monkeypatch, batch(7), batch(12))
     assert len(replays) == 8 + 9

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import patchkit
 from patchkit.replacements.layers import operations
 from patchkit.replacements.planning.plan import IGNORED
+from tests.support import extended
 from tools import tiny_models
 
 from . import tiny
@@ -286,7 +287,7 @@ def test_a_model_still_compiles_to_one_graph_and_pickles_without_patchkit(journa
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("name", ["tied", "gemma3", "windowed"])
+@pytest.mark.parametrize("name", ["tied", extended("gemma3"), extended("windowed")])
 def test_under_autocast_the_error_is_no_more_than_stocks(name, lora, weights, journal):
     model = build(name, lora=lora).bfloat16().float()
     ids = torch.randint(3, tiny.VOCABULARY, (4, 24), generator=torch.Generator().manual_seed(0)).to(DEVICE)

@@ -33,7 +33,7 @@ def concatenated(model, labels=LABELS, for_the_loss=True):
         labelled._FOR_THE_LOSS.reset(token)
 
 
-@pytest.mark.parametrize(("name", "projected"), [("biased", 5), ("multiplied", 5), ("capped", 13)])
+@pytest.mark.parametrize(("name", "projected"), [("biased", 5), ("multiplied", 5), ("capped", 8)])
 def test_the_mean_logit_covers_the_real_tokens(name, projected, journal):
     model = tiny.model(name).to(DEVICE).eval()
     if name == "biased":

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from tests.support import ERAS
+from tests.support import ERAS, RELEASES, extended
 
 from .contract import (
     BACKEND,
@@ -22,8 +22,18 @@ from .contract import (
 from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS, float32_twin
 
 
+def is_alike_in_both(scenario):
+    """The older release should do just as the newest does, and no other era has a reason to train it."""
+    return scenario.releases == RELEASES and scenario.stock_runs.get(OLD) == scenario.stock_runs.get(NEW)
+
+
 def cases(wanted):
-    return [(release, name) for release in ERAS for name, s in SCENARIOS.items() if release in s.releases and wanted(s)]
+    return [
+        extended(release, name) if release == OLD and is_alike_in_both(s) else (release, name)
+        for release in ERAS
+        for name, s in SCENARIOS.items()
+        if release in s.releases and wanted(s)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +101,8 @@ def test_half_precision(runs, release, name):
 
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
 @pytest.mark.parametrize(
-    ("release", "name"), [(NEW, "grpo-plain-on-policy-lora"), (NEW, "trainer-gemma3"), (FIRST, "trainer")]
+    ("release", "name"),
+    [(NEW, "grpo-plain-on-policy-lora"), extended(NEW, "trainer-gemma3"), extended(FIRST, "trainer")],
 )
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     with Workers(tmp_path, release, "patched", [name], [{"TRITON_INTERPRET": 1}]) as interpreted:

@@ -66,7 +66,8 @@ def assert_in_step(results, name):
     if scenario.stock_runs.get(NEW):
         assert_declined(second, scenario)
         return
-    assert ("training", "ran") in {path[:2] for path in paths_of(second, "head")}
+    feature = "packing" if scenario.trainer == "Reward" else "head"
+    assert ("training", "ran") in {path[:2] for path in paths_of(second, feature)}
     if "watched-rank" in name:
         assert not first["tokens"]
     else:
@@ -103,11 +104,13 @@ def test_a_head_that_is_sharded_alone(trained):
     assert_head_ran(results["patched"]["sft-fsdp-finer"][0], SCENARIOS["sft-fsdp"], "torch")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", OLDER)
 def test_on_an_older_trl(trained, name):
     assert_in_step(trained(tuple(OLDER), two_cpu_ranks, OLD), name)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", INTERPRETED)
 def test_the_lean_layer_under_fsdp(trained, name):
     results = trained(tuple(INTERPRETED), two_checked_ranks, TRITON_INTERPRET=1)
