@@ -5,7 +5,8 @@ import importlib
 import math
 import random
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import datasets
@@ -17,7 +18,12 @@ import trl
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
 _SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
-MODELS = {"qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936), "tiny": (2, 64, 128, 4, 2, 16, 1000)}
+MODELS = {
+    "qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936),
+    "qwen3-4b": (36, 2560, 9728, 32, 8, 128, 151936),
+    "tiny": (2, 64, 128, 4, 2, 16, 1000),
+}
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Job:
     longest_completion: int
     micro_batches: int
     rows: int = 8  # in a micro-batch; for the preference trainers, pairs
+    is_even: bool = False  # every GRPO completion is of the longest length, and has a gradient
 
 
 JOBS = {
@@ -50,7 +57,11 @@ class _Example:
         self._rng, self._model = random.Random(seed), model
         self.prompt = self._tokens(job.prompt, 0.35, 2 * job.prompt)
         self.completions, self.rewards = [], []
-        if job.trainer == "GRPO":
+        if job.is_even:
+            length = job.longest_completion - 1
+            self.completions = [[*self._tokens(length, 0, length), EOS] for _ in range(GROUP)]
+            self.rewards = [float(row % 2) for row in range(GROUP)]
+        elif job.trainer == "GRPO":
             pass_rate = self._rng.betavariate(0.7, 0.7)  # which leaves about a third of the groups unanimous
             for _ in range(GROUP):
                 self.completions.append([*self._tokens(job.completion, 0.6, job.longest_completion - 1), EOS])
@@ -104,9 +115,41 @@ def _replay(examples: list[_Example]) -> dict[str, Any]:
     return {"rollout_func": rollout, "reward_funcs": reward}
 
 
-def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype, **overrides: Any) -> Any:
-    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16."""
-    job, model = JOBS[name], _model(model_name, dtype)
+def sampled(setup: dict[str, Any]) -> None:
+    """Let GRPO sample its completions. Each prompt has a pass rate, as in the replay."""
+
+    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        rates = [random.Random(prompt).betavariate(0.7, 0.7) for prompt in prompts]
+        return [float(random.Random(c).random() < rate) for c, rate in zip(completions, rates, strict=True)]
+
+    del setup["rollout_func"]
+    setup["reward_funcs"] = reward
+
+
+def ending(name: str, model_name: str) -> dict[str, Any]:
+    """Arguments for `generate`, with which a random model ends its completions at about the job's median."""
+    median = JOBS[name].completion // (16 if model_name == "tiny" else 1)
+    return {"sequence_bias": [[[EOS], math.log(MODELS[model_name][-1] * math.log(2) / median)]]}
+
+
+def build(
+    name: str,
+    model_name: str,
+    tune: str,
+    steps: int,
+    dtype: torch.dtype,
+    *,
+    completion_length: int | None = None,
+    adapt: Callable[[dict[str, Any]], None] | None = None,
+    **overrides: Any,
+) -> Any:
+    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16.
+
+    With `completion_length`, a GRPO step is one group of such completions. `adapt` may edit the trainer's arguments.
+    """
+    job, setup = JOBS[name], {"model": _model(model_name, dtype)}
+    if completion_length:
+        job = replace(job, longest_completion=completion_length, micro_batches=1, is_even=True)
     count = steps * job.rows * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
     examples = [_Example(seed, job, model_name) for seed in range(count)]
     table = {"prompt": [text(example.prompt) for example in examples]}
@@ -119,7 +162,7 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
-    setup = {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(model.vocab_size)}
+    setup |= {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(MODELS[model_name][-1])}
     if job.trainer == "GRPO":
         config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
         config |= {"beta": 0.0, "loss_type": "dapo"}
@@ -132,12 +175,16 @@ def build(name: str, model_name: str, tune: str, steps: int, dtype: torch.dtype,
         setup["train_dataset"] = datasets.Dataset.from_dict({"messages": chats})
         setup["teacher_model"], config["lmbda"] = _model(model_name, dtype, seed=1), 0.0
     if tune == "lora":
-        setup["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
+        setup["peft_config"] = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=[*_PROJECTIONS]
+        )
     elif job.trainer == "DPO":
-        setup["ref_model"] = copy.deepcopy(model)
+        setup["ref_model"] = copy.deepcopy(setup["model"])
+    if adapt:
+        adapt(setup)
     torch.manual_seed(0)
     home = trl if f"{job.trainer}Trainer" in trl.__all__ else importlib.import_module(f"trl.experimental.{name}")
     args = getattr(home, f"{job.trainer}Config")(**config | overrides)
-    trainer = getattr(home, f"{job.trainer}Trainer")(model=model, args=args, **setup)
+    trainer = getattr(home, f"{job.trainer}Trainer")(args=args, **setup)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

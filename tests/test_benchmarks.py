@@ -1,0 +1,23 @@
+"""That the benchmark of whole steps runs and keeps its records. No time is asserted."""
+
+import json
+
+import pytest
+
+from tests.support import ROOT, run
+
+TOOL = ROOT / "tools" / "bench_steps.py"
+
+
+def test_a_stack_that_fails_costs_no_other_its_record(tmp_path):
+    data, plot = tmp_path / "steps.json", tmp_path / "steps.png"
+    job = "--model", "tiny", "--jobs", "sft", "--tunes", "lora", "--steps", 1, "--data", data
+    measured = run([TOOL, *job, "--stacks", "stock", "no-such-feature", "patchkit"], status=1)
+    assert "no-such-feature" in measured.stderr
+
+    stock, patched = json.loads(data.read_text())
+    assert (stock["stack"], patched["stack"]) == ("stock", "patchkit")
+    assert patched["grad_norm"] == pytest.approx(stock["grad_norm"], rel=2e-2)
+    assert patched["tokens"]["run"] < patched["tokens"]["stock"] and not any(stock["tokens"].values())
+    assert run([TOOL, "--show", "--data", data, "--plot", plot]).stdout == measured.stdout
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,61 @@
+"""Switch a stack on in this process, and build a job's trainer under it. Nothing imports torch before `activate`."""
+
+import importlib.metadata
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import patchkit
+from steps.studies import Case
+
+_PACKAGES = {"liger": ["liger-kernel"], "unsloth": ["unsloth", "unsloth-zoo"]}
+
+
+def activate(case: Case, scratch: Path, unsloth: Sequence[Path]) -> None:
+    os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
+    warnings.simplefilter("ignore", FutureWarning)
+    os.chdir(scratch)  # Unsloth writes there
+    if case.study == "cold":
+        os.environ.update(PATCHKIT_CACHE_DIR=str(scratch / "patchkit"), TRITON_CACHE_DIR=str(scratch / "triton"))
+    if case.is_patched:
+        patchkit.patch_all(only=None if case.stack == "patchkit" else case.stack.split("+"), strict=True)
+    if case.stack == "unsloth":
+        sys.path[:0] = map(str, unsloth)
+        importlib.import_module("unsloth")
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(case.stack not in ("no-cudnn", "liger"))
+
+
+def versions(case: Case) -> dict[str, str]:
+    names = "torch", "triton", "transformers", "trl", "accelerate", "peft", *_PACKAGES.get(case.stack, ())
+    return {name: importlib.metadata.version(name) for name in names} | {"patchkit": patchkit.__version__}
+
+
+def build(case: Case, **options: Any) -> Any:
+    import torch
+    import workloads
+
+    options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
+    options |= {"adapt": _adapted_by_unsloth} if case.stack == "unsloth" else {}
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    return workloads.build(case.job, case.model, case.tune, case.warm_up + case.steps, dtype, **options)
+
+
+def _adapted_by_unsloth(setup: dict[str, Any]) -> None:
+    """With ordinary gradient checkpointing, as the other stacks have. Its default also offloads to the host."""
+    loader, lora = importlib.import_module("unsloth").FastLanguageModel, setup.pop("peft_config")
+    with tempfile.TemporaryDirectory() as folder:
+        dtype = setup["model"].dtype
+        for part in "model", "processing_class":
+            setup.pop(part).save_pretrained(folder)
+        model, setup["processing_class"] = loader.from_pretrained(
+            folder, max_seq_length=8192, dtype=dtype, load_in_4bit=False, use_gradient_checkpointing=True
+        )
+    adapters = {"r": lora.r, "lora_alpha": lora.lora_alpha, "target_modules": list(lora.target_modules)}
+    setup["model"] = loader.get_peft_model(model, use_gradient_checkpointing=True, **adapters)

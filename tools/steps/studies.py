@@ -1,0 +1,58 @@
+"""What to measure. A comparison is the stacks of one job, which run one after the other on one machine."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+STOCK = ("stock", "no-cudnn")
+PEERS = ("liger", "unsloth")
+JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
+TUNES = ("full", "lora")
+_FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
+
+
+@dataclass(frozen=True)
+class Study:
+    stacks: Sequence[str]
+    jobs: Sequence[str] = JOBS
+    tunes: Sequence[str] = TUNES
+    model: str = "qwen3-1.7b"
+    warm_up: int = 2
+    steps: int = 4
+
+
+STUDIES = {
+    "peers": Study((*STOCK, *PEERS, "patchkit")),
+    "larger": Study((*STOCK, "patchkit"), model="qwen3-4b"),
+    "features": Study(
+        ("no-cudnn", *itertools.accumulate(_FEATURES, "{}+{}".format), "patchkit"), tunes=["lora"], steps=3
+    ),
+    "cold": Study(("stock", "patchkit"), ["grpo-math"], warm_up=0, steps=1),
+    "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
+    "sampling": Study(("no-cudnn", "patchkit"), ["grpo-math"], ["lora"], warm_up=1, steps=1),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    study: str
+    model: str
+    job: str
+    tune: str
+    stack: str
+    warm_up: int
+    steps: int
+
+    @property
+    def is_patched(self) -> bool:
+        return self.stack not in (*STOCK, *PEERS)
+
+
+def comparisons(name: str, **chosen: object) -> list[list[Case]]:
+    """`chosen` narrows or changes the study. Unsloth is compared with LoRA only."""
+    study = replace(STUDIES[name], **{key: value for key, value in chosen.items() if value})  # type: ignore[arg-type]
+    found = []
+    for job, tune in itertools.product(study.jobs, study.tunes):
+        stacks = [stack for stack in study.stacks if (stack, tune) != ("unsloth", "full")]
+        found.append([Case(name, study.model, job, tune, stack, study.warm_up, study.steps) for stack in stacks])
+    return [cases for cases in found if cases]
