@@ -59,7 +59,8 @@ def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
     )
     result = patchkit("diff", "--stat", "--feature", "head", "--path", tmp_path)
     assert "rloo" not in result.stdout
-    assert "`$logits.div_(self.temperature)` once, but the closest is line 966: `logits.mul_(" in result.stderr
+    assert "rloo_trainer.py: expected `" in result.stderr
+    assert "expected `$logits.div_(self.temperature)` once, but the closest is line 966: `logits.mul_(" in result.stderr
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -130,8 +131,7 @@ def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
     (tmp_path / "notes").mkdir()
     python("import patchkit; patchkit.patch_all(strict=True)")
     shown = patchkit("cache").stdout
-    count = len(list(tmp_path.glob("patchkit-*")))
-    assert count > 1 and shown.startswith(f"{tmp_path}: {count} entries")
+    assert shown.startswith(f"{tmp_path}: 14 entries")
     assert "trl/trainer/grpo_trainer.py" in shown
-    assert f"removed {count} entries" in patchkit("cache", "--clear").stdout
+    assert "removed 14 entries" in patchkit("cache", "--clear").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
