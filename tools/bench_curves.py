@@ -9,6 +9,7 @@ The stock runs differ from each other only in rounding, so the distances between
 
 import argparse
 import concurrent.futures
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -147,24 +148,18 @@ def table(runs: Runs) -> str:
     return tabulate(rows, [*headers, "Growth: stock", "patchkit"], "github", disable_numparse=True)
 
 
-def ratio(distances: np.ndarray, chosen: tuple[int, ...]) -> float:
-    """With one run chosen for each seed: their mean distance to the other three, over that among those three."""
-    apart = distances[range(len(chosen)), chosen].sum()
-    return float(apart / (distances.sum() / 2 - apart))
-
-
 def summary(runs: Runs) -> str:
     rows = []
     for name in dict.fromkeys(name for name, _ in runs):
         seeds = [[stacks[stack] for stack in STACKS] for (trainer, _), stacks in runs.items() if trainer == name]
         distances = np.array([[[distance(one, other) for other in seed] for one in seed] for seed in seeds])
-        ours = ratio(distances, (len(STOCK),) * len(seeds))
-        choices = itertools.product(range(len(STACKS)), repeat=len(seeds))
-        chance = np.mean([ratio(distances, chosen) >= ours for chosen in choices])
+        # For every choice of one run from each seed, their distance to the other three. The last choice is patchkit.
+        apart = functools.reduce(np.add.outer, distances.sum(2)).ravel()
+        ratio, chance = apart[-1] / (distances.sum() / 2 - apart[-1]), np.mean(apart >= apart[-1])
         *stock, patched = np.mean([[run["curve"][-END:] for run in seed] for seed in seeds], axis=(0, 2))
         start = np.mean([smoothed(seed[0])[0] for seed in seeds])
         ends = ", ".join(f"{end:.3f}" for end in stock), f"{patched:.3f}"
-        rows.append([f"{name} {CURVES[name]}", len(seeds), f"{start:.2f}", *ends, f"{ours:.2f}", f"{chance:.0%}"])
+        rows.append([f"{name} {CURVES[name]}", len(seeds), f"{start:.2f}", *ends, f"{ratio:.2f}", f"{chance:.0%}"])
     headers = ["", "Seeds", "Start", "End: stock", "patchkit", "Distance ratio", "Chance"]
     return tabulate(rows, headers, "github", disable_numparse=True)
 

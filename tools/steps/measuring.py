@@ -14,9 +14,8 @@ import workloads
 import patchkit
 from steps import stacks
 from steps.profiling import Profile
-from steps.studies import Case
+from steps.studies import Case, Record
 
-Record = dict[str, Any]
 CUDA, GIB = torch.cuda.is_available(), 2**30
 MEMORY_LIMIT = 24 * GIB
 

@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from steps import stacks
-from steps.studies import Case
-
-Record = dict[str, Any]
+from steps.studies import Case, Record
 
 
 def _machine() -> dict[str, Any]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
 
-from steps.studies import STOCK, STUDIES
+from steps.studies import STOCK, STUDIES, Record
 
-Record = dict[str, Any]
 Comparison = dict[str, Record]  # by stack
 _NAMES = {"stock": "Stock", "liger": "Liger", "unsloth": "Unsloth", "full": "full", "lora": "LoRA"}
 _COLOURS = {"stock": "0.7", "liger": "tab:blue", "unsloth": "tab:green", "patchkit": "tab:red"}

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+Record = dict[str, Any]  # a case, and what was measured
 STOCK = ("stock", "no-cudnn")
 PEERS = ("liger", "unsloth")
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
