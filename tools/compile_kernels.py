@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from patchkit import kernels
+from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.sums import sum_repeats
+from patchkit.kernels.attention.tiled import Tiling
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.copying import copy_all
 
@@ -70,6 +73,9 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     ]
     torch.stack([output.sum() for output in outputs]).sum().backward()
     sum_repeats(x, ids, ids, new(4, 1152))
+    if dtype == torch.bfloat16 and plain:  # these are slow to compile
+        tiling, q = Tiling(Layout([5], [np.arange(5)], np.arange(5), x.device), 4, 2, 0.1, 3), new(5, 4, 64)
+        tiling.backward(q, q, q[:, :2], q[:, 2:], *tiling.forward(q, q[:, :2], q[:, 2:]))
     copy_all([x, x.float()], [x, x], matrices=not plain)
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from patchkit.kernels.attention import Layout, flash, packed_attention
+from patchkit.kernels.attention import Layout, flash, packed_attention, tiled
 from patchkit.kernels.attention.by_hand import Attention
+from tests.support import extended
 
 from .reference import error, far_apart
 
@@ -30,6 +31,10 @@ LAYOUTS = {
     "one-token-each": layout_of([(1, 0), (1, 1), (1, 1)]),
     "one-token": layout_of([(1, 0)]),
     "holes": layout_of([(40, 0), (9, 20), (30, 20)], gap=2),
+}
+FOR_TILES = {
+    "two-tiles": layout_of([(70, 0), (25, 66)]),
+    "borrowed": Layout([3, 2], [np.r_[5:9, :3], np.r_[5:7, 3:5]], np.r_[4:7, 2:4, :4], DEVICE),  # four are only keys
 }
 
 
@@ -65,6 +70,55 @@ def test_values_and_gradients(name, window, softcap, dtype, tolerance):
     for result, truth in zip(results, truths, strict=True):
         assert result.dtype == dtype
         assert (result - truth).norm() <= tolerance * max(truth.norm(), 0.1 * expected.norm())
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("name", "window", "heads", "size", "dtype"),
+    [
+        ("two-tiles", None, (2, 1, 1), 16, torch.float16),
+        ("two-tiles", 30, (3, 1, 1), 16, torch.float16),
+        ("borrowed", None, (4, 2, 2), 32, torch.float16),
+        ("one-token-each", None, (4, 2, 2), 32, torch.float16),
+        extended("separate", 1, (2, 2, 2), 32, torch.float16),
+        *(on_gpu(name, None, (16, 8, 8), 128, torch.bfloat16) for name in LAYOUTS),
+        on_gpu("shared", 150, (14, 2, 2), 64, torch.bfloat16),
+        on_gpu("shared", None, (5, 5, 5), 128, torch.float16),
+    ],
+)
+def test_the_triton_kernels(name, window, heads, size, dtype, monkeypatch):
+    """On slices of one projection, as in a layer."""
+    monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
+    layout, generator = (LAYOUTS | FOR_TILES)[name], torch.Generator().manual_seed(0)
+    joined = torch.randn(len(layout.columns), sum(heads), size, generator=generator).to(DEVICE, dtype)
+    query, key, value = joined.split(heads, 1)
+    query = query[: sum(layout.query_counts)]
+    upstream, exact = torch.randn_like(query.contiguous()), [x.double().requires_grad_() for x in (query, key, value)]
+    attention, tape, value_grad = (
+        Attention(layout, 0.3, window, None, None),
+        [],
+        torch.empty_like(joined)[:, -heads[2] :],
+    )
+    attention.ready(heads, size, dtype)
+    assert attention.backend == "Triton"
+    results = attention.forward(query, key, value, tape), *attention.backward(upstream, tape, value_grad), value_grad
+    expected = formula(*exact, layout, window, None)
+    truths = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    tolerance = 2e-2 if dtype == torch.bfloat16 else 3e-3
+    for result, truth in zip(results, truths, strict=True):
+        assert (result - truth).norm() <= tolerance * max(truth.norm(), 0.1 * expected.norm())
+
+
+@pytest.mark.parametrize(
+    "change", [{"size": 80}, {"dtype": torch.float32}, {"scale": -1.0}, {"window": 8}, {"heads": (4, 2, 1)}], ids=str
+)
+def test_what_the_triton_kernels_leave_to_others(change, monkeypatch):
+    monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
+    plain = {"heads": (4, 2, 2), "size": 64, "dtype": torch.bfloat16, "scale": 0.3, "window": None}
+    assert tiled.supports(LAYOUTS["holes"], **plain) and not tiled.supports(LAYOUTS["holes"], **plain | change)
 
 
 STRIDES = {

@@ -135,6 +135,9 @@ for name in "grpo-plain", "grpo-plain-zero-rank", "dpo":
 reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
 vary("grpo-plain-on-policy-lora", "reentrant", reentrant, moves=False)
 vary("grpo", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
+for base in ("grpo-lora", "dpo", "sft") if torch.cuda.is_available() else ():  # heads that Triton's attention takes
+    for precision in "fp32", *PRECISIONS:
+        vary(base, f"wide-{precision}", moves=False, precision=precision, model="wide-heads", releases=(NEW,))
 vary("grpo-bf16", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
 vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overridden", regroup="overridden"))
 vary("grpo", "hooked", twist="hook_on_head", moves=False, stock_runs=declined("the head has hooks"))

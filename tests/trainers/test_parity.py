@@ -90,6 +90,8 @@ def test_half_precision(runs, release, name):
     assert_head_ran(patched, SCENARIOS[name], BACKEND)
     assert_savings(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
+    if SCENARIOS[name].model == "wide-heads" and torch.cuda.get_device_capability()[0] == 9:
+        attention = "Triton attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
         assert_lean(patched, SCENARIOS[name])

@@ -67,7 +67,7 @@ MODELS = {
     ),
     "many-experts": ("qwen3_moe", {"num_experts": 32, "num_experts_per_tok": 1, "moe_intermediate_size": 16}),
     "partly-rotary": ("phi3", {"head_dim": 80, "hidden_size": 320, "partial_rotary_factor": 0.4}),
-    "wide-heads": ("llama", {"head_dim": 16}),  # the least that flex attention takes
+    "wide-heads": ("llama", {"head_dim": 16}),  # the least that flex attention and Triton's take
     "interleaved": ("glm4", {}),
     "dynamic": ("llama", {"max_position_embeddings": 14, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     "no-scale": ("llama", {"logit_scale": None}),

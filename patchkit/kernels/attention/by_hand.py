@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from patchkit.kernels.attention import flash
+from patchkit.kernels.attention import flash, tiled
 from patchkit.kernels.attention.api import packed_attention
 from patchkit.kernels.attention.layout import Layout
 from patchkit.kernels.attention.sums import sum_repeats
@@ -23,20 +23,29 @@ class Attention:
     softcap: float | None
     lent: Tensor | None  # the tokens whose keys and values a later pass needs
     backend: str = ""  # `ready` chooses it
+    _tiling: tiled.Tiling | None = None
 
     def ready(self, heads: Sequence[int], size: int, dtype: torch.dtype) -> None:
         """Call it first, and not while a CUDA graph is captured. `heads` are those of queries, keys and values."""
-        # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
-        q, k, v = (torch.empty(1, n, size, dtype=dtype, device=self.layout.device, requires_grad=True) for n in heads)
-        suits = self.softcap is None and flash.supports(q, k, v, self.layout, self.window, 0.0)
-        self.backend = "flash" if suits else "dense"
-        if suits:
+        if self.softcap is None and tiled.supports(self.layout, heads, size, dtype, self.scale, self.window):
+            self.backend = "Triton"
+            self._tiling = tiled.Tiling(self.layout, heads[0], heads[1], self.scale, self.window)
+        else:
+            # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
+            q, k, v = (torch.empty(1, n, size, dtype=dtype, device=self.layout.device).requires_grad_() for n in heads)
+            suits = self.softcap is None and flash.supports(q, k, v, self.layout, self.window, 0.0)
+            self.backend = "flash" if suits else "dense"
+        if self.backend == "flash":
             _ = self.layout.varlen
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
         if self.backend == "dense":
             tape += query, key, value
             return self._dense(query, key, value)
+        if self._tiling:
+            out, log_total = self._tiling.forward(query, key, value)
+            tape += log_total, out, value, key, query
+            return out
         *sizes, keys = self.layout.varlen
         if keys is not None:
             key, value = key.index_select(0, keys), value.index_select(0, keys)
@@ -53,25 +62,30 @@ class Attention:
 
     def ready_backward(self) -> None:
         """Send the device what `backward` needs, which cannot be done while a CUDA graph is captured."""
-        if self.layout.varlen.keys is not None:
+        if self.layout.gathers:
             _ = self.layout.repeats
 
     def backward(self, grad: Tensor, tape: Tape, value_out: Tensor) -> tuple[Tensor, Tensor]:
         """The queries' and the keys' gradients, contiguous. The values' goes to `value_out`."""
+        query, key, value = self._gradients(grad, tape)
+        if self.backend == "dense" or not self.layout.gathers:
+            value_out.copy_(value)
+        else:
+            order, bounds = self.layout.repeats
+            sum_repeats(value.contiguous(), order, bounds, value_out)
+            key = sum_repeats(key.contiguous(), order, bounds, value_out.new_empty(value_out.shape))
+        return query.contiguous(), key.contiguous()
+
+    def _gradients(self, grad: Tensor, tape: Tape) -> Sequence[Tensor]:
+        """Unless attention is dense, a shared key has one for each sequence that sees it."""
         if self.backend == "dense":
             value, key, query = (pop(tape).detach().requires_grad_() for _ in range(3))
             with torch.enable_grad():
-                query, key, value = torch.autograd.grad(self._dense(query, key, value), (query, key, value), grad)
-        else:
-            *sizes, keys = self.layout.varlen
-            *saved, random_state, unused = (tape.pop() for _ in range(7))
-            query, key, value = torch.ops.aten._flash_attention_backward.default(
-                grad, *saved, *sizes, 0.0, True, random_state, unused, scale=self.scale, **flash.reach(self.window)
-            )
-            if keys is not None:
-                order, bounds = self.layout.repeats
-                sum_repeats(value.contiguous(), order, bounds, value_out)
-                key = sum_repeats(key.contiguous(), order, bounds, value_out.new_empty(value_out.shape))
-                return query.contiguous(), key
-        value_out.copy_(value)
-        return query.contiguous(), key.contiguous()
+                return torch.autograd.grad(self._dense(query, key, value), (query, key, value), grad)
+        if self._tiling:
+            return self._tiling.backward(grad, *(pop(tape) for _ in range(5)))
+        *sizes, _ = self.layout.varlen
+        *saved, random_state, unused = (tape.pop() for _ in range(7))
+        return torch.ops.aten._flash_attention_backward.default(
+            grad, *saved, *sizes, 0.0, True, random_state, unused, scale=self.scale, **flash.reach(self.window)
+        )

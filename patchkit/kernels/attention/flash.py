@@ -16,7 +16,7 @@ def is_aligned(x: Tensor) -> bool:
 def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, dropout: float) -> bool:
     if not query.is_cuda or torch.version.hip or query.shape[-1] % 8:
         return False
-    if not layout.queries_come_last or (window is not None and not layout.gapless):
+    if not layout.goes_by_index(window):
         return False
     if not (is_aligned(query) and is_aligned(key) and is_aligned(value)):
         return False

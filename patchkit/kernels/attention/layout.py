@@ -55,14 +55,17 @@ class Layout:
     def _queries(self) -> list[Indices]:
         return np.split(np.arange(sum(self.query_counts)), np.cumsum(self.query_counts[:-1], dtype=np.int64))
 
-    @functools.cached_property
-    def queries_come_last(self) -> bool:
-        """Whether each sequence's queries are its last keys, so that causality can go by index."""
-        return all(np.array_equal(keys[-len(own) :], own) for own, keys in zip(self._queries, self.keys, strict=True))
+    def goes_by_index(self, window: int | None) -> bool:
+        """Whether a kernel can tell what a query sees without its column."""
+        return self._queries_come_last and (window is None or self._gapless)
 
     @functools.cached_property
-    def gapless(self) -> bool:
-        """Whether each sequence's keys fill consecutive columns, so that a window can go by index."""
+    def _queries_come_last(self) -> bool:
+        last = [keys[-count:] for count, keys in zip(self.query_counts, self.keys, strict=True)]
+        return np.array_equal(np.concatenate(last), np.arange(sum(self.query_counts)))
+
+    @functools.cached_property
+    def _gapless(self) -> bool:
         return all(self.columns[keys[-1]] - self.columns[keys[0]] == len(keys) - 1 for keys in self.keys)
 
     @functools.cached_property
@@ -75,16 +78,22 @@ class Layout:
         return reach
 
     @functools.cached_property
+    def gathers(self) -> bool:
+        """Whether the sequences' keys, end to end, are anything but the tokens as they lie."""
+        return not np.array_equal(np.concatenate(self.keys), np.arange(len(self.columns)))
+
+    @functools.cached_property
     def varlen(self) -> Varlen:
         key_counts, keys = [len(keys) for keys in self.keys], np.concatenate(self.keys)
         bounds = [np.cumsum([0, *counts]) for counts in (self.query_counts, key_counts)]
         query_bounds, key_bounds, index = to_device([*bounds, keys], self.device, torch.int32)
-        in_place = np.array_equal(keys, np.arange(len(self.columns)))
-        return Varlen(query_bounds, key_bounds, max(self.query_counts), max(key_counts), None if in_place else index)
+        return Varlen(
+            query_bounds, key_bounds, max(self.query_counts), max(key_counts), index if self.gathers else None
+        )
 
     @functools.cached_property
     def repeats(self) -> list[Tensor]:
-        """The places in `varlen.keys`, token by token, and where each token's begin."""
+        """The places among all the sequences' keys, token by token, and where each token's begin."""
         keys = np.concatenate(self.keys)
         bounds = np.append(0, np.bincount(keys, minlength=len(self.columns)).cumsum())
         return to_device([keys.argsort(kind="stable"), bounds], self.device)
