@@ -118,14 +118,18 @@ class Graph:
         self._arguments = _stand_ins(examples)
         self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws)
 
-    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The results lie in the pool, so use or `keep` them before any graph runs again."""
         copy_all([argument.contiguous() for argument in arguments], self._arguments)
-        results = self._replay()
-        if len(results) == 1:
-            return [results[0].clone()]
-        copies = list(map(torch.empty_like, results))
-        copy_all(results, copies)
-        return copies
+        return self._replay()
+
+
+def keep(results: Sequence[Tensor]) -> list[Tensor]:
+    """Copies. All but the first are made in one launch if they are of one dtype."""
+    first, *rest = results
+    if copies := list(map(torch.empty_like, rest)):
+        torch._foreach_copy_(copies, rest)
+    return [first.clone(), *copies]
 
 
 def try_graph(function: Function, examples: Sequence[Tensor], draws: bool) -> Graph | None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, python, run
 
 pytest.importorskip("triton")
 
@@ -19,6 +19,35 @@ def test_every_kernel_compiles_for_every_target(tmp_path):
     expected = {f"{target} {kernel}" for target in ("sm_80", "sm_90", "gfx942") for kernel in kernels}
     assert kernels
     assert {line.partition(":")[0] for line in output.splitlines()} == expected
+
+
+def test_a_rehearsal_compiles_what_the_launches_then_find(tmp_path):
+    code = """
+        import threading, torch, triton
+        from compile_kernels import Driver
+        from patchkit.kernels.copying import copy_all
+        from patchkit.kernels.rehearsal import rehearsal
+
+        if not (on_gpu := torch.cuda.is_available()):
+            triton.runtime.driver.set_active(Driver("sm_90"))
+            run = triton.JITFunction.run
+            triton.JITFunction.run = lambda *args, **options: run(*args, **options | {"warmup": True})
+        seen, device = [], "cuda" if on_gpu else "cpu"
+        is_main = lambda: threading.current_thread() is threading.main_thread()
+        triton.knobs.compilation.listener = lambda cache_hit, **_: seen.append((is_main(), cache_hit))
+        ones, zeros = torch.ones(3, 5, device=device), torch.zeros(3, 5, device=device)
+
+        def work():
+            for matrices in True, False, False:
+                copy_all([ones], [zeros], matrices)
+
+        with rehearsal():
+            work()
+        assert seen == [(False, False)] * 2 and not zeros.any(), seen
+        work()
+        assert seen[2:] == [(True, True)] * 2 and zeros.all() == on_gpu, seen
+    """
+    python(code, ROOT / "tools", TRITON_CACHE_DIR=tmp_path)
 
 
 def train(longest, *arguments, **variables):

@@ -82,6 +82,41 @@ def test_any_strides_and_any_upstream_again_and_again(recompute):
 
 
 @both_ways
+def test_gradients_add_up_with_and_without_autograd(recompute, monkeypatch):
+    layer, layout, direct, add = build(), layout_of([(3, 0)]), [], torch._foreach_add_
+    monkeypatch.setattr(torch, "_foreach_add_", lambda *args: (direct.append(1), add(*args)))
+    inputs, (first, *_) = states(layout), layer.tensors
+    total = lean(layer, layout, *inputs, recompute).sum()
+    _, _, *once = exact(layer, layout, inputs, torch.ones_like(inputs[0]))
+
+    def assert_totals(times, directly):
+        assert max(error(p.grad, times * one) for p, one in zip(layer.tensors, once, strict=True)) <= 1e-5
+        assert len(direct) == directly
+
+    total.backward(retain_graph=True)
+    assert_totals(1, directly=0)
+    total.backward(retain_graph=True)
+    assert_totals(2, directly=1)
+    assert error(torch.autograd.grad(total, first, retain_graph=True)[0], once[0]) <= 1e-5
+    assert_totals(2, directly=1)
+    seen = []
+    with first.register_hook(seen.append):
+        total.backward()
+    assert_totals(3, directly=1)
+    assert error(seen[0], once[0]) <= 1e-5
+
+
+def test_a_weight_with_two_places_in_the_layer_adds_up_too():
+    layer, layout = build(), layout_of([(3, 0)])
+    layer.groups[2][1] = layer.groups[2][0]
+    total, weight = lean(layer, layout, *states(layout), True).sum(), layer.groups[2][0].weight
+    (once,) = torch.autograd.grad(total, weight, retain_graph=True)
+    total.backward(retain_graph=True)
+    total.backward()
+    assert error(weight.grad, 2 * once.double()) <= 1e-5
+
+
+@both_ways
 def test_a_zero_gradient_stays_zero_and_an_overflow_reaches_the_scaler(recompute):
     layer, layout = build(torch.float16), layout_of([(3, 0)])
     total = lean(layer, layout, *states(layout, torch.float16), recompute).float().sum()

@@ -25,12 +25,13 @@ def replays(monkeypatch):
     monkeypatch.setattr(running, "_REPEATED", set())
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda work, *_: work)
-        monkeypatch.setattr(running, "_worth_replaying", lambda *_: running.MOST_REPLAYED_WORK > 0)
+        monkeypatch.setattr(running, "_worth_replaying", lambda *_, **__: running.MOST_REPLAYED_WORK > 0)
     return calls
 
 
 def deep(name, **options):
-    """Flash attention, and so a graph, needs 16 bits."""
+    """Attention that a graph can hold needs 16 bits."""
+    options |= {} if DEVICE == "cpu" or name == "tied" else {"head_dim": 16}  # flash attention, and else Triton's
     model = build(name, num_hidden_layers=4 if name == "gemma3" else 3, **options)
     for label, parameter in model.named_parameters():
         if DEVICE != "cpu" and "lora_" not in label:
@@ -86,6 +87,15 @@ def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, j
 def test_passes_of_different_sizes_share_the_pool(replays, monkeypatch):
     assert_like_eager(deep("tied", lora={}), monkeypatch, batch(7), batch(12))
     assert len(replays) == 8 + 9
+
+
+def test_a_replay_adds_to_the_gradients_that_are_there(replays):
+    model, (inputs, targets, _) = deep("llama", lora={}), batch()
+    trained, totals = [parameter for parameter in model.parameters() if parameter.requires_grad], []
+    for _ in range(2):
+        planned(model, inputs, targets).sum().backward()
+        totals.append(torch.cat([parameter.grad.flatten() for parameter in trained]))
+    assert len(replays) == 2 + 3 + 3 + 3 and (totals[1] - 2 * totals[0]).norm() <= 1e-2 * totals[1].norm()
 
 
 def test_a_layer_that_differs_does_not_replay_anothers_graph(replays, monkeypatch):

@@ -15,27 +15,39 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels import graphs
+from patchkit.kernels.accumulation import running_totals
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers.lean import Computation, Discard, Layer
+from patchkit.kernels.rehearsal import rehearsal
 from patchkit.kernels.second_order import first_order_only
 
 # Tokens times a layer's weights, beyond which the GPU is the limit anyway, and copying the weights is a loss.
-MOST_REPLAYED_WORK = 4e11
+MOST_REPLAYED_WORK = 6e11
 
 _REPEATED: set[Hashable] = set()  # the kinds of layer that have run twice in one pass
+_REHEARSED: set[Hashable] = set()
 
 
-def _worth_replaying(layer: Layer, x: Tensor, attention: Attention) -> bool:
-    if attention.backend != "flash" or torch._C._len_torch_dispatch_stack():  # a dispatch mode must see every operation
+def _is_unobserved(attention: Attention) -> bool:
+    """Dense attention goes through autograd and its hooks, and a dispatch mode must see each operation once."""
+    return attention.backend != "dense" and not torch._C._len_torch_dispatch_stack()
+
+
+def _worth_replaying(layer: Layer, x: Tensor, attention: Attention, backward: bool) -> bool:
+    if not _is_unobserved(attention):
         return False
     weights = [linear.weight for group in layer.groups for linear in group]
     size, room = sum(weight.nbytes for weight in weights), graphs.room(x.device)
     if x.shape[1] * sum(map(Tensor.numel, weights)) > MOST_REPLAYED_WORK or 4 * size > room:
         return False
-    # Backward holds most either in the MLP, or in attention, where each sequence has its own copy of shared keys.
+    # Backward holds most either in the MLP, or in attention, where each sequence has its own gradient of shared
+    # keys. Flash attention also copies those keys, and has a gradient for each query head.
     (queries, keys, _), outputs = layer.shape.heads, x.shape[1] * sum(map(len, weights))
     copies = sum(map(len, attention.layout.keys)) * layer.head_size
-    held = max(2.25 * outputs + 2 * keys * copies, 1.25 * outputs + (2 * queries + 4 * keys) * copies)
+    kept, made = (2 * keys, 2 * queries + 2 * keys) if attention.backend == "flash" else (0, 2 * keys)
+    if not backward:
+        return (kept * copies + 1.5 * outputs) * layer.dtype.itemsize <= room
+    held = kept * copies + max(2.25 * outputs, 1.25 * outputs + made * copies)
     return held * layer.dtype.itemsize + sum(weight.nbytes for weight in weights if weight.requires_grad) <= room
 
 
@@ -55,6 +67,13 @@ def _backward(layer: Layer, attention: Attention, trained: list[bool], tensors: 
     with torch.no_grad(), _without_autocast(x):
         computation = Computation(layer.over(own), cos, sin, attention)
         return computation.recomputed_backward(grad, x, list(itertools.compress(own, trained)))
+
+
+def _added(gradients: Sequence[Any], totals: list[Tensor] | None) -> list[Any]:
+    if not totals:
+        return list(gradients)
+    torch._foreach_add_(totals, tuple(gradients[1:]))
+    return [gradients[0]]
 
 
 class Runner:
@@ -80,10 +99,23 @@ class Runner:
         inputs = [x, angles[0].contiguous(), angles[1].contiguous(), *borrowed]
         kind = x.device, x.dtype, angles[0].dtype, angles[0].shape[2], layer.dtype, layer.kind
         trained = [tensor for tensor in layer.tensors if tensor.requires_grad]
+        has_backward = torch.is_grad_enabled() and (bool(trained) or x.requires_grad)
         with torch.cuda.device_of(x):
-            if torch.is_grad_enabled() and (trained or x.requires_grad):
+            if (case := (kind, self.attention.backend, self.attention.window, has_backward)) not in _REHEARSED:
+                _REHEARSED.add(case)
+                self._rehearse(layer, inputs, has_backward)
+            if has_backward:
                 return _Function.apply(x, self, layer, kind, inputs, recompute, *trained)
             return self.forward(layer, kind, inputs, recomputed=False)
+
+    def _rehearse(self, layer: Layer, inputs: list[Tensor], has_backward: bool) -> None:
+        if not _is_unobserved(self.attention):
+            return
+        x, own = inputs[0], layer.tensors
+        with rehearsal(), _drawing_from(_generator(x.device).get_state(), x.device):
+            _forward(layer, self.attention, len(inputs), inputs + own)
+            if has_backward:
+                _backward(layer, self.attention, [tensor.requires_grad for tensor in own], [x, *inputs, *own])
 
     def forward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], recomputed: bool) -> list[Tensor]:
         """Keeps nothing. The very first layer of a kind runs as it is, which readies what a capture could not."""
@@ -91,19 +123,22 @@ class Runner:
         work = functools.partial(_forward, layer, self.attention, len(inputs))
         if graph is None and kind in self._forward_graphs:
             _REPEATED.add(kind)
-        if graph is None and kind in _REPEATED and _worth_replaying(layer, inputs[0], self.attention):
+        if graph is None and kind in _REPEATED and _worth_replaying(layer, inputs[0], self.attention, backward=False):
             graph = graphs.try_graph(work, tensors, layer.draws)
-            if graph and recomputed:
+            if graph and recomputed and _worth_replaying(layer, inputs[0], self.attention, backward=True):
                 self._owed[kind] = layer, [tensor.detach() for tensor in inputs]
         self._forward_graphs[kind] = graph
         self.replays += graph is not None
-        return work(tensors) if graph is None else graph(tensors)
+        return work(tensors) if graph is None else graphs.keep(graph(tensors))
 
-    def backward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool]) -> list[Any]:
+    def backward(
+        self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool], totals: list[Tensor] | None
+    ) -> list[Any]:
+        """The input's gradient, and those of the `trained` tensors, unless there are `totals` to add them to."""
         tensors = inputs + layer.tensors
         if graph := self._backward_graphs.get(kind):
-            return graph(tensors)
-        return _backward(layer, self.attention, trained, tensors)
+            return graphs.keep(_added(graph(tensors), totals))
+        return _added(_backward(layer, self.attention, trained, tensors), totals)
 
     def finish(self) -> None:
         """Call it after the pass's last launch, so that the GPU has work while the backward graphs are captured."""
@@ -141,6 +176,7 @@ class _Function(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.call, ctx.angles, ctx.recompute = (runner, layer, kind), inputs[1:], recompute
         ctx.trained = [tensor.requires_grad for tensor in layer.tensors]
+        ctx.parameters = list(itertools.compress(layer.tensors, ctx.trained))
         ctx.random_state = _generator(x.device).get_state() if recompute and layer.draws else None
         tape: list[Tensor | None] = [x] if recompute else []
         if recompute:
@@ -154,16 +190,20 @@ class _Function(torch.autograd.Function):
         return out, *lent
 
     @staticmethod
-    @first_order_only
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        (runner, layer, kind), tape = ctx.call, list(ctx.saved_tensors)
-        with _drawing_from(ctx.random_state, grad.device):
-            if ctx.recompute:
-                grad, *found = runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained)
-            else:
-                trained, (cos, sin) = list(itertools.compress(layer.tensors, ctx.trained)), ctx.angles
-                with _without_autocast(grad):
-                    grad, *found = Computation(layer, cos, sin, runner.attention).backward(grad, tape, trained)
-        return grad, None, None, None, None, None, *found
+        ctx.totals = running_totals(ctx.parameters)
+        grad, *found = _gradients(ctx, grad)
+        return grad, None, None, None, None, None, *(found or [None] * len(ctx.parameters))
+
+
+@first_order_only
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (runner, layer, kind), tape, totals = ctx.call, list(ctx.saved_tensors), vars(ctx).pop("totals")
+    with _drawing_from(ctx.random_state, grad.device):
+        if ctx.recompute:
+            return tuple(runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained, totals))
+        with _without_autocast(grad):
+            computation = Computation(layer, ctx.angles[0], ctx.angles[1], runner.attention)
+            return tuple(_added(computation.backward(grad, tape, ctx.parameters), totals))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.kernels import TokenScores
+from patchkit.kernels.accumulation import running_totals
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.planning.lockstep import in_step
 from patchkit.replacements.planning.losses import reaches_zero_rows
@@ -70,15 +71,10 @@ class _NoGradient(torch.autograd.Function):
                 "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
                 "Call patch_all(skip='skip-zero')."
             )
-        alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        if alone and all(p.grad is not None and not _is_hooked(p) for p in ctx.parameters):
+        if running_totals(ctx.parameters) is not None:
             return (None,) * (2 + len(ctx.parameters))  # there is nothing to add, and nobody to tell
         zeros = {kind: torch.zeros((), dtype=kind[0], device=kind[1]) for kind in set(map(_kind, ctx.parameters))}
         return None, None, *(zeros[_kind(parameter)].expand(parameter.shape) for parameter in ctx.parameters)
-
-
-def _is_hooked(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:
