@@ -1,27 +1,40 @@
 """Where a step's time goes: the GPU's kernels, and what the host is doing while the GPU has nothing to run."""
 
-import bisect
 import collections
+import functools
+import itertools
 import re
 import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
-_OWNER = re.compile(r".*/((?:trl|transformers|accelerate|patchkit)/.*)\.py")
-_PERIOD = 5e-4
+_OWNER = re.compile(r"/(trl|transformers|accelerate|patchkit)/")
+_PERIOD = 1e-3
+
+
+@functools.cache
+def _module(path: str) -> str | None:
+    return Path(path).stem if _OWNER.search(path) else None
 
 
 def _place(frame: FrameType) -> str | None:
     """The innermost function of the trainer's or of ours, and its caller."""
-    owned = ((f, line, _OWNER.fullmatch(f.f_code.co_filename)) for f, line in traceback.walk_stack(frame))
-    names = [f"{path[1].rpartition('/')[2]}.{f.f_code.co_name}:{line}" for f, line, path in owned if path]
-    return " < ".join(names[:2]) or None
+    owned = ((f.f_code, line, _module(f.f_code.co_filename)) for f, line in traceback.walk_stack(frame))
+    names = (f"{module}.{code.co_name}:{line}" for code, line, module in owned if module)
+    return " < ".join(itertools.islice(names, 2)) or None
+
+
+def _longest(milliseconds: dict[str, list[float]], steps: int, rows: int) -> list[tuple[float, int, str]]:
+    found = ((round(sum(each) / steps, 1), len(each) // steps, name) for name, each in milliseconds.items())
+    return sorted(found, reverse=True)[:rows]
 
 
 class Profile(transformers.TrainerCallback):
@@ -55,21 +68,21 @@ class Profile(transformers.TrainerCallback):
 
     def summary(self, rows: int) -> dict[str, Any]:
         """In milliseconds a step. The idle times are longer than they are with no profiler."""
-        kernels, spans = collections.defaultdict(list), []
+        kernels, calls, idle = (collections.defaultdict[str, list[float]](list) for _ in range(3))
+        origin, spans = self._samples[0][0], [(0, 0)]
         for event in self._profiler.profiler.kineto_results.events():  # type: ignore[union-attr]  # key_averages is slow
-            if event.device_type().name == "CUDA":
-                kernels[event.name()[:90]].append(event.duration_ns() / 1e6 / self._steps)
-                spans.append((event.start_ns(), event.start_ns() + event.duration_ns()))
-        spans.sort()
-        idle: dict[str, float] = collections.defaultdict(float)
-        for (before, _), (moment, place) in zip(self._samples, self._samples[1:], strict=False):
-            latest = bisect.bisect(spans, (moment, 0)) - 1
-            if latest < 0 or spans[latest][1] < moment:
-                idle[place] += (moment - before) / 1e6 / self._steps
-        busiest = sorted(((sum(ms), len(ms) // self._steps, name) for name, ms in kernels.items()), reverse=True)
+            on_gpu, start = event.device_type().name == "CUDA", max(event.start_ns() - origin, 0)
+            (kernels if on_gpu else calls)[event.name()[:90]].append(event.duration_ns() / 1e6)
+            spans += [(start, start + event.duration_ns())] * on_gpu
+        edges = np.maximum.accumulate(np.array(sorted(spans)).ravel())
+        busy = np.append(0, np.diff(edges) * (np.arange(len(edges) - 1) % 2 == 0)).cumsum()
+        moments = np.array([moment - origin for moment, _ in self._samples])
+        for (_, place), gap in zip(self._samples[1:], np.diff(moments - np.interp(moments, edges, busy)), strict=True):
+            idle[place].append(gap / 1e6)
         return {
-            "gpu_s": round(sum(row[0] for row in busiest) / 1e3, 3),
-            "idle_s": round(sum(idle.values()) / 1e3, 3),
-            "kernels": [(round(ms, 1), calls, name) for ms, calls, name in busiest[:rows]],
-            "idle": sorted(((round(ms, 1), place) for place, ms in idle.items()), reverse=True)[:rows],
+            "gpu_s": round(float(busy[-1]) / 1e9 / self._steps, 3),
+            "idle_s": round(sum(map(sum, idle.values())) / 1e3 / self._steps, 3),
+            "kernels": _longest(kernels, self._steps, rows),
+            "calls": _longest(calls, self._steps, rows),
+            "idle": _longest(idle, self._steps, rows),
         }

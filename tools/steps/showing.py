@@ -81,7 +81,8 @@ def sections(records: list[Record]) -> Iterator[str]:
             busy, idle = record["gpu_s"], record["idle_s"]
             yield f"{record['job']}, {record['tune']}, {record['stack']}: busy {busy} s; profiled, idle {idle} s"
             yield tabulate(record["kernels"], ("ms a step", "calls", "kernel"))
-            yield tabulate(record["idle"], ("idle ms a step", "while the host is in"))
+            yield tabulate(record["calls"], ("ms a step", "calls", "on the host"))
+            yield tabulate(record["idle"], ("idle ms a step", "samples", "while the host is in"))
 
 
 def plot(records: list[Record], path: Path) -> None:
