@@ -86,35 +86,26 @@ def test_the_layer_kernels_take_effect_on_a_model_that_already_exists_and_never_
         python(code, TRITON_INTERPRET=interpreted)
 
 
-def test_the_table_of_completions_is_filled_after_backward_unless_a_subclass_might_read_it(tmp_path):
+def test_the_table_of_completions_is_redacted_only_when_it_is_read(tmp_path):
     code = f"""
-        import os, patchkit
+        import os, sys, patchkit
         patchkit.patch_all(strict=True)
         import trl
         from tests.trainers import tiny
-        os.environ["SOME_TOKEN"] = secret = tiny.dataset("GRPO", 1)[0]["prompt"].strip()
+        os.environ["SOME_TOKEN"] = tiny.dataset("GRPO", 1)[0]["prompt"].strip()
 
-        def rows_at_backward_and_after(kind):
-            options = dict(max_steps=1, num_generations=8, max_completion_length=4, bf16=False, use_cpu=True)
-            args = kind.config({str(tmp_path)!r}, beta=0.0, report_to="none", **options)
-            data = tiny.dataset("GRPO", 1)
+        for kind, config in (trl.GRPOTrainer, trl.GRPOConfig), (trl.RLOOTrainer, trl.RLOOConfig):
+            options = dict(max_steps=2, num_generations=8, max_completion_length=4, bf16=False, use_cpu=True)
+            args = config({str(tmp_path)!r}, beta=0.0, report_to="none", **options)
+            data, module, sizes = tiny.dataset("GRPO", 1), sys.modules[kind.__module__], []
             trainer = kind(tiny.model("llama"), tiny.reward, args, data, data, tiny.tokenizer())
-            seen, backward = [], trainer.accelerator.backward
-            trainer.accelerator.backward = lambda loss: (seen.append(len(trainer._logs["completion"])), backward(loss))
+            module.redact_secrets = lambda rows, stock=module.redact_secrets: (sizes.append(len(rows)), stock(rows))[1]
             trainer.train()
-            assert set(trainer._logs["prompt"]) == {{" <REDACTED>"}}
-            seen.append(len(trainer._logs["completion"]))
+            assert sizes == []
+            assert list(trainer._logs["prompt"]) == [" <REDACTED>"] * 8 and sizes == [8]
+            assert len(dict(trainer._logs)["completion"]) == 8
             trainer._logs["completion"].clear()
             trainer.evaluate()
-            return [*seen, len(trainer._logs["completion"])]
-
-        for stock, config in (trl.GRPOTrainer, trl.GRPOConfig), (trl.RLOOTrainer, trl.RLOOConfig):
-            class Reader(stock):
-                def _generate_and_score_completions(self, inputs):
-                    return super()._generate_and_score_completions(inputs)
-
-            stock.config = config
-            assert rows_at_backward_and_after(stock) == [0, 8, 8]
-            assert rows_at_backward_and_after(Reader) == [8, 8, 8]
+            assert len(trainer._logs["completion"]) == 8 and sizes == [8] * 3
     """
     python(code, trl_release(RELEASES[0]))

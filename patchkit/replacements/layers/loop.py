@@ -1,6 +1,12 @@
-"""What Trainer does between micro-batches, without leaving the GPU idle."""
+"""What transformers does between micro-batches, without leaving the GPU idle.
+
+Each walk over the model gives stock's result. A model that has its own way to make one keeps it.
+"""
 
 import operator
+import weakref
+from collections.abc import Iterable
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -8,7 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from patchkit.replacements.walking import all_modules, having
+from patchkit.replacements.walking import all_modules, all_parameters, having, walk
+
+_WALKS = ("modules", "named_modules", "parameters", "named_parameters", "zero_grad")
+_COUNTS: weakref.WeakKeyDictionary[nn.Module, tuple[object, int]] = weakref.WeakKeyDictionary()
+
+
+def _walks_plainly(model: nn.Module) -> bool:
+    return all(getattr(getattr(model, name), "__func__", None) is getattr(nn.Module, name) for name in _WALKS)
 
 
 def start_training(model: nn.Module) -> None:
@@ -22,6 +35,43 @@ def start_training(model: nn.Module) -> None:
         or next(having(modules, "train", "_use_kernels"), None) is not None
     ):
         model.train()
+
+
+def modules_of(model: nn.Module) -> Iterable[nn.Module]:
+    return walk(model) if _walks_plainly(model) else model.modules()
+
+
+def modules_that_may_have(model: nn.Module, name: str) -> Iterable[nn.Module]:
+    """`model.modules()`, less those that lack this attribute for certain. `hasattr` is slow to say no."""
+    modules = list(modules_of(model))
+    kinds: list[Any] = list(map(type, modules))
+    unsure = {kind for kind in set(kinds) if hasattr(kind, name) or kind.__getattr__ is not nn.Module.__getattr__}
+    own = map(dict.__contains__, map(vars, modules), repeat(name))
+    return compress(modules, map(operator.or_, own, map(unsure.__contains__, kinds)))
+
+
+def parameters_of(model: nn.Module) -> Iterable[nn.Parameter]:
+    return all_parameters(model) if _walks_plainly(model) else model.parameters()
+
+
+def drop_gradients(model: nn.Module) -> None:
+    """`model.zero_grad()`."""
+    if not _walks_plainly(model):
+        model.zero_grad()
+        return
+    for parameter in all_parameters(model):
+        if parameter.grad is not None:
+            parameter.grad = None
+
+
+def size_without_embeddings(model: Any) -> int:
+    """`model.num_parameters(exclude_embeddings=True)`, counted again only if a parameter has changed."""
+    if getattr(model.num_parameters, "__func__", None) is not PreTrainedModel.num_parameters:
+        return model.num_parameters(exclude_embeddings=True)
+    basis = [(id(parameter), parameter.numel()) for parameter in parameters_of(model)]
+    if model not in _COUNTS or _COUNTS[model][0] != basis:
+        _COUNTS[model] = basis, model.num_parameters(exclude_embeddings=True)
+    return _COUNTS[model][1]
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:

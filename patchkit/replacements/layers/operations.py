@@ -12,12 +12,11 @@ from patchkit import kernels
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
 from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
 from patchkit.replacements import JOURNAL
+from patchkit.replacements.walking import ATTACHMENTS
 
 # While a layer is traced, its operations are noted here and not run.
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-ATTACHMENTS = *_HOOKS, "forward", "_compiled_call_impl"
 _ACTIVATIONS = {
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUActivation": "gelu",

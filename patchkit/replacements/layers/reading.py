@@ -10,9 +10,8 @@ from torch import nn
 
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.layers.linears import Adapter, Linear
-from patchkit.replacements.layers.operations import ATTACHMENTS
 from patchkit.replacements.layers.tracing import NotDense
-from patchkit.replacements.walking import all_modules, having
+from patchkit.replacements.walking import walk
 
 
 def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Module]) -> None:
@@ -27,9 +26,9 @@ def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Modu
             survey(child, projections, others)
 
 
-def check_plain(layer: nn.Module) -> None:
-    """Raises NotDense if any module inside does more than its class's forward."""
-    for module in having(all_modules(layer)[1:], *ATTACHMENTS):
+def check_plain(layer: nn.Module, attached: frozenset[nn.Module]) -> None:
+    """Raises NotDense if any module inside is one of those that do more than their class's forward."""
+    for module in filter(attached.__contains__, walk(layer)[1:] if attached else ()):
         raise NotDense(f"its {type(module).__name__} has hooks, or a forward that something has replaced")
 
 

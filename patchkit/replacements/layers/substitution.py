@@ -139,7 +139,7 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
         plain = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
         if not plain or "context_fn" in getattr(checkpoint, "keywords", {}):
             raise NotDense("its checkpointing offloads or selects activations")
-    check_plain(module)
+    check_plain(module, decoder.attached)
     form = _form(module, call, decoder)
     if form.options.get("dropout"):
         raise NotDense("it has attention dropout")

@@ -7,7 +7,7 @@ same side by side as end to end.
 
 import contextlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,17 +64,24 @@ class Decoder:
     separates_packed: bool  # stock starts a new sequence where the positions jump
     narrowest_window: int | None
     layer_calls: dict[nn.Module, LayerCall | None]
+    attached: frozenset[nn.Module] = (
+        frozenset()
+    )  # the modules that may be inside a layer, and now have hooks or the like
 
 
 def decoder_of(parts: Body, trainer: Any) -> Decoder | Decline:
     if decline := unknown_adapter(parts):
         return decline
-    hooks, replaced = attachments(parts.language_model.get_decoder())
+    body = parts.language_model.get_decoder()
+    attached, hooks, replaced = attachments(body)
     if hooks and any(
         is_foreign(getattr(trainer, name, Trainer.compute_loss)) for name in ("compute_loss", "_compute_loss")
     ):
         return Decline("the loss is overridden, and may read the padded layout through hooks on the model")
-    return _decoder_of(parts, hooks=hooks, replaced=replaced)
+    if isinstance(found := _decoder_of(parts, hooks=hooks, replaced=replaced), Decline):
+        return found
+    outside = body, parts.language_model.get_input_embeddings(), *found.layer_calls
+    return replace(found, attached=frozenset(attached).difference(outside))
 
 
 def keeps_rows_apart(parts: Body, trainer: Any) -> bool:

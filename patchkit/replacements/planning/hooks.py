@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from patchkit.replacements.walking import all_modules, having
+from patchkit.replacements.walking import ATTACHMENTS, all_modules, having
 
 _TRUSTED = ("transformers.", "peft.", "accelerate.", "trl.", "torch.")
 
@@ -14,9 +14,9 @@ def is_foreign(function: Any) -> bool:
     return not (getattr(function, "__module__", None) or "").startswith(_TRUSTED)
 
 
-def attachments(decoder: nn.Module) -> tuple[list[int], list[int]]:
-    """A mark for each foreign hook, and for each module whose forward has been replaced."""
-    modules, hooked = all_modules(decoder), []
+def attachments(decoder: nn.Module) -> tuple[list[nn.Module], list[int], list[int]]:
+    """The modules that have any, and then a mark for each foreign hook and for each forward that has been replaced."""
+    modules, hooked = list(dict.fromkeys(having(all_modules(decoder), *ATTACHMENTS))), []
     for kind in "_forward_hooks", "_forward_pre_hooks":
         hooked += [id(m) for m in having(modules, kind) for hook in vars(m)[kind].values() if is_foreign(hook)]
-    return hooked, list(map(id, having(modules, "forward")))
+    return modules, hooked, list(map(id, having(modules, "forward")))

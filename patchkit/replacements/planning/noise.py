@@ -10,9 +10,11 @@ from patchkit.replacements.scoring.eligibility import Body, Decline
 from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
 from patchkit.replacements.walking import all_modules
 
+_QUIET = frozenset({nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})  # most of a LoRA model's modules
+
 
 def has_dropout(model: nn.Module) -> bool:
-    return model.training and any(map(_drops, all_modules(model)))
+    return model.training and any(_drops(module) for module in all_modules(model) if type(module) not in _QUIET)
 
 
 def _drops(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
-"""The host's work between micro-batches, in transformers' Trainer, and so in all of TRL's, and in GRPO and RLOO."""
+"""The host's work between micro-batches, in transformers, and so in all of TRL's trainers, and in GRPO and RLOO."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import GRPO, RLOO, TRAINER
+from patchkit.replacements.rules import BASE_MODEL, GRPO, RLOO, TRAINER, UTILS
 
 _STEP = """
 def f(self, model, inputs):
@@ -17,61 +17,85 @@ def f(self, step):
         self._tr_loss += step
 """
 
-_TIMED_STEP = """
-def f(self, model, inputs, count):
-    output = super().training_step(model, inputs, count)
-    return output
-"""
-
 _TABLE = """
 def f(self, prompts, completions):
     self._logs["prompt"].extend(gather_object(redact_secrets(prompts)))
     self._logs["completion"].extend(gather_object(redact_secrets(completions)))
 """
 
+_SWITCH = """
+def f(self, enable):
+    for part in self.modules():
+        if hasattr(part, "gradient_checkpointing"):
+            part.gradient_checkpointing = enable
+"""
 
-def _postponing(name: str, module: str, trainer: str) -> tuple[Rule, Rule]:
-    """Searching a step's text for secrets takes about as long as a micro-batch's backward pass."""
-    step = Rule(
-        name=f"{name}-chores",
-        feature="layers",
-        module=module,
-        function=f"{trainer}.training_step",
-        uses=("postponing",),
-        when="super().training_step($$_)",
-        patch="""
-            - $output = super().training_step($$arguments)
-            + with postponing(self):
-            +     $output = super().training_step($$arguments)
-        """,
-        matches=(_TIMED_STEP,),
-        near_misses=(_TIMED_STEP.replace("count)\n    return", "count).detach()\n    return"),),
-    )
-    table = Rule(
+
+def _table(name: str, module: str, trainer: str) -> Rule:
+    return Rule(
         name=f"{name}-table",
         feature="layers",
         module=module,
         function=f"{trainer}._generate_and_score_completions",
-        uses=("postpone",),
+        uses=("extend_table",),
         when="redact_secrets($_)",
         patch="""
             - self._logs["prompt"].extend(gather_object(redact_secrets($prompts)))
-            + postpone(lambda rows=$prompts: self._logs["prompt"].extend(gather_object(redact_secrets(rows))))
+            + extend_table(self, "prompt", $prompts, lambda rows: gather_object(redact_secrets(rows)))
             - self._logs["completion"].extend(gather_object(redact_secrets($completions)))
-            + postpone(lambda rows=$completions: self._logs["completion"].extend(gather_object(redact_secrets(rows))))
-
-            ! self._logs["prompt"]
-            ! self._logs["completion"]
+            + extend_table(self, "completion", $completions, lambda rows: gather_object(redact_secrets(rows)))
         """,
         matches=(_TABLE,),
-        near_misses=(_TABLE + '    print(self._logs["completion"])\n', _TABLE.replace("extend", "append")),
+        near_misses=(_TABLE.replace("extend", "append"), _TABLE.replace("(completions))", "(completions)[:1])")),
     )
-    return step, table
+
+
+def _walk(name: str, module: str, function: str, old: str, new: str) -> Rule:
+    """One call that walks the model, wherever the function still makes it."""
+    return Rule(
+        name=name,
+        feature="layers",
+        module=module,
+        function=function,
+        uses=(new.partition("(")[0],),
+        when=old,
+        patch=f"@ *\n- {old}\n+ {new}",
+        matches=(f"def f(self, model):\n    return {old}\n",),
+        near_misses=(f"def f(self, model):\n    return {old.removesuffix(')')}{'' if '()' in old else ', '}x=1)\n",),
+    )
 
 
 RULES = (
-    *_postponing("grpo", GRPO, "GRPOTrainer"),
-    *_postponing("rloo", RLOO, "RLOOTrainer"),
+    _table("grpo", GRPO, "GRPOTrainer"),
+    _table("rloo", RLOO, "RLOOTrainer"),
+    _walk("reference-adapters", UTILS, "use_adapter", "model.disable_adapter()", "without_adapters(model)"),
+    _walk("trainer-clip", TRAINER, "Trainer._clip_grad_norm", "model.parameters()", "parameters_of(model)"),
+    _walk("trainer-zero", TRAINER, "Trainer._run_epoch", "model.zero_grad()", "drop_gradients(model)"),
+    _walk(
+        "trainer-flops",
+        TRAINER,
+        "Trainer.floating_point_ops",
+        "self.model.num_parameters(exclude_embeddings=True)",
+        "size_without_embeddings(self.model)",
+    ),
+    # TRL switches checkpointing off and on around each pass that needs no gradient, which calls these two.
+    _walk(
+        "model-inputs", BASE_MODEL, "PreTrainedModel.enable_input_require_grads", "self.modules()", "modules_of(self)"
+    ),
+    Rule(
+        name="model-checkpointing",
+        feature="layers",
+        module=BASE_MODEL,
+        function="PreTrainedModel._set_gradient_checkpointing",
+        uses=("modules_that_may_have",),
+        when='for $m in self.modules():\n    if hasattr($m, "gradient_checkpointing"):\n        $...',
+        patch="""
+            - self.modules()
+            + modules_that_may_have(self, "gradient_checkpointing")
+        """,
+        matches=(_SWITCH,),
+        near_misses=(_SWITCH + "        part.seen = True\n", _SWITCH + "        else:\n            part.eval()\n"),
+    ),
     Rule(
         name="trainer-mode",
         feature="layers",
