@@ -10,7 +10,6 @@ and so has no `trained` figure. Each round runs every contender, in a shuffled o
 """
 
 import argparse
-import importlib.metadata
 import importlib.util
 import json
 import random
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from setting import announce
 from tabulate import tabulate
 from torch import Tensor
 
@@ -184,13 +184,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
 
-    packages = ["torch", "triton", "trl"] + (["liger_kernel"] if importlib.util.find_spec("liger_kernel") else [])
-    setting = {"device": torch.cuda.get_device_name(), "tokens": args.tokens, "vocabulary": args.vocabulary}
-    setting |= {name: importlib.metadata.version(name) for name in packages}
+    setting = announce("trl", tokens=args.tokens, vocabulary=args.vocabulary)
     results = [
         measure(mode, args.tokens, size, args.vocabulary, args.rounds) for size in args.hidden for mode in args.modes
     ]
-    print(", ".join(f"{key} {value}" for key, value in setting.items()))
     print("Time as a multiple of the bare products, and peak GiB above the inputs.\n")
     print(tabulate(map(table_row, results), "keys", "github", disable_numparse=True, missingval="-"))
     if args.json:

@@ -10,7 +10,6 @@ number of tokens, and compiles once more for all the others, as it would in trai
 import argparse
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import json
 import statistics
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from setting import announce
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn import functional
@@ -199,11 +199,9 @@ def main() -> None:
         parser.error(f"this benchmark needs a CUDA device, and a hidden size that is a multiple of {4 * HEAD}")
 
     rate = copy_bytes_per_microsecond(max(args.tokens), args.hidden)
-    packages = ["torch", "triton"] + (["liger_kernel"] if importlib.util.find_spec("liger_kernel") else [])
-    setting = {"device": torch.cuda.get_device_name(), "hidden": args.hidden, "copy_gb_s": round(rate / 1e3)}
-    setting |= {name: importlib.metadata.version(name) for name in packages}
+    setting = announce(hidden=args.hidden, copy_gb_s=round(rate / 1e3))
     rows = [row for name in args.kernels for row in measure(name, args.tokens, args.hidden, rate)]
-    print(", ".join(f"{key} {value}" for key, value in setting.items()) + "\nMicroseconds (peak MiB).\n")
+    print("Microseconds (peak MiB).\n")
     cells = [{key: "{} ({})".format(*v) if isinstance(v, list) else v for key, v in row.items()} for row in rows]
     print(tabulate(cells, "keys", "github"))
     if args.json:

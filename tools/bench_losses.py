@@ -12,7 +12,6 @@ and always checks its targets, which Liger does only for cross-entropy.
 
 import argparse
 import functools
-import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -25,6 +24,7 @@ from typing import Any
 import bench_head
 import torch
 from bench_layers import PASSES, REPEATS, copy_bytes_per_microsecond, peak_mib, timed
+from setting import announce
 from tabulate import tabulate
 from torch import Tensor
 
@@ -217,10 +217,7 @@ def main() -> None:
         parser.error("this benchmark needs a CUDA device")
 
     rate = copy_bytes_per_microsecond(max(args.batch) * LENGTH, max(args.vocabulary) // 2)
-    record: dict[str, Any] = {"device": torch.cuda.get_device_name(), "hidden": args.hidden}
-    record |= {"copy_gb_s": round(rate / 1e3)}
-    record |= {name: importlib.metadata.version(name) for name in ["torch", "triton"] + ["liger_kernel"] * LIGER}
-    print(", ".join(f"{key} {value}" for key, value in record.items()))
+    record = announce(hidden=args.hidden, copy_gb_s=round(rate / 1e3))
     parts = {
         "logits": (["clock us", "device us", "peak MiB"], on_logits(args.losses, args.batch, args.vocabulary, rate)),
         "linear": (

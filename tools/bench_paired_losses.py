@@ -9,7 +9,6 @@ Each loss and head has a process of its own. They all compile at once, and are t
 """
 
 import argparse
-import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -21,6 +20,7 @@ from typing import Any
 
 import torch
 from bench_head import Head, Problem, median_milliseconds, peak_gib, step
+from setting import announce
 from tabulate import tabulate
 from torch import Tensor
 
@@ -156,9 +156,7 @@ def main() -> None:
         compiled, turn = manager.Barrier(len(jobs)), manager.Lock()
         futures = [pool.submit(take_turn, *job, args, compiled, turn) for job in jobs]
         results = [result for future in futures for result in future.result()]
-    setting = {"device": torch.cuda.get_device_name(), "hidden": args.hidden, "vocabulary": args.vocabulary}
-    setting |= {name: importlib.metadata.version(name) for name in ("torch", "triton", "liger_kernel")}
-    print(", ".join(f"{key} {value}" for key, value in setting.items()))
+    setting = announce(hidden=args.hidden, vocabulary=args.vocabulary)
     print("Milliseconds, and peak GiB above the inputs. The speed-up is over Liger's faster loss.\n")
     print(tabulate(map(table_row, results), "keys", "github", disable_numparse=True, missingval="-"))
     if args.json:

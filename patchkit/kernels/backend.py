@@ -1,6 +1,7 @@
 """Which implementation of a kernel runs on a device."""
 
 import functools
+import importlib
 import importlib.util
 import warnings
 from typing import Literal
@@ -8,6 +9,8 @@ from typing import Literal
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+imported = functools.cache(importlib.import_module)  # for the modules that need Triton
 
 
 @functools.cache

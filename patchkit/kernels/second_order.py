@@ -1,14 +1,17 @@
-"""Backward passes under `create_graph=True`.
+"""Autograd inside autograd: a graph within a forward pass, and backward passes under `create_graph=True`.
 
 Torch's `once_differentiable` will not do: `torch.autograd.grad` never reaches its error, and leaves the terms out.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from patchkit.kernels.backend import backend_for as backend_for
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -46,3 +49,10 @@ def first_order_only(backward: Callable[..., Gradients]) -> Callable[..., Gradie
         return tuple(None if gradient is None else _Refusal.apply(gradient, *sources) for gradient in found)
 
     return guarded
+
+
+@contextlib.contextmanager
+def own_graph() -> Iterator[None]:
+    """Autograd inside a forward pass, unseen by the hooks that a caller has for checkpointing or offloading."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield

@@ -13,15 +13,15 @@ Functions = dict[str, FunctionType]
 _MOST_WRAPPERS = 1000  # a mock or a proxy makes up a new attribute whenever it is asked
 
 
-def _walk(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _walk(constant)
+            yield from nested_code(constant)
 
 
 def _code_named(module_code: CodeType, qualified_name: str) -> CodeType:
-    return next(code for code in _walk(module_code) if code.co_qualname == qualified_name)
+    return next(code for code in nested_code(module_code) if code.co_qualname == qualified_name)
 
 
 def _without_positions(code: CodeType) -> CodeType:
@@ -75,7 +75,7 @@ def define(module: ModuleType, preamble: str, new: CodeType) -> None:
     exec(compile(preamble, new.co_filename, "exec", flags, dont_inherit=True), vars(module))
 
 
-def graft(module: ModuleType, functions: Functions, new: CodeType) -> None:
+def graft(functions: Functions, new: CodeType) -> None:
     """Give each function its code in `new`."""
     for name, function in functions.items():
         function.__code__ = _code_named(new, name)
@@ -83,7 +83,7 @@ def graft(module: ModuleType, functions: Functions, new: CodeType) -> None:
 
 def renumber_classes(module: ModuleType, code: CodeType) -> None:
     """From Python 3.13, `inspect` looks for a class at the line that the class records, in the module's `__file__`."""
-    for body in _walk(code):
+    for body in nested_code(code):
         value = _member(module, body.co_qualname)
         if isinstance(value, type) and "__firstlineno__" in vars(value) and value.__module__ == module.__name__:
             type.__setattr__(value, "__firstlineno__", body.co_firstlineno)

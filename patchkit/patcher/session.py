@@ -203,7 +203,7 @@ class Session:
         for spec, plan, code, _ in grafts:  # all of them first, since a source string can raise
             graft.define(sys.modules[spec.name], plan.built.preamble if plan.built else "", code)
         for spec, plan, code, functions in grafts:
-            graft.graft(sys.modules[spec.name], functions, code)
+            graft.graft(functions, code)
             self._show(spec, plan, code)
         for module, plan, _ in changes:
             module.plan, self._modules[module.spec.name] = plan, module

@@ -58,12 +58,12 @@ _FUNCTIONS = {
     "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",
     "planning.regroup": "regroup_rows count_micro_batch",
-    "planning.rewards": "score_rewards",
-    "layers.loop": """
+    "scoring.rewards": "score_rewards",
+    "trainer_loop.steps": """
         start_training modules_of modules_that_may_have parameters_of drop_gradients size_without_embeddings finite_or
     """,
-    "layers.adapters": "without_adapters",
-    "layers.table": "extend_table",
+    "trainer_loop.adapters": "without_adapters",
+    "trainer_loop.table": "extend_table",
     "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
 }
 _RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]

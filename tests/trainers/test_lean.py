@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import patchkit
 from patchkit.replacements.layers import operations
-from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.planning.passes import IGNORED
 from tests.support import extended
 from tools import tiny_models
 

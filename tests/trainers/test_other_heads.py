@@ -9,9 +9,9 @@ from trl.experimental.gkd import GKDTrainer
 from trl.experimental.orpo import ORPOTrainer
 
 import patchkit
-from patchkit.replacements.planning.plan import IGNORED
-from patchkit.replacements.planning.rewards import score_rewards
+from patchkit.replacements.planning.passes import IGNORED
 from patchkit.replacements.scoring import distillation, labelled
+from patchkit.replacements.scoring.rewards import score_rewards
 
 from . import tiny
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.replacements.planning.plan import IGNORED, next_tokens
+from patchkit.replacements.planning.passes import IGNORED, next_tokens
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
 from patchkit.replacements.scoring import seam
 

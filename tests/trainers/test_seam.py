@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.replacements.planning.plan import IGNORED, next_tokens
+from patchkit.replacements.planning.passes import IGNORED, next_tokens
 from patchkit.replacements.scoring import seam
 
 from . import tiny

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from patchkit.replacements.layers import loop
-from patchkit.replacements.layers.adapters import without_adapters
-from patchkit.replacements.walking import all_modules
+from patchkit.replacements.models.walking import all_modules
+from patchkit.replacements.trainer_loop import steps
+from patchkit.replacements.trainer_loop.adapters import without_adapters
 
 from . import tiny
 
@@ -40,17 +40,17 @@ def test_the_walks_follow_the_model():
     ]
     for change in changes:
         change()
-        assert all_modules(model) == list(loop.modules_of(model)) == list(model.modules())
-        assert list(map(id, loop.parameters_of(model))) == list(map(id, model.parameters()))
-        assert loop.size_without_embeddings(model) == model.num_parameters(exclude_embeddings=True)
-        candidates = list(loop.modules_that_may_have(model, "gradient_checkpointing"))
+        assert all_modules(model) == list(steps.modules_of(model)) == list(model.modules())
+        assert list(map(id, steps.parameters_of(model))) == list(map(id, model.parameters()))
+        assert steps.size_without_embeddings(model) == model.num_parameters(exclude_embeddings=True)
+        candidates = list(steps.modules_that_may_have(model, "gradient_checkpointing"))
         ours, theirs = ([m for m in ms if hasattr(m, "gradient_checkpointing")] for ms in (candidates, model.modules()))
         assert ours == theirs and len(candidates) < 10
 
 
 def test_a_walk_does_not_keep_the_model():
     model = adapted()
-    loop.size_without_embeddings(model)
+    steps.size_without_embeddings(model)
     inner = weakref.ref(model.get_decoder())
     del model
     gc.collect()
@@ -65,9 +65,9 @@ def test_a_model_keeps_its_own_way_to_walk():
 
     for model, kept in (nn.Linear(2, 2), False), (Partial(2, 2), True):
         model(torch.ones(2)).sum().backward()
-        loop.drop_gradients(model)
+        steps.drop_gradients(model)
         assert model.bias.grad is None and (model.weight.grad is not None) == kept
-        assert len(list(loop.parameters_of(model))) == 2 - kept
+        assert len(list(steps.parameters_of(model))) == 2 - kept
 
 
 @pytest.mark.filterwarnings("ignore:The model contains some adapter layers")

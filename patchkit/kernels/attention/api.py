@@ -1,4 +1,4 @@
-"""The choice between the two implementations."""
+"""Attention under autograd, by `flash` where it can and else by `dense`."""
 
 import torch
 from torch import Tensor

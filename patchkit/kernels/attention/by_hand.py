@@ -10,7 +10,7 @@ from patchkit.kernels.attention import flash, tiled
 from patchkit.kernels.attention.api import packed_attention
 from patchkit.kernels.attention.layout import Layout
 from patchkit.kernels.attention.sums import sum_repeats
-from patchkit.kernels.layers.linears import Tape, pop
+from patchkit.kernels.tape import Tape, pop
 
 
 @dataclass

@@ -11,7 +11,6 @@ Tensors are [tokens, heads, size], and only their first stride is free.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,13 +20,13 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.attention.layout import Indices, Layout, to_device
+from patchkit.kernels.triton_math import LOG2_E
 
 # The fastest of some fifty on an H100, for heads of 128. The first two share their tiles.
 FORWARD = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
 QUERY_GRADIENT = FORWARD | {"KEYS": 32, "num_stages": 4}
 KEY_GRADIENT = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _VARYING = {"do_not_specialize": ["all_rows"], "do_not_specialize_on_alignment": ["tiles_ptr", "keys_ptr"]}
 
 
@@ -97,8 +96,8 @@ def attend_kernel(
         scores = tl.dot(q, tl.load(_at(k_ptr, source, k_stride, head, SIZE)).T)
         if block >= partial:
             scores = tl.where(_sees(place[:, None], key, WINDOW), scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * (scale * _LOG2_E))
-        p, decay = tl.exp2(scores * (scale * _LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
+        higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+        p, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(p, 1)
         v = tl.load(_at(v_ptr, source, v_stride, head, SIZE))
         out = tl.dot(p.to(v.dtype), v, out * decay[:, None])
@@ -149,7 +148,7 @@ def query_gradient_kernel(
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
         k, v = tl.load(_at(k_ptr, source, k_stride, head, SIZE)), tl.load(_at(v_ptr, source, v_stride, head, SIZE))
-        p = tl.exp2(tl.dot(q, k.T) * (scale * _LOG2_E) - log_total[:, None])
+        p = tl.exp2(tl.dot(q, k.T) * (scale * LOG2_E) - log_total[:, None])
         if block >= partial:
             p = tl.where(_sees(place[:, None], key, WINDOW), p, 0.0)
         q_grad = tl.dot((p * (tl.dot(grad, v.T) - mean[:, None])).to(k.dtype), k, q_grad)
@@ -197,7 +196,7 @@ def key_gradient_kernel(
         grad = tl.load(_at(grad_ptr, token, KEY_HEADS * GROUP * SIZE, query_head, SIZE))
         log_total = tl.load(log_total_ptr + head * all_rows + first_row + own, own < rows, float("inf"))
         mean = tl.load(mean_ptr + head * all_rows + first_row + own, own < rows, 0.0)
-        p = tl.exp2(tl.dot(k, q.T) * (scale * _LOG2_E) - log_total)
+        p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2_E) - log_total)
         p = tl.where(_sees(shared + own // GROUP, key[:, None], WINDOW), p, 0.0)
         v_grad = tl.dot(p.to(grad.dtype), grad, v_grad)
         k_grad = tl.dot((p * (tl.dot(v, grad.T) - mean)).to(q.dtype), q, k_grad)

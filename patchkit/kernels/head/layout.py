@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from patchkit.kernels.checks import check_number
+
 # A tile holds W h for some tokens. The bias is added to it in float32, as it is read: cuBLAS's kernels differ in how
 # they round one, and backward must see the logits that forward saw.
 
@@ -52,3 +54,11 @@ class Wanted(NamedTuple):
     mean_logits: bool = False
     is_top1: bool = False
     log_sum_sq_probs: bool = False
+
+
+def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> Transform:
+    check_number("temperature", temperature, positive=True)
+    check_number("logit_scale", logit_scale, positive=False)
+    if softcap is not None:
+        check_number("softcap", softcap, positive=True)
+    return Transform.of(float(logit_scale), softcap and float(softcap), float(temperature))

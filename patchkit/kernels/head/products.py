@@ -1,8 +1,6 @@
 """What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
 
-import contextlib
 import functools
-import importlib
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import backend_for as backend_for  # the losses choose their path here too
+from patchkit.kernels.backend import imported
 from patchkit.kernels.head import layout
 
 # The most that a tile may take. The torch path makes several float32 temporaries of its tile, so it gets less.
@@ -27,8 +26,6 @@ _MIXED_ADDMM = torch.__version__ >= "2.10"
 LARGEST_UPSTREAM = 2.0**11
 # How far, relatively, an upstream gradient may be from a multiple of the expected one: a few float32 roundings.
 _EXPECTATION_TOLERANCE = 2e-6
-
-imported = functools.cache(importlib.import_module)
 
 
 def blocks(length: int, size: int) -> Iterator[slice]:
@@ -165,10 +162,3 @@ def multiple_of(assumed: Tensor, actual: Tensor) -> Tensor | None:
     largest = assumed.abs().argmax(dim=0, keepdim=True)
     scalar = (actual[largest] / assumed[largest]).nan_to_num(0.0, 0.0, 0.0).squeeze(0)
     return scalar if torch.allclose(actual, scalar * assumed, rtol=_EXPECTATION_TOLERANCE, atol=0) else None
-
-
-@contextlib.contextmanager
-def own_graph() -> Iterator[None]:
-    """Autograd inside a forward pass, unseen by the hooks that a caller has for checkpointing or offloading."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-        yield

@@ -16,6 +16,7 @@ from torch import Tensor
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
+from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
 
 _LOGPROB = tl.constexpr(layout.LOGPROB)
 _ENTROPY = tl.constexpr(layout.ENTROPY)
@@ -33,7 +34,6 @@ _EVEN = tl.constexpr(layout.EVEN)
 _COLUMNS = tl.constexpr(layout.COLUMNS)
 _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _MOST_LEAD = tl.constexpr(64.0)  # log2 of the largest p / p(target) that `summarise_row` writes to a tile
 
 SUMMARISE_LAUNCH = {"LANES": 256, "num_warps": 4}
@@ -79,23 +79,6 @@ def _floored(y: tl.tensor) -> tl.tensor:
     return tl.maximum(y, _FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
 
-# tanh and log1p are written out because Triton's interpreter has no libdevice.
-@triton.jit
-def tanh(y: tl.tensor) -> tl.tensor:
-    y2 = y * y
-    series = y * (1.0 + y2 * (-1.0 / 3.0 + y2 * (2.0 / 15.0 + y2 * (-17.0 / 315.0 + y2 * (62.0 / 2835.0)))))
-    decay = tl.exp2(tl.abs(y) * (-2.0 * _LOG2_E))
-    size = (1.0 - decay) / (1.0 + decay)
-    return tl.where(y2 < 0.0625, series, tl.where(y < 0.0, -size, size))
-
-
-@triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    """For x > -1. The second term puts back what the addition rounded away."""
-    total = 1.0 + x
-    return tl.log(total) + tl.where(x < 1.0, x - (total - 1.0), 0.0)
-
-
 @triton.jit
 def summarise_row(
     tile_ptr: tl.tensor,
@@ -131,7 +114,7 @@ def summarise_row(
         offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
     else:  # loads are one element wide, and a lane must still belong to one thread
         offsets = tl.arange(0, LANES)[:, None] + tl.arange(0, 8)[None, :] * LANES
-    rate = scale * _LOG2_E
+    rate = scale * LOG2_E
 
     # With d = y - lane_peak and e = exp(scale * d). The peak starts above the floor, so floored columns have no mass.
     lane_peak = tl.full([LANES], _FLOOR / 2, tl.float32)
@@ -302,7 +285,7 @@ def differentiate_block(
 ) -> tl.tensor:
     y = _level(product, bias_ptr, columns, width, inner, BIASED, MULTIPLIED, CAPPED)
     log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
-    p = tl.exp2(log_p * _LOG2_E)
+    p = tl.exp2(log_p * LOG2_E)
     grad = tl.where(columns == target, tl.load(summary_ptr + _MISS), -p)
     if OBJECTIVE:
         grad = grad * tl.load(summary_ptr + _OWN) + p * tl.load(summary_ptr + _SHIFT)

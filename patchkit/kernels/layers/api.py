@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.kernels.backend import FLOAT_DTYPES, backend_for
+from patchkit.kernels.checks import check_shape, check_tensor
 from patchkit.kernels.layers import formulas
 
 WIDEST_NORM = 16384  # a row must fit in one program's registers
@@ -25,19 +26,12 @@ def _on_triton(x: Tensor) -> bool:
 
 def _check(**tensors: tuple[Tensor | None, Sequence[int] | None]) -> None:
     """Each argument is a tensor, if given, and the shape that it must have, if any."""
-    first = None
+    first: Any = next((name, tensor) for name, (tensor, _) in tensors.items())
     for name, (tensor, shape) in tensors.items():
-        if tensor is None and name in ("bias", "residual", "up"):
-            continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(map(str, FLOAT_DTYPES))}")
-        first = first or (name, tensor.device)
-        if tensor.device != first[1]:
-            raise ValueError(f"{name} is on {tensor.device}, but {first[0]} is on {first[1]}")
-        if shape is not None and tensor.shape != tuple(shape):
-            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
+        if tensor is not None or name not in ("bias", "residual", "up"):
+            check_tensor(name, tensor, FLOAT_DTYPES, first)
+        if tensor is not None and shape is not None:
+            check_shape(name, tensor, tuple(shape))
 
 
 def _last(x: object) -> Sequence[int] | None:

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.head.triton_tiles import tanh
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
-from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
+from patchkit.kernels.layers.tiling import as_rows, ceil_div, multiprocessors, row_tile
 from patchkit.kernels.second_order import by_formula
+from patchkit.kernels.triton_math import tanh
 
 FORWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 256}
 BACKWARD_TILE = {"elements": 2048, "per_thread": 16, "widest": 1024}
@@ -99,7 +99,7 @@ class Function(torch.autograd.Function):
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **FORWARD_TILE)
         with torch.cuda.device_of(x):
-            dyt_forward_kernel[(blocks(rows, tile["ROWS"]) * blocks(width, tile["BLOCK"]),)](
+            dyt_forward_kernel[(ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"]),)](
                 flat, flat.stride(0), alpha, weight, bias, out, rows, width, **tile
             )
         return out
@@ -111,8 +111,8 @@ class Function(torch.autograd.Function):
             return by_formula(formulas.dynamic_tanh, (x, alpha, weight, bias), [grad])
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **BACKWARD_TILE)
-        across = blocks(width, tile["BLOCK"])
-        down = min(blocks(rows, tile["ROWS"]), max(BACKWARD_WAVES * multiprocessors(x.device) // across, 1))
+        across = ceil_div(width, tile["BLOCK"])
+        down = min(ceil_div(rows, tile["ROWS"]), max(BACKWARD_WAVES * multiprocessors(x.device) // across, 1))
         sums, alphas = (x.new_empty(shape, dtype=torch.float32) for shape in ((down, 2, width), (down, across)))
         alpha_grad, *found = map(torch.empty_like, (alpha, weight, weight if bias is None else bias))
         with torch.cuda.device_of(x):

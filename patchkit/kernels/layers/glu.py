@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.layers import formulas
-from patchkit.kernels.layers.tiling import as_rows, blocks, row_tile
+from patchkit.kernels.layers.tiling import as_rows, ceil_div, row_tile
 from patchkit.kernels.second_order import by_formula
 
 TILE = {"elements": 2048, "per_thread": 8, "widest": 1024}
@@ -17,7 +17,7 @@ ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
 
 
 @triton.jit
-def _activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _activation(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope. Each activation is x times a share between 0 and 1."""
     if KIND == 2:
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -71,7 +71,7 @@ def launch(
     rows, width = gate.shape
     tile = row_tile(width, **TILE)
     pointers = gate, gate.stride(0), up, up.stride(0), grad, out, up_out, out.stride(0)
-    programs = blocks(rows, tile["ROWS"]) * blocks(width, tile["BLOCK"])
+    programs = ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
     glu_kernel[(programs,)](*pointers, rows, width, ACTIVATIONS[activation], **tile)
     return out
 

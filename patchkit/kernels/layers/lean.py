@@ -10,15 +10,16 @@ Here the launches follow one another with little between them, and recomputation
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers import glu, norm, rope
-from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears, Tape, pop
+from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears
 from patchkit.kernels.layers.norm import Norm
+from patchkit.kernels.tape import Tape, pop
 
 
 class Shape(NamedTuple):
@@ -81,16 +82,6 @@ class Layer:
         settings = [field[1:] if isinstance(field, Norm) else field for field in self.shape]
         linears = [tuple((x.bias is None, x.adapter and x.adapter[2:]) for x in group) for group in self.groups]
         return *settings, *linears, *[(t.shape, t.dtype, t.requires_grad) for t in self.tensors]
-
-
-class Discard(Tape):
-    """A tape that keeps nothing alive."""
-
-    def append(self, _: Tensor | None) -> None:
-        pass
-
-    def __iadd__(self, _: Any) -> "Discard":  # type: ignore[override, misc]
-        return self
 
 
 class Computation:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.copying import copy_all
-
-Tape = list[Tensor | None]  # forward appends what backward needs, and backward pops it
+from patchkit.kernels.tape import Tape, pop
 
 
 class Adapter(NamedTuple):
@@ -130,12 +129,6 @@ class Linears:
             else:
                 out.addcmul_(torch.mm(low_grad, bundle.weights.a), kept, value=scale / (1 - rate))
         return out
-
-
-def pop(tape: Tape) -> Tensor:
-    tensor = tape.pop()
-    assert tensor is not None
-    return tensor
 
 
 class Gradients:

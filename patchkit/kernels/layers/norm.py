@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
-from patchkit.kernels.layers.tiling import as_rows, blocks, multiprocessors, row_tile
+from patchkit.kernels.layers.tiling import as_rows, ceil_div, multiprocessors, row_tile
 from patchkit.kernels.second_order import by_formula
 
 BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
@@ -38,7 +38,7 @@ def _places(
 @triton.jit
 def _normalised(
     x: tl.tensor, inside: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, CENTRED: tl.constexpr
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     if CENTRED:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
@@ -159,7 +159,7 @@ def forward(
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     rows, tile = x.shape[0] * group, _forward_tile(width, norm.centred)
     pointers = x, x.stride(0), residual, total, norm.weight, norm.bias, out
-    norm_forward_kernel[(blocks(rows, tile["ROWS"]),)](
+    norm_forward_kernel[(ceil_div(rows, tile["ROWS"]),)](
         *pointers, rows, norm.eps, norm.offset, gain, width, group, norm.centred, **tile
     )
     return out, x if total is None else total
@@ -172,7 +172,7 @@ def backward(
     width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
     out = x.new_empty(x.shape) if out is None else out
     rows, tile = x.shape[0] * group, row_tile(width, **BACKWARD_TILE)
-    programs = min(blocks(rows, tile["ROWS"]), BACKWARD_WAVES * multiprocessors(x.device))
+    programs = min(ceil_div(rows, tile["ROWS"]), BACKWARD_WAVES * multiprocessors(x.device))
     found = [torch.empty_like(parameter) for parameter in norm[:2] if trained and parameter is not None]
     count = len(found)
     sums = x.new_empty(programs, count, width, dtype=torch.float32) if trained else None

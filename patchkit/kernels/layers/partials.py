@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.layers.tiling import blocks
+from patchkit.kernels.layers.tiling import ceil_div
 
 LAUNCH = {"ROWS": 256, "BLOCK": 32, "num_warps": 8}
 
@@ -44,6 +44,6 @@ def finish_sums_kernel(
 def finish_sums(sums: Tensor, outs: list[Tensor], scalars: Tensor | None = None, scalar: Tensor | None = None) -> None:
     """outs[i] = sums[:, i].sum(0), and scalar = scalars.sum(). All are contiguous."""
     rows, count, width = sums.shape
-    grid = blocks(width, LAUNCH["BLOCK"]) + (scalars is not None), count
+    grid = ceil_div(width, LAUNCH["BLOCK"]) + (scalars is not None), count
     scalar_count = 0 if scalars is None else scalars.numel()
     finish_sums_kernel[grid](sums, rows, tuple(outs), scalars, scalar_count, scalar, width, **LAUNCH)

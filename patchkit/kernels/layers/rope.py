@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.layers.tiling import blocks, row_tile
+from patchkit.kernels.layers.tiling import ceil_div, row_tile
 
 TILE = {"elements": 1024, "per_thread": 16}  # of each half
 
@@ -103,7 +103,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out:
     length, q_heads, size = q.shape[-3:]
     k_heads, half, tokens = k.shape[-2], cos.shape[-1] // 2, length * (q.shape[0] if q.ndim == 4 else 1)
     tile, rest = row_tile(half, **TILE), 1 << max(size - 2 * half - 1, 0).bit_length()
-    programs = blocks(tokens * q_heads, tile["ROWS"]) + blocks(tokens * k_heads, tile["ROWS"])
+    programs = ceil_div(tokens * q_heads, tile["ROWS"]) + ceil_div(tokens * k_heads, tile["ROWS"])
     rope_kernel[(programs,)](
         *(q, _strides(q), q_out, _strides(q_out), k, _strides(k), k_out, _strides(k_out)),
         *(cos, sin, length * 2 * half if cos.shape[0] > 1 else 0, tokens, length),
@@ -118,7 +118,9 @@ def _heads_innermost(x: Tensor) -> Tensor:
     return x if strides[3] == 1 and strides.count(1) == 1 else x.contiguous()
 
 
-def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any, backward: bool) -> tuple[Tensor, Tensor]:
+def _rotated(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: tuple[torch.dtype, torch.dtype], backward: bool
+) -> tuple[Tensor, Tensor]:
     """For [batch, heads, tokens, size]. The results keep the inputs' layout."""
     q, k = _heads_innermost(q), _heads_innermost(k)
     q_out, k_out = (torch.empty_like(x, dtype=dtype) for x, dtype in zip((q, k), dtypes, strict=True))
@@ -132,7 +134,13 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtypes: Any, backward: bool = False
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        backward: bool = False,
     ) -> tuple[Tensor, Tensor]:
         cos, sin, ctx.dtypes, ctx.reverse = cos.contiguous(), sin.contiguous(), (q.dtype, k.dtype), not backward
         ctx.save_for_backward(cos, sin)

@@ -17,9 +17,10 @@ from torch import Tensor
 from patchkit.kernels import graphs
 from patchkit.kernels.accumulation import running_totals
 from patchkit.kernels.attention.by_hand import Attention
-from patchkit.kernels.layers.lean import Computation, Discard, Layer
+from patchkit.kernels.layers.lean import Computation, Layer
 from patchkit.kernels.rehearsal import rehearsal
 from patchkit.kernels.second_order import first_order_only
+from patchkit.kernels.tape import Discard
 
 # Tokens times a layer's weights, beyond which the GPU is the limit anyway, and copying the weights is a loss.
 MOST_REPLAYED_WORK = 6e11
@@ -172,7 +173,14 @@ def _drawing_from(state: Tensor | None, device: torch.device) -> Iterator[None]:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, runner: Runner, layer: Layer, kind: Any, inputs: list[Tensor], recompute: bool, *_: Tensor
+        ctx: Any,
+        x: Tensor,
+        runner: Runner,
+        layer: Layer,
+        kind: Hashable,
+        inputs: list[Tensor],
+        recompute: bool,
+        *_: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.call, ctx.angles, ctx.recompute = (runner, layer, kind), inputs[1:], recompute
         ctx.trained = [tensor.requires_grad for tensor in layer.tensors]

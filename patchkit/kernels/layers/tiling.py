@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 
-def blocks(length: int, size: int) -> int:
+def ceil_div(length: int, size: int) -> int:
     return -(-length // size)
 
 

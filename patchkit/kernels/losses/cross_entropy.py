@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.kernels.head import layout
-from patchkit.kernels.head.api import check_head, kept_positions, run_head
-from patchkit.kernels.head.checks import (
+from patchkit.kernels.checks import (
     ID_DTYPES,
     check_between,
     check_choice,
@@ -17,9 +15,10 @@ from patchkit.kernels.head.checks import (
     check_number,
     check_shape,
     check_tensor,
-    checked_transform,
 )
-from patchkit.kernels.head.layout import Wanted
+from patchkit.kernels.head import layout
+from patchkit.kernels.head.api import check_head, kept_positions, run_head
+from patchkit.kernels.head.layout import Wanted, checked_transform
 from patchkit.kernels.head.objective import Objective
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits, logits_gradient, saved_by, summarised

@@ -1,14 +1,14 @@
 """Distillation, fused with the student's and the teacher's linear layers."""
 
-import importlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from patchkit.kernels.backend import imported
+from patchkit.kernels.checks import check_between, check_choice, check_number
 from patchkit.kernels.head import products
 from patchkit.kernels.head.api import check_head, kept_positions
-from patchkit.kernels.head.checks import check_between, check_choice, check_number
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.options import public_loss
@@ -93,7 +93,7 @@ def linear_distillation_loss(
         return mixture.loss(found).sum()
 
     def in_triton(tile: Tensor, teacher_tile: Tensor, rows: slice, training: bool) -> tuple[Tensor, Tensor | None]:
-        kernels = importlib.import_module("patchkit.kernels.losses.divergence_triton")
+        kernels = imported("patchkit.kernels.losses.divergence_triton")
         units = kernels.compare(tile, teacher_tile, student, teacher, ids[rows], mixture, terms[rows], training)
         return mixture.loss(terms[rows]).sum(), units
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform
-from patchkit.kernels.head.triton_tiles import log1p, tanh
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.paired import row_units
 from patchkit.kernels.losses.projection import Projection
+from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
 
 _DIVERGENCE = tl.constexpr(divergence.DIVERGENCE)
 _CROSS_ENTROPY = tl.constexpr(divergence.CROSS_ENTROPY)
@@ -25,7 +25,6 @@ _ENTROPY = tl.constexpr(divergence.ENTROPY)
 _LARGEST_LOG_RATIO = tl.constexpr(divergence.LARGEST_LOG_RATIO)
 _ROW_ALIGNMENT = tl.constexpr(layout.ROW_ALIGNMENT)
 _FLOOR = tl.constexpr(layout.FLOOR)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 NORMALISE_LAUNCH = {"BLOCK": 2048, "num_warps": 8}
 DIVERGENCE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
@@ -65,7 +64,7 @@ def _log_probs(z: tl.tensor, normaliser_ptr: tl.tensor, coldness: tl.float32) ->
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * _LOG2_E)
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
@@ -110,7 +109,7 @@ def normalise_kernel(
     for start in range(0, WIDTH, BLOCK):
         z = _logits(product, start + offsets, bias_ptr, inner, outer, CAPPED, WIDTH)
         product = _read(tile_ptr, start + BLOCK + offsets, WIDTH)  # one block ahead
-        lesser = tl.exp2(tl.abs(z - peaks) * (-coldness * _LOG2_E))
+        lesser = tl.exp2(tl.abs(z - peaks) * (-coldness * LOG2_E))
         rests = tl.where(z > peaks, rests * lesser, rests) + lesser
         peaks = tl.maximum(peaks, z)
     peak = tl.max(peaks, axis=0)

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.head import products
-from patchkit.kernels.head.api import check_head, kept_positions, run_head
-from patchkit.kernels.head.checks import (
+from patchkit.kernels.checks import (
     ID_DTYPES,
     check_between,
     check_choice,
@@ -18,13 +16,15 @@ from patchkit.kernels.head.checks import (
     check_number,
     check_shape,
     check_tensor,
-    checked_transform,
 )
-from patchkit.kernels.head.layout import Transform, Wanted
+from patchkit.kernels.head import products
+from patchkit.kernels.head.api import check_head, kept_positions, run_head
+from patchkit.kernels.head.layout import Transform, Wanted, checked_transform
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.projection import Projection, check_projection
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
+from patchkit.kernels.second_order import own_graph
 
 _FORMULA = dict(grpo_compute_loss.__kwdefaults__ or {})
 _PER_BATCH = ("old_logprobs", "ref_logprobs", "vllm_ratio", "num_items_in_batch")
@@ -127,7 +127,7 @@ def linear_grpo_loss(
     if trained and options["old_logprobs"] is None and options["beta"] == 0 and options["reduce"]:
         # Every ratio is 1, so the loss's gradient is the same whatever the log-probs turn out to be.
         anything = torch.zeros_like(targets, dtype=torch.float32, requires_grad=True)
-        with products.own_graph():
+        with own_graph():
             loss, _ = grpo_compute_loss(anything, advantages, mask, **options)
         (expected,) = torch.autograd.grad(loss, anything)
     logprobs, _, mean_logits, *_ = run_head(hidden, weight, targets, bias, kept, transform, _WANTED, expected)

@@ -175,7 +175,7 @@ def grpo_sequences_kernel(
 @triton.jit
 def _column(
     totals_ptr: tl.tensor, column: tl.constexpr, start: tl.tensor, batch: tl.tensor, BLOCK: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     sequences = start + tl.arange(0, BLOCK)
     return tl.load(totals_ptr + sequences * _TOTALS + column, mask=sequences < batch, other=0.0)
 

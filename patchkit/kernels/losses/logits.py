@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from patchkit.kernels.checks import ID_DTYPES, check_ids, check_shape, check_tensor
 from patchkit.kernels.head.api import TokenScores
-from patchkit.kernels.head.checks import ID_DTYPES, check_ids, check_shape, check_tensor, checked_transform
-from patchkit.kernels.head.layout import Wanted
+from patchkit.kernels.head.layout import Wanted, checked_transform
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits
 

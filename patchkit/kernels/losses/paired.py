@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks, own_graph
+from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks
 from patchkit.kernels.losses.projection import Projection
-from patchkit.kernels.second_order import first_order_only
+from patchkit.kernels.second_order import first_order_only, own_graph
 
 # The float32 logits that a divergence written in torch gets at once. With its backward TRL's makes 18 copies.
 SLICE_BYTES = 80 * 2**20

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchkit.kernels.checks import ID_DTYPES, check_between, check_choice, check_number, check_shape, check_tensor
 from patchkit.kernels.head.api import TokenScores, check_head, linear_logprobs
-from patchkit.kernels.head.checks import ID_DTYPES, check_between, check_choice, check_number, check_shape, check_tensor
 from patchkit.kernels.head.layout import Wanted
 from patchkit.kernels.losses import preference_formulas as formulas
 from patchkit.kernels.losses.options import public_loss

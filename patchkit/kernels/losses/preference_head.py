@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.checks import check_ids
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import TokenScores, linear_logprobs
-from patchkit.kernels.head.checks import check_ids
-from patchkit.kernels.head.layout import Transform, Wanted
-from patchkit.kernels.head.products import Sums, Workspace, blocks, own_graph, tile_operations, tile_rows, unit_of
+from patchkit.kernels.head.layout import Wanted
+from patchkit.kernels.head.products import Sums, Workspace, blocks, tile_operations, tile_rows, unit_of
 from patchkit.kernels.losses.projection import Projection
-from patchkit.kernels.second_order import first_order_only
+from patchkit.kernels.second_order import first_order_only, own_graph
 
 # How many tiles may be held at once, if a group needs them. Together they are still few enough elements for cuBLAS.
 MOST_TILES = 4
@@ -105,7 +105,7 @@ class _GroupedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         dtype, operations = autocast_dtype(hidden.device.type) or hidden.dtype, tile_operations(hidden.device)
         positions, (*_, logit_scale, softcap) = head.positions, head.model
-        transform = Transform.of(float(logit_scale), softcap and float(softcap), 1.0)
+        transform = layout.checked_transform(logit_scale, softcap, 1.0)
         states, ids = hidden.flatten(0, 1).index_select(0, positions).to(dtype), head.targets.take(positions).long()
         vectors, offsets = weight.to(dtype).contiguous(), None if bias is None else bias.contiguous()
         sums = Sums.like(states, weight, bias, ctx.needs_input_grad[:3])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.head.checks import check_linear, check_number, check_shape
+from patchkit.kernels.checks import check_linear, check_number, check_shape
 
 
 class Projection(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.backend import FLOAT_DTYPES, imported
+from patchkit.kernels.checks import check_tensor
 from patchkit.kernels.head import products
-from patchkit.kernels.head.checks import check_tensor
 from patchkit.kernels.head.chunking import outputs_of
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
@@ -31,7 +31,7 @@ def row_operations(device: torch.device) -> ModuleType:
 
     The targets are [batch, length]. Positions past that length are skipped, like masked and ignored ones.
     """
-    return products.imported(f"patchkit.kernels.losses.{products.backend_for(device.type)}_rows")
+    return imported(f"patchkit.kernels.losses.{products.backend_for(device.type)}_rows")
 
 
 def check_logits(logits: Tensor) -> None:
@@ -40,7 +40,7 @@ def check_logits(logits: Tensor) -> None:
         raise ValueError(f"logits must be [..., vocabulary] with a vocabulary above 0, but is {list(logits.shape)}")
 
 
-def as_rows(logits: Tensor) -> Tensor:
+def as_batch(logits: Tensor) -> Tensor:
     """A view, unless the vocabulary is strided or the dimensions before the last two cannot be merged."""
     if logits.ndim != 3:
         logits = logits.flatten(0, -3) if logits.ndim > 3 else logits[(None,) * (3 - logits.ndim)]
@@ -63,7 +63,7 @@ def summarised(
     # Under such hooks, as in checkpointing, torch would not notice that another operation's saved logits had changed.
     if scoring.inplace and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
         scoring = scoring._replace(inplace=False)
-    rows, targets, ctx.scoring = as_rows(logits), targets.contiguous(), scoring
+    rows, targets, ctx.scoring = as_batch(logits), targets.contiguous(), scoring
     if targets.ndim != 2:
         targets = targets.view(rows.shape[:2])
     summary = row_operations(rows.device).summarise(rows, targets, None if mask is None else mask.contiguous(), scoring)
@@ -88,7 +88,7 @@ def logits_gradient(
     factor: Tensor | None = None,
 ) -> Tensor:
     """`factor` is a scalar that multiplies `logprob_grad`, for which None means ones."""
-    rows, scoring = as_rows(logits), ctx.scoring
+    rows, scoring = as_batch(logits), ctx.scoring
     ctx.overwritten = scoring.inplace and not _overlaps(rows)
     out = rows.detach() if ctx.overwritten else rows.new_empty(rows.shape)
     upstream = [None if grad is None else grad.contiguous() for grad in (logprob_grad, entropy_grad)]

@@ -11,11 +11,10 @@ from patchkit.replacements.dataset import columns, threads, tokenizing, transfor
 from patchkit.replacements.dataset.closures import detached
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
 from patchkit.replacements.dataset.rows import row_by_row
-from patchkit.replacements.scoring.eligibility import Decline
-from patchkit.replacements.scoring.recording import record
+from patchkit.replacements.outcomes import Decline, record
 
 _OPTIONS = {"batched", "desc", "fn_kwargs", "num_proc", "remove_columns"}
-_STREAM = Decline("a stream is prepared a row at a time, as it is read", by_request=True)
+_STREAM = Decline("a stream is prepared a row at a time, as it is read", expected=True)
 
 
 def sft_prepare_dataset(trainer: Any, dataset: Any) -> Any:
@@ -41,7 +40,7 @@ class _Passes:
                 if not (decline := tokenizing.obstacle(loose, arguments, name)):
                     return self._tokenized(tokenizing.Tokenize(loose, name, transform), options)
             elif foreign := foreign_name(loose, but=VOICES):
-                decline = Decline(f"it uses `{foreign}`, which is not part of TRL", by_request=True)
+                decline = Decline(f"it uses `{foreign}`, which is not part of TRL", expected=True)
             else:
                 self._record(options, "TRL's code, in batches")
                 return self._batched(partial(row_by_row, loose, transform), options)
@@ -51,7 +50,7 @@ class _Passes:
     def filter(self, function: Any = None, *others: Any, **options: Any) -> Dataset:
         decline = self._obstacle(others, options)
         if decline is None and transforms.transform_of(self.dataset):
-            decline = Decline("the test is of transformed rows", by_request=True)
+            decline = Decline("the test is of transformed rows", expected=True)
         if decline is None and (operation := columns.operation_for("filter", function)):
             self._record(options, "arrays")
             test = partial(columns.filter_columns, operation, function)
@@ -61,13 +60,13 @@ class _Passes:
 
     def _obstacle(self, others: tuple[Any, ...], options: dict[str, Any]) -> Decline | None:
         if options.get("batched"):
-            return Decline("it is batched already", by_request=True)
+            return Decline("it is batched already", expected=True)
         if unknown := sorted(options.keys() - _OPTIONS) or ["a positional argument"] * len(others):
             return Decline(f"a pass over the dataset is given {unknown[0]}")
         if type(self.dataset) is not Dataset:
             return Decline(f"{type(self.dataset).__name__} is a custom dataset class")
         if self.dataset.list_indexes():
-            return Decline("the dataset has a search index", by_request=True)
+            return Decline("the dataset has a search index", expected=True)
         return transforms.obstacle(self.dataset)
 
     def _batched(self, function: Any, options: dict[str, Any]) -> Dataset:
@@ -76,7 +75,7 @@ class _Passes:
     def _tokenized(self, tokenize: tokenizing.Tokenize, options: dict[str, Any]) -> Dataset:
         with contextlib.nullcontext() if options.get("num_proc") else threads.as_the_user_set_them():
             result = self._batched(tokenize, options)
-        unbatched = Decline("most rows pad their text, or do more with the tokenizer than encode it", by_request=True)
+        unbatched = Decline("most rows pad their text, or do more with the tokenizer than encode it", expected=True)
         self._record(options, unbatched if tokenize.alone > tokenize.together else "batched tokenizer")
         return result
 

@@ -20,7 +20,7 @@ from patchkit.replacements.dataset.functions import VOICES, foreign_name, is_con
 from patchkit.replacements.dataset.rows import Columns, gather, rows_of, unread
 from patchkit.replacements.dataset.threads import may_hang
 from patchkit.replacements.dataset.transforms import Transform
-from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.outcomes import Decline
 
 _CHUNK = 200  # texts that are encoded while the next are rendered
 _RENDER = "render_jinja_template"
@@ -40,13 +40,13 @@ def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Decli
     tokenizer = arguments[name]
     kind = type(tokenizer)
     if isinstance(tokenizer, ProcessorMixin):
-        return Decline("a processor takes one row at a time", by_request=True)
+        return Decline("a processor takes one row at a time", expected=True)
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        return Decline(f"{kind.__name__} is not backed by the `tokenizers` library", by_request=True)
+        return Decline(f"{kind.__name__} is not backed by the `tokenizers` library", expected=True)
     if getattr(tokenizer._tokenizer.model, "dropout", None):
-        return Decline("the tokenizer samples, so equal texts must be encoded apart", by_request=True)
+        return Decline("the tokenizer samples, so equal texts must be encoded apart", expected=True)
     if may_hang():
-        return Decline("TOKENIZERS_PARALLELISM is on in a child process, where a batch can hang", by_request=True)
+        return Decline("TOKENIZERS_PARALLELISM is on in a child process, where a batch can hang", expected=True)
     if not all(base.__module__.startswith("transformers.") for base in kind.__mro__[:-1]):
         return Decline(f"{kind.__name__} is a custom tokenizer class")
     for method in filter(partial(hasattr, kind), _ROUTE):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from patchkit.replacements.dataset.functions import foreign_name
-from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.outcomes import Decline
 
 Transform = Callable[[dict[str, list[Any]]], dict[str, list[Any]]]
 
@@ -26,13 +26,13 @@ def obstacle(dataset: Dataset) -> Decline | None:
     if kind is None:
         return None
     if transform is None:
-        return Decline(f"the dataset has the {kind} format", by_request=True)
+        return Decline(f"the dataset has the {kind} format", expected=True)
     if foreign := foreign_name(transform):
-        return Decline(f"the dataset's transform uses `{foreign}`, which is not part of TRL", by_request=True)
+        return Decline(f"the dataset's transform uses `{foreign}`, which is not part of TRL", expected=True)
     if dataset._format_columns is not None or dataset.format["output_all_columns"]:
-        return Decline("the dataset's transform is for chosen columns", by_request=True)
+        return Decline("the dataset's transform is for chosen columns", expected=True)
     if any(map(_holds_files, dataset.data.schema.types)):
-        return Decline("under a transform, a whole batch of images or sounds would be decoded at once", by_request=True)
+        return Decline("under a transform, a whole batch of images or sounds would be decoded at once", expected=True)
     return None
 
 

@@ -12,7 +12,7 @@ from patchkit import kernels
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
 from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
 from patchkit.replacements import JOURNAL
-from patchkit.replacements.walking import ATTACHMENTS
+from patchkit.replacements.models.walking import ATTACHMENTS
 
 # While a layer is traced, its operations are noted here and not run.
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)

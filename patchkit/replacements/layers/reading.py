@@ -11,7 +11,7 @@ from torch import nn
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.layers.linears import Adapter, Linear
 from patchkit.replacements.layers.tracing import NotDense
-from patchkit.replacements.walking import walk
+from patchkit.replacements.models.walking import walk
 
 
 def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Module]) -> None:

@@ -5,7 +5,7 @@ import weakref
 
 from torch import nn
 
-from patchkit.replacements.scoring.eligibility import Decline
+from patchkit.replacements.outcomes import Decline
 
 _FOUND: weakref.WeakKeyDictionary[nn.Module, list[Decline]] = weakref.WeakKeyDictionary()
 
@@ -22,7 +22,7 @@ def owned_elsewhere(model: nn.Module) -> list[Decline]:
             if _is_ligers(getattr(sys.modules.get(type(module).__module__), "apply_rotary_pos_emb", None)):
                 owned["Liger"].add("RoPE")
         reasons = (f"{owner} runs {', '.join(sorted(names))}" for owner, names in owned.items() if names)
-        _FOUND[model] = [Decline(reason, by_request=True) for reason in reasons]
+        _FOUND[model] = [Decline(reason, expected=True) for reason in reasons]
     return _FOUND[model]
 
 

@@ -33,7 +33,8 @@ _TRACES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Form | str]] = we
 @dataclass(frozen=True)
 class Lean:
     layer: Layer
-    options: dict[str, Any]  # what the layer passes to its attention, with the default `scaling` and `head_size` added
+    options: dict[str, Any]  # what the layer passes to its attention, with the default `scaling` added
+    head_size: int
     recompute: bool
 
 
@@ -150,8 +151,8 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
         raise NotDense("a norm's weight is offloaded or quantised")
     linears = [[read_linear(projection, device) for projection in group] for group in form.projections]
     scale = form.options.get("scaling")
-    options = form.options | {"scaling": form.head_size**-0.5 if scale is None else scale, "head_size": form.head_size}
-    return Lean(Layer(form.shape, linears, linears[0][0].weight.dtype), options, recompute)
+    options = form.options | {"scaling": form.head_size**-0.5 if scale is None else scale}
+    return Lean(Layer(form.shape, linears, linears[0][0].weight.dtype), options, form.head_size, recompute)
 
 
 def _has_wider_adapters(layer: Layer) -> bool:

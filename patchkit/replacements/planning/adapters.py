@@ -6,8 +6,9 @@ average over the batch for their backward pass only.
 
 from typing import Any
 
-from patchkit.replacements.scoring.eligibility import Body, Decline
-from patchkit.replacements.scoring.probe import once_per_model
+from patchkit.replacements.models.eligibility import Body
+from patchkit.replacements.models.probing import once_per_model
+from patchkit.replacements.outcomes import Decline
 
 _KINDS = """
     ADALORA BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS OFT OSF

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.replacements import ACTIVE
+from patchkit.replacements.models.eligibility import Body
+from patchkit.replacements.models.sharding import is_sharded
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
 from patchkit.replacements.planning.noise import has_dropout, pins_rows
 from patchkit.replacements.planning.packing import Options, Packing
-from patchkit.replacements.planning.plan import PER_TOKEN, Batch, Pass, padded_passes
+from patchkit.replacements.planning.passes import PER_TOKEN, Batch, Pass, padded_passes
 from patchkit.replacements.planning.zero_rows import IDLE_ROWS
 from patchkit.replacements.rules import SFT
-from patchkit.replacements.scoring.eligibility import Body, Decline
-from patchkit.replacements.scoring.sharding import is_sharded
 
 if TYPE_CHECKING:
     from patchkit.replacements.layers.substitution import LeanLayers
@@ -52,15 +53,15 @@ def make_plan(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor
     if not plan.passes:
         mixed = batch.idle.any() and not batch.idle.all()
         if mixed and (_other_inputs(inputs, ()) or not keeps_rows_apart(parts, trainer)):
-            idle = Decline("this micro-batch cannot be split by row, and only some rows are at 0", by_request=True)
+            idle = Decline("this micro-batch cannot be split by row, and only some rows are at 0", expected=True)
             batch = replace(batch, idle=np.zeros_like(batch.idle))
         plan.passes = padded_passes(batch, inputs)
         if "shared-prompt" in ACTIVE and _has_groups(trainer):
-            plan.outcomes["shared-prompt"] = Decline("the rows stay padded", by_request=True)
+            plan.outcomes["shared-prompt"] = Decline("the rows stay padded", expected=True)
     if isinstance(idle, Decline):
         plan.outcomes["skip-zero"] = idle
     elif idle is not None:
-        nothing = Decline("no row has an advantage of 0", by_request=True)
+        nothing = Decline("no row has an advantage of 0", expected=True)
         plan.outcomes["skip-zero"] = "forward only" if batch.idle.any() else nothing
     return plan
 
@@ -109,7 +110,7 @@ def _packable(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor
     if shapes.get("input_ids") != targets.shape or not {*shapes.values()} <= {targets.shape, (1, targets.shape[1])}:
         return Decline("the batch's ids, mask and positions are not one number for each target")
     if model.config.output_hidden_states or model.config.output_attentions:
-        return Decline("the model is set to return its layers' outputs", by_request=True)
+        return Decline("the model is set to return its layers' outputs", expected=True)
     decoder = decoder_of(parts, trainer)
     return decoder if isinstance(decoder, Decline) else pins_rows(parts) or decoder
 
@@ -119,9 +120,13 @@ def _pack(plan: Plan, trainer: Any, parts: Body, decoder: Decoder, batch: Batch,
     wanted = "shared-prompt" in ACTIVE and _has_groups(trainer)
     unshared = _shares_noise(trainer, parts.root) if wanted else None
     share = wanted and unshared is None
-    packing = Packing(
-        batch, Options(share, decoder.counted_positions, decoder.length_dependent, _routes(parts, inputs))
+    options = Options(
+        share=share,
+        counted_positions=decoder.counted_positions,
+        mark_last_position=decoder.length_dependent,
+        every_token=_routes(parts, inputs),
     )
+    packing = Packing(batch, options)
     obstacle = _ambiguity(packing, decoder, batch, inputs)
     passes = [] if obstacle else packing.passes({name: inputs[name] for name in _SETTINGS if name in inputs})
     window = decoder.narrowest_window
@@ -136,7 +141,7 @@ def _pack(plan: Plan, trainer: Any, parts: Body, decoder: Decoder, batch: Batch,
     else:
         plan.passes, plan.decoder = passes, decoder
         if wanted:
-            nothing = Decline("no two rows begin alike", by_request=True)
+            nothing = Decline("no two rows begin alike", expected=True)
             plan.outcomes["shared-prompt"] = unshared or ("by token ids" if packing.shared else nothing)
 
 
@@ -147,7 +152,7 @@ def _ambiguity(packing: Packing, decoder: Decoder, batch: Batch, inputs: dict[st
     if packing.scores_masked_positions and (decoder.flash_backend or decoder.counted_positions):
         return Decline("the loss reads masked positions")
     if decoder.flash_backend and (packing.has_restarts or inputs.get("cu_seq_lens_q") is not None):
-        return Decline("the batch is already packed for flash attention", by_request=True)
+        return Decline("the batch is already packed for flash attention", expected=True)
     if decoder.flash_backend and decoder.narrowest_window and packing.has_holes:
         return Decline("flash attention's window skips the holes in a mask")
     if packing.has_restarts and batch.attention_mask is None and not decoder.separates_packed:
@@ -158,5 +163,5 @@ def _ambiguity(packing: Packing, decoder: Decoder, batch: Batch, inputs: dict[st
 def _shares_noise(trainer: Any, model: nn.Module) -> Decline | None:
     """Rows that share a prompt share its dropout. That keeps the expected gradient only if the loss adds up rows."""
     if model.training and couples_rows(trainer) and has_dropout(model):
-        return Decline("dropout is on, and the loss may not be a sum over rows", by_request=True)
+        return Decline("dropout is on, and the loss may not be a sum over rows", expected=True)
     return None

@@ -7,6 +7,7 @@ same side by side as end to end.
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +18,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.replacements.models.eligibility import Body
+from patchkit.replacements.models.probing import once_per_model, ordinary_ids, states_of
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.adapters import unknown_adapter
-from patchkit.replacements.planning.hooks import attachments, is_foreign
+from patchkit.replacements.planning.hooks import attachments
 from patchkit.replacements.planning.redirection import Mask, Switches
-from patchkit.replacements.scoring.eligibility import Body, Decline
-from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
+from patchkit.replacements.provenance import is_foreign
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
@@ -64,9 +67,7 @@ class Decoder:
     separates_packed: bool  # stock starts a new sequence where the positions jump
     narrowest_window: int | None
     layer_calls: dict[nn.Module, LayerCall | None]
-    attached: frozenset[nn.Module] = (
-        frozenset()
-    )  # the modules that may be inside a layer, and now have hooks or the like
+    attached: frozenset[nn.Module] = frozenset()  # those with hooks or the like, that may be inside a layer
 
 
 def decoder_of(parts: Body, trainer: Any) -> Decoder | Decline:
@@ -93,6 +94,7 @@ def keeps_rows_apart(parts: Body, trainer: Any) -> bool:
 
 @once_per_model
 def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decoder | Decline:
+    """A change of `hooks` or `replaced` has the model watched again."""
     model, name = parts.language_model, type(parts.language_model).__name__
     config = model.config.get_text_config()
     backend = config._attn_implementation
@@ -239,7 +241,7 @@ def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> 
     return readings
 
 
-def _stock_attention(module: nn.Module, backend: str, tensors: Any, options: dict[str, Any]) -> Tensor:
+def _stock_attention(module: nn.Module, backend: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Tensor:
     source = vars(sys.modules[type(module).forward.__module__])
     function = source["eager_attention_forward"] if backend == "eager" else ALL_ATTENTION_FUNCTIONS[backend]
     return function(module, *tensors, None, dropout=0.0, **options)[0].flatten(0, 1)

@@ -1,17 +1,9 @@
 """What users have attached to a decoder's modules, which will see packed tokens, and will see the probe."""
 
-from typing import Any
-
 from torch import nn
 
-from patchkit.replacements.walking import ATTACHMENTS, all_modules, having
-
-_TRUSTED = ("transformers.", "peft.", "accelerate.", "trl.", "torch.")
-
-
-def is_foreign(function: Any) -> bool:
-    function = getattr(function, "func", function)
-    return not (getattr(function, "__module__", None) or "").startswith(_TRUSTED)
+from patchkit.replacements.models.walking import ATTACHMENTS, all_modules, having
+from patchkit.replacements.provenance import is_foreign
 
 
 def attachments(decoder: nn.Module) -> tuple[list[nn.Module], list[int], list[int]]:

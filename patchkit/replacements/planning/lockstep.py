@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patchkit.replacements.models.eligibility import find_parts
+from patchkit.replacements.models.probing import ordinary_ids
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.losses import has_other_inputs
 from patchkit.replacements.planning.noise import separate_random_state
-from patchkit.replacements.scoring.eligibility import Decline, find_parts
-from patchkit.replacements.scoring.probe import ordinary_ids
 
 
 @dataclass
@@ -34,7 +35,7 @@ def in_step(trainer: Any, batch: dict[str, Any], idle: Tensor) -> Iterator[Tenso
     able = not isinstance(parts, Decline) and len(idle) > 1 and not has_other_inputs(batch)
     willing = (2 * idle.sum() >= len(idle)) & able  # for fewer, gathering the weights again is not worth it
     if trainer.accelerator.reduce((~willing).long(), "sum") or isinstance(parts, Decline):
-        yield Decline("under FSDP, every rank needs an advantage of 0 in half its rows", by_request=True)
+        yield Decline("under FSDP, every rank needs an advantage of 0 in half its rows", expected=True)
         return
     promise = _Promise()
     token = _SECOND_PASS.set(promise)

@@ -5,16 +5,15 @@ An option counts if the loss's code names it, so one that a later TRL adds is no
 
 import functools
 import inspect
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from patchkit.patcher.graft import nested_code
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning import trial
+from patchkit.replacements.provenance import is_trls_own
 from patchkit.replacements.rules import GRPO, RLOO
-from patchkit.replacements.scoring.eligibility import Decline
 
-# Where any trainer's methods may be defined, and the decorators around them.
-_SHARED_HOMES = {"transformers.trainer", "trl.extras.profiling", "torch.utils._contextlib"}
 _LOSS_METHODS = ("compute_loss", "_compute_loss")
 _LOSS_TYPES = {"grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"}
 _HELPERS = {"_get_per_token_logps_and_entropies", "get_gamma_weights", "get_high_entropy_mask", "get_off_policy_mask"}
@@ -52,29 +51,11 @@ def has_other_inputs(batch: dict[str, Any]) -> bool:
     return any(batch.get(name) is not None for name in MODEL_COLUMNS - {"sampling_mask"})
 
 
-def is_trls_own(trainer: Any, method: str, *homes: str) -> bool:
-    """Whether the method comes from one of those modules, or by default from GRPO's or RLOO's."""
-    function = getattr(trainer, method)
-    while function is not None:
-        home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__")
-        if home not in (*(homes or (GRPO, RLOO)), *_SHARED_HOMES):
-            return False
-        function = getattr(function, "__wrapped__", None)
-    return True
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 @functools.cache
 def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes that a function reads, among its other names, and its strings."""
-    names = frozenset(name for part in _nested(code) for name in part.co_names)
-    return names, frozenset(word for part in _nested(code) for word in part.co_consts if isinstance(word, str))
+    names = frozenset(name for part in nested_code(code) for name in part.co_names)
+    return names, frozenset(word for part in nested_code(code) for word in part.co_consts if isinstance(word, str))
 
 
 def has_advantages(trainer: Any) -> bool:
@@ -84,7 +65,7 @@ def has_advantages(trainer: Any) -> bool:
 def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Decline | None:
     """Unless this is TRL's GRPO or RLOO loss, with nothing switched on that patchkit has not studied."""
     if not has_advantages(trainer):
-        return Decline("the loss is not a sum over rows", by_request=True)
+        return Decline("the loss is not a sum over rows", expected=True)
     for method in *_LOSS_METHODS, *sorted(_HELPERS):
         if hasattr(trainer, method) and not is_trls_own(trainer, method):
             return Decline(f"{method} is overridden")
@@ -111,7 +92,7 @@ def _is_loss_helper(trainer: Any, name: str) -> bool:
 
 
 def _first(*reasons: tuple[object, str]) -> Decline | None:
-    return next((Decline(reason, by_request=True) for applies, reason in reasons if applies), None)
+    return next((Decline(reason, expected=True) for applies, reason in reasons if applies), None)
 
 
 def reads_padding(trainer: Any) -> bool:

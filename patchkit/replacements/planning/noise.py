@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
+from patchkit.replacements.models.eligibility import Body
+from patchkit.replacements.models.probing import once_per_model, ordinary_ids, states_of
+from patchkit.replacements.models.walking import all_modules
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.adapters import unknown_adapter
-from patchkit.replacements.scoring.eligibility import Body, Decline
-from patchkit.replacements.scoring.probe import once_per_model, ordinary_ids, states_of
-from patchkit.replacements.walking import all_modules
 
 _QUIET = frozenset({nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})  # most of a LoRA model's modules
 
@@ -30,11 +31,11 @@ def pins_rows(parts: Body) -> Decline | None:
     if decline := unknown_adapter(parts):
         return decline
     if model.training and _trains_separate_experts(parts):
-        return Decline("which experts get a gradient, and so a weight decay, depends on the padding", by_request=True)
+        return Decline("which experts get a gradient, and so a weight decay, depends on the padding", expected=True)
     if model.training and getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
-        return Decline("NEFTune's noise depends on the padded batch", by_request=True)
+        return Decline("NEFTune's noise depends on the padded batch", expected=True)
     if model.training and _is_random(parts):
-        return Decline(f"{type(model).__name__} draws random numbers for each token in training", by_request=True)
+        return Decline(f"{type(model).__name__} draws random numbers for each token in training", expected=True)
     return None
 
 

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.layout import Indices, to_device
-from patchkit.replacements.planning.plan import IGNORED, Batch, Pass
+from patchkit.replacements.planning.passes import IGNORED, Batch, Pass
 
 _ABSENT = -1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    share: bool = False
-    counted_positions: bool = False  # by default the model numbers attended tokens, not columns
+    share: bool
+    counted_positions: bool  # by default the model numbers attended tokens, not columns
     # Also run one token, by itself, at the batch's last position: the model picks its RoPE scaling by that.
-    mark_last_position: bool = False
-    every_token: bool = False  # also run the attended tokens that no target depends on, and give `Pass.origins`
+    mark_last_position: bool
+    every_token: bool  # also run the attended tokens that no target depends on, and give `Pass.origins`
 
 
 @dataclass(frozen=True)

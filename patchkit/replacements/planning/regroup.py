@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import has_length
 
+from patchkit.replacements.models.eligibility import find_parts
+from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.decoder import decoder_of
 from patchkit.replacements.planning.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.planning.noise import pins_rows
-from patchkit.replacements.scoring.eligibility import Decline, find_parts
-from patchkit.replacements.scoring.recording import record
 
 # For each trainer: its state and optimizer step when it last took a micro-batch, and how many that step has taken.
 _TAKEN: weakref.WeakKeyDictionary[Any, tuple[Any, int, int]] = weakref.WeakKeyDictionary()
@@ -42,11 +42,11 @@ def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     parts = find_parts(trainer.model_wrapped)
     decoder = parts if isinstance(parts, Decline) else decoder_of(parts, trainer)
     if isinstance(parts, Decline) or isinstance(decoder, Decline) or has_other_inputs(batch) or pins_rows(parts):
-        return Decline("the rows stay padded", by_request=True)
+        return Decline("the rows stay padded", expected=True)
     if decoder.length_dependent:
-        return Decline("RoPE's scaling depends on each micro-batch's width", by_request=True)
+        return Decline("RoPE's scaling depends on each micro-batch's width", expected=True)
     if _block(trainer) == 1 < trainer.args.steps_per_generation:
-        return Decline("the micro-batches belong to different optimizer steps", by_request=True)
+        return Decline("the micro-batches belong to different optimizer steps", expected=True)
     return depends_on_grouping(trainer, batch)
 
 

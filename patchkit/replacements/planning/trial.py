@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchkit.kernels.head.products import own_graph
+from patchkit.kernels.second_order import own_graph
 
 _LENGTHS, _ADVANTAGES = (4, 1, 3, 2), (0.7, 0.0, -1.2, 0.4)
 _RESULTS: weakref.WeakKeyDictionary[Any, dict[object, bool]] = weakref.WeakKeyDictionary()

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from patchkit.kernels import TokenScores
 from patchkit.kernels.accumulation import running_totals
 from patchkit.patcher.errors import PatchkitError
+from patchkit.replacements.models.eligibility import Parts
+from patchkit.replacements.models.probing import states_of
+from patchkit.replacements.models.sharding import is_sharded
+from patchkit.replacements.models.walking import trained_parameters
+from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.lockstep import in_step
 from patchkit.replacements.planning.losses import reaches_zero_rows
-from patchkit.replacements.scoring.eligibility import Decline, Parts
-from patchkit.replacements.scoring.probe import states_of
-from patchkit.replacements.scoring.sharding import is_sharded
-from patchkit.replacements.walking import trained_parameters
 
 # While GRPO or RLOO scores a micro-batch for its loss: which rows have no gradient, or why none can be said to.
 IDLE_ROWS: ContextVar[Tensor | Decline | None] = ContextVar("idle_rows", default=None)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from patchkit.replacements.planning.losses import reads_padding
-from patchkit.replacements.planning.plan import IGNORED, next_tokens
+from patchkit.replacements.planning.passes import IGNORED, next_tokens
 from patchkit.replacements.scoring.seam import Request
 from patchkit.replacements.scoring.stand_in import with_scored_logits
 

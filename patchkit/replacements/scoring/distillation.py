@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
-from patchkit.replacements.planning.losses import is_trls_own
-from patchkit.replacements.planning.plan import IGNORED, Pass, next_tokens
+from patchkit.replacements.models.walking import all_modules
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
+from patchkit.replacements.planning.passes import IGNORED, Pass, next_tokens
+from patchkit.replacements.provenance import is_trls_own
 from patchkit.replacements.rules import DISTILLATION, GKD
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.recording import count_tokens
 from patchkit.replacements.scoring.seam import Request, accepts, declined, run_with_head
-from patchkit.replacements.walking import all_modules
 
 _ITEMS = "num_items_in_batch"
 
@@ -135,7 +135,7 @@ def _obstacle(trainer: Any, labels_fit: bool, counted: bool, options: dict[str, 
     if not is_trls_own(trainer, "generalized_jsd_loss", *GKD, *DISTILLATION):
         return Decline("generalized_jsd_loss is overridden, and may not be a sum over tokens")
     if not labels_fit:
-        return Decline("the batch does not have one label for each position that is compared", by_request=True)
+        return Decline("the batch does not have one label for each position that is compared", expected=True)
     if others := [name for name, value in options.items() if not isinstance(value, int | float | None)]:
         return Decline(f"generalized_jsd_loss is given {others[0]}, which is not a number")
     if not _adds_up(trainer.generalized_jsd_loss, counted, **options):

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from patchkit.kernels import TokenScores
-from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.outcomes import Decline
+from patchkit.replacements.planning.passes import IGNORED
 from patchkit.replacements.rules import UTILS
-from patchkit.replacements.scoring.eligibility import Decline
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from patchkit.replacements.models.eligibility import Parts
 from patchkit.replacements.overriding import overridden
-from patchkit.replacements.scoring.eligibility import Parts
 
 
 @contextlib.contextmanager

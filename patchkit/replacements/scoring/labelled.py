@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.replacements.planning.losses import is_trls_own
-from patchkit.replacements.planning.plan import IGNORED, next_tokens
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
+from patchkit.replacements.planning.passes import IGNORED, next_tokens
+from patchkit.replacements.provenance import is_trls_own
 from patchkit.replacements.rules import CPO, KTO, ORPO
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.seam import Request, declined
 from patchkit.replacements.scoring.stand_in import with_scored_logits
 
@@ -66,7 +66,7 @@ def _obstacle(trainer: Any, ids: Tensor, labels: Tensor, returned: bool) -> Decl
     if getattr(trainer, "label_pad_token_id", IGNORED) != IGNORED:
         return Decline(f"label_pad_token_id is not {IGNORED}")
     if labels.shape != ids.shape:
-        return Decline("the batch does not have one label for each of its input_ids", by_request=True)
+        return Decline("the batch does not have one label for each of its input_ids", expected=True)
     return _overridden(trainer, "get_batch_logps")
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.head.checks import ID_DTYPES
+from patchkit.kernels.checks import ID_DTYPES
 from patchkit.kernels.losses import logits as kernel
 from patchkit.replacements import JOURNAL, RL_REPLACEMENTS
 from patchkit.replacements.layers.operations import suits_triton

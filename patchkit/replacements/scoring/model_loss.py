@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from patchkit.replacements.models.eligibility import Parts, find_parts, without_adapter
+from patchkit.replacements.models.probing import leaving_no_trace, once_per_model, ordinary_ids, ramp_logits
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
 from patchkit.replacements.overriding import overridden
-from patchkit.replacements.planning.hooks import is_foreign
-from patchkit.replacements.planning.losses import MODEL_COLUMNS, is_trls_own
-from patchkit.replacements.planning.plan import IGNORED, PER_TOKEN
+from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.planning.passes import IGNORED, PER_TOKEN
+from patchkit.replacements.provenance import is_foreign, is_trls_own
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, Parts, find_parts
-from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids, stand_in_logits
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
@@ -70,7 +71,7 @@ def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_ou
 
 def _is_language_model(model: nn.Module) -> bool:
     """Other models have no head to fuse, which is no news."""
-    inner: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    inner = without_adapter(model)
     return (
         isinstance(inner, PreTrainedModel)
         and isinstance(inner, GenerationMixin)
@@ -78,22 +79,28 @@ def _is_language_model(model: nn.Module) -> bool:
     )
 
 
+def loss_on_logits(trainer: Any) -> Decline | None:
+    if trainer.compute_loss_func is None and trainer.label_smoother is None:
+        return None
+    return Decline("label smoothing or compute_loss_func asks for the logits", expected=True)
+
+
 def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> ModelLoss | Decline:
     ids, labels = inputs.get("input_ids"), inputs.get("labels")
-    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
-        return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
+    if decline := loss_on_logits(trainer):
+        return decline
     if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.ndim == 2 and ids.shape == labels.shape):
-        return Decline("the batch does not have one label for each of its input_ids", by_request=True)
+        return Decline("the batch does not have one label for each of its input_ids", expected=True)
     if others := sorted(name for name, value in inputs.items() if value is not None and name not in _KNOWN_INPUTS):
-        return Decline(f"the batch has {', '.join(others)}, which may enter the model's loss", by_request=True)
+        return Decline(f"the batch has {', '.join(others)}, which may enter the model's loss", expected=True)
     if inputs.get("return_dict") is False or not getattr(trainer.model.config, "return_dict", True):
-        return Decline("the model returns a tuple", by_request=True)
+        return Decline("the model returns a tuple", expected=True)
     if isinstance(parts := find_parts(model), Decline):
         return parts
     inner = parts.language_model
     default = LOSS_MAPPING.get(getattr(inner, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
     if getattr(inner, "_loss_function", default) is not ForCausalLMLoss:
-        return Decline("the model has a loss function of its own", by_request=True)
+        return Decline("the model has a loss function of its own", expected=True)
     if any(map(is_foreign, (type(inner).forward, inner.forward))):
         return Decline(f"{type(inner).__name__}'s forward is not transformers' own, and may add to its loss")
     if "training" in inspect.unwrap(type(inner).forward).__code__.co_names:
@@ -132,7 +139,7 @@ def _loss_of(parts: Parts) -> ModelLoss | Decline:
         with (
             leaving_no_trace(parts.root),
             torch.no_grad(),
-            overridden(parts.head, "forward", lambda _: stand_in_logits(parts.head)),
+            overridden(parts.head, "forward", lambda _: ramp_logits(parts.head)),
             overridden(model, "_loss_function", loss_function),
             contextlib.ExitStack() as hooks,
         ):

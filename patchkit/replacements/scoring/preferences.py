@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from patchkit.replacements.planning.losses import is_trls_own
-from patchkit.replacements.planning.plan import IGNORED, next_tokens
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
+from patchkit.replacements.planning.passes import IGNORED, next_tokens
+from patchkit.replacements.provenance import is_trls_own
 from patchkit.replacements.rules import ONLINE_DPO
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline
 from patchkit.replacements.scoring.seam import Request, declined
 from patchkit.replacements.scoring.stand_in import scored_outputs, with_scored_logits
 
@@ -75,7 +75,7 @@ def score_online(trainer: Any, model: nn.Module, length: int, ids: Tensor, /, **
     """Online DPO's forward, for the last `length` tokens of each row. Its own loss masks the padding among them."""
     inputs, width = {"input_ids": ids, **others}, ids.shape[1]
     if length == width:  # stock then scores each token under its own position's logits
-        declined(trainer, model, Decline("truncation has left no prompt", by_request=True))
+        declined(trainer, model, Decline("truncation has left no prompt", expected=True))
         return model(**inputs)
     masks_padding = all(is_trls_own(trainer, method, *ONLINE_DPO) for method in ("training_step", "_forward"))
     labels = ids.masked_fill(inputs["attention_mask"] == 0, IGNORED) if masks_padding else ids.clone()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from trl.trainer import utils
 
-from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.planning.passes import IGNORED
 from patchkit.replacements.scoring.stand_in import StandIn
 
 

@@ -7,12 +7,13 @@ from torch import nn
 
 from patchkit.replacements import ACTIVE, JOURNAL
 from patchkit.replacements.layers.rivals import owned_elsewhere
+from patchkit.replacements.models.eligibility import without_adapter
+from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.rules import DISTILLATION, GKD
-from patchkit.replacements.scoring.eligibility import Decline
 
 if TYPE_CHECKING:
-    from patchkit.replacements.planning.attention import PackedRun
     from patchkit.replacements.planning.choice import Plan
+    from patchkit.replacements.planning.running import PackedRun
 
 
 def teachers_of(trainer: Any) -> list[nn.Module]:
@@ -22,25 +23,12 @@ def teachers_of(trainer: Any) -> list[nn.Module]:
     return [teacher for teacher in teachers if isinstance(teacher, nn.Module)]
 
 
-def _without_adapter(model: Any) -> nn.Module:
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
-
-
 def stage_of(trainer: Any, model: nn.Module) -> str:
     if model is getattr(trainer, "ref_model", None):
         return "reference model"
-    if any(model is x for teacher in teachers_of(trainer) for x in (teacher, _without_adapter(teacher))):
+    if any(model is x for teacher in teachers_of(trainer) for x in (teacher, without_adapter(teacher))):
         return "teacher"
     return "training" if torch.is_grad_enabled() else "no-grad"
-
-
-def record(feature: str, trainer: Any, stage: str, outcome: Decline | str) -> None:
-    """`outcome` is why the feature did not run, or else how it did."""
-    name = type(trainer).__name__
-    if isinstance(outcome, Decline):
-        JOURNAL.record(feature, name, stage, "not-needed" if outcome.by_request else "declined", reason=outcome.reason)
-    else:
-        JOURNAL.record(feature, name, stage, "ran", backend=outcome)
 
 
 def record_plan(trainer: Any, model: nn.Module, plan: "Plan", packed: "PackedRun | None", positions: int) -> None:
@@ -51,7 +39,7 @@ def record_plan(trainer: Any, model: nn.Module, plan: "Plan", packed: "PackedRun
         record("packing", trainer, stage, f"{packed.backend} attention")
     if packed is not None and plan.lean is not None:
         for reason in plan.lean.reasons:
-            record("layers", trainer, stage, Decline(reason, by_request=True))
+            record("layers", trainer, stage, Decline(reason, expected=True))
         if plan.lean.ran:
             record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
     count_tokens(

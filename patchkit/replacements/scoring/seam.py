@@ -15,25 +15,20 @@ from patchkit.kernels.head.api import scatter_scores
 from patchkit.kernels.losses.candidates import candidate_logprobs
 from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements import RL_REPLACEMENTS
-from patchkit.replacements.planning.attention import PackedRun
+from patchkit.replacements.models.eligibility import Parts, find_parts, upcasts_its_input
+from patchkit.replacements.models.probing import ramp_logits
+from patchkit.replacements.models.sharding import is_sharded
+from patchkit.replacements.models.walking import all_modules, having
+from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.choice import make_plan
 from patchkit.replacements.planning.lockstep import note_second_pass
 from patchkit.replacements.planning.noise import separate_random_state
-from patchkit.replacements.planning.plan import Pass
+from patchkit.replacements.planning.passes import Pass
+from patchkit.replacements.planning.running import PackedRun
 from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
-from patchkit.replacements.scoring.eligibility import Decline, Parts, find_parts, upcasts_its_input
 from patchkit.replacements.scoring.interception import intercepted
-from patchkit.replacements.scoring.probe import Tail, stand_in_logits, tail_of
-from patchkit.replacements.scoring.recording import (
-    count_tokens,
-    record,
-    record_plan,
-    record_rivals,
-    stage_of,
-    teachers_of,
-)
-from patchkit.replacements.scoring.sharding import is_sharded
-from patchkit.replacements.walking import all_modules, having
+from patchkit.replacements.scoring.recording import count_tokens, record_plan, record_rivals, stage_of, teachers_of
+from patchkit.replacements.scoring.tail import Tail, tail_of
 
 
 @dataclass(frozen=True)
@@ -244,7 +239,7 @@ def _run(
     def head(hidden: Tensor) -> Any:
         results.append(on_states(hidden.flatten(0, 1).index_select(0, step.sources)))
         # FSDP gathers a module's weights again when the gradient reaches what the module returned.
-        return (stand_in_logits(parts.head), *results) if is_sharded(parts.head) else stand_in_logits(parts.head)
+        return (ramp_logits(parts.head), *results) if is_sharded(parts.head) else ramp_logits(parts.head)
 
     def drop_graph(*_: Any) -> None:
         torch.set_grad_enabled(False)  # inside DDP, which gets ready for a backward pass only while gradients are on

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from patchkit.replacements.planning.plan import IGNORED
+from patchkit.replacements.models.eligibility import find_body
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
+from patchkit.replacements.planning.passes import IGNORED
 from patchkit.replacements.rules import SFT
-from patchkit.replacements.scoring.eligibility import LOGITS_WANTED, Decline, find_body
-from patchkit.replacements.scoring.model_loss import recognise_loss
+from patchkit.replacements.scoring.model_loss import loss_on_logits, recognise_loss
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stand_in import scored_outputs
 from patchkit.replacements.scoring.stock_head import balancing_loss, split_labels, stock_forward
@@ -39,8 +40,8 @@ def scoring_model(
 def _unsupported_loss(trainer: Any) -> Decline | None:
     if (kind := getattr(trainer.args, "loss_type", "nll")) not in ("nll", "chunked_nll"):
         return Decline(f"in this TRL, loss_type={kind!r} reads the logits")
-    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
-        return Decline("label smoothing or compute_loss_func asks for the logits", by_request=True)
+    if decline := loss_on_logits(trainer):
+        return decline
     if getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False):
         return Decline("sequence parallelism reduces the model's own loss")
     return None

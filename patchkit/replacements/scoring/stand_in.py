@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from patchkit.kernels import TokenScores
 from patchkit.kernels.losses.projection import Projection
-from patchkit.replacements.planning.plan import IGNORED, Pass
+from patchkit.replacements.planning.passes import IGNORED, Pass
 from patchkit.replacements.scoring.seam import Request, project, run_with_head, score
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from patchkit.replacements.planning.plan import next_tokens
-from patchkit.replacements.scoring.eligibility import Decline, find_parts
+from patchkit.replacements.models.eligibility import find_parts
+from patchkit.replacements.outcomes import Decline
+from patchkit.replacements.planning.passes import next_tokens
 from patchkit.replacements.scoring.seam import Scored
 
 LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.replacements.planning.attention import PackedRun
+from patchkit.replacements.models.eligibility import Body, find_body
+from patchkit.replacements.models.probing import leaving_no_trace, once_per_model, ordinary_ids
+from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.choice import make_plan
-from patchkit.replacements.planning.hooks import is_foreign
-from patchkit.replacements.planning.plan import IGNORED, Pass
-from patchkit.replacements.scoring.eligibility import Body, Decline, find_body
-from patchkit.replacements.scoring.probe import leaving_no_trace, once_per_model, ordinary_ids
-from patchkit.replacements.scoring.recording import record, record_plan, stage_of
+from patchkit.replacements.planning.passes import IGNORED, Pass
+from patchkit.replacements.planning.running import PackedRun
+from patchkit.replacements.provenance import is_foreign
+from patchkit.replacements.scoring.recording import record_plan, stage_of
 
 
 @torch.compiler.disable
@@ -50,13 +51,13 @@ def _pad(outputs: Any, step: Pass, shape: torch.Size) -> None:
 def _obstacle(body: Body, inputs: dict[str, Any]) -> Decline | None:
     model = body.language_model
     if any(inputs.get(name) is None for name in ("input_ids", "attention_mask")):
-        return Decline("the batch has no input_ids, or no attention_mask", by_request=True)
+        return Decline("the batch has no input_ids, or no attention_mask", expected=True)
     if inputs.get("return_dict") is False or not getattr(model.config, "return_dict", True):
-        return Decline("the model returns a tuple", by_request=True)
+        return Decline("the model returns a tuple", expected=True)
     if any(map(is_foreign, (type(model).forward, model.forward))):
         return Decline(f"{type(model).__name__}'s forward is not transformers' own, and may pool in another way")
     if model.base_model is model or model.config.get_text_config().pad_token_id is None:
-        return Decline("the model has no backbone, or no pad token", by_request=True)
+        return Decline("the model has no backbone, or no pad token", expected=True)
     return _unknown_pooling(body)
 
 
@@ -65,7 +66,7 @@ def _unknown_pooling(body: Body) -> Decline | None:
     """Watch the forward once, with NaN for the state of every pad token."""
     model = body.language_model
     if not any(getattr(module, "is_causal", False) for module in model.modules()):  # short rows upset some encoders
-        return Decline(f"{type(model).__name__} is not a causal decoder", by_request=True)
+        return Decline(f"{type(model).__name__} is not a causal decoder", expected=True)
     ids, pad = ordinary_ids(body, 2, 4), model.config.get_text_config().pad_token_id
     ids[0, -1] = ids[1, 0] = pad
     mask, given = (ids != pad).long(), []

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from patchkit.replacements.models.walking import all_modules
 from patchkit.replacements.overriding import overridden
-from patchkit.replacements.walking import all_modules
 
 
 class _Status:

@@ -1,4 +1,4 @@
-"""Argument checks that the head shares with the losses."""
+"""Argument checks of the public functions."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
-from patchkit.kernels.head.layout import Transform
 
 ID_DTYPES = (torch.int64, torch.int32)
 
@@ -53,14 +52,6 @@ def check_number(name: str, value: object, *, positive: bool) -> None:
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not math.isfinite(value) or (positive and value <= 0):
         raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}")
-
-
-def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> Transform:
-    check_number("temperature", temperature, positive=True)
-    check_number("logit_scale", logit_scale, positive=False)
-    if softcap is not None:
-        check_number("softcap", softcap, positive=True)
-    return Transform.of(float(logit_scale), softcap and float(softcap), float(temperature))
 
 
 def check_ids(name: str, ids: Tensor, kept: Tensor | None, vocabulary: int, exception: str) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from patchkit.replacements.walking import all_modules, all_parameters, having, walk
+from patchkit.replacements.models.walking import all_modules, all_parameters, having, walk
 
 _WALKS = ("modules", "named_modules", "parameters", "named_parameters", "zero_grad")
 _COUNTS: weakref.WeakKeyDictionary[nn.Module, tuple[object, int]] = weakref.WeakKeyDictionary()

@@ -1,6 +1,7 @@
 """Whether the fused head can stand in for a live model's own. Each predicate gives the reason if it cannot."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,24 +9,14 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.replacements.scoring.sharding import (
+from patchkit.replacements.models.sharding import (
     beside_fsdp,
     compute_device,
     is_shard,
     is_sharded,
     unsupported_parallelism,
 )
-
-
-@dataclass(frozen=True)
-class Decline:
-    """Why stock runs. It is `by_request` if the caller wants something, such as logits, that only stock gives."""
-
-    reason: str
-    by_request: bool = False
-
-
-LOGITS_WANTED = Decline("the caller asks for the logits", by_request=True)
+from patchkit.replacements.outcomes import Decline
 
 
 @dataclass(frozen=True)
@@ -116,3 +107,7 @@ def upcasts_its_input(head: nn.Module) -> bool:
     """Whether the head has the forward that GRPO's `cast_lm_head_to_fp32` installs."""
     forward = head.forward
     return getattr(forward, "__name__", "") == "cast_forward_to_fp32" and forward.__module__.startswith("trl.")
+
+
+def without_adapter(model: Any) -> nn.Module:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -10,8 +10,8 @@ import torch
 from accelerate.state import AcceleratorState, is_initialized
 from torch import Tensor, nn
 
+from patchkit.replacements.models.walking import all_modules
 from patchkit.replacements.overriding import overridden
-from patchkit.replacements.walking import all_modules
 
 Hooks = Mapping[int, Callable[..., Any]]
 

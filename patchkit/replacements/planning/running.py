@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from patchkit.kernels.attention import packed_attention
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.planning.decoder import Decoder
-from patchkit.replacements.planning.plan import Pass
+from patchkit.replacements.planning.passes import Pass
 from patchkit.replacements.planning.redirection import Mask
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class PackedRun:
 
     def _run_lean(self, step: Pass, lean: "Lean", x: Tensor, mask: Mask, angles: Sequence[Tensor]) -> Tensor:
         settings = self._settings(mask, lean.options)
-        if (kind := (*settings.values(), lean.options["head_size"], lean.layer.dtype)) not in self._runners:
+        if (kind := (*settings.values(), lean.head_size, lean.layer.dtype)) not in self._runners:
             from patchkit.kernels.attention.by_hand import Attention  # these need Triton
             from patchkit.kernels.layers.running import Runner
 

@@ -1,0 +1,25 @@
+"""Functions for Triton kernels."""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+# tanh and log1p are written out because Triton's interpreter has no libdevice.
+@triton.jit
+def tanh(y: tl.tensor) -> tl.tensor:
+    y2 = y * y
+    series = y * (1.0 + y2 * (-1.0 / 3.0 + y2 * (2.0 / 15.0 + y2 * (-17.0 / 315.0 + y2 * (62.0 / 2835.0)))))
+    decay = tl.exp2(tl.abs(y) * (-2.0 * LOG2_E))
+    size = (1.0 - decay) / (1.0 + decay)
+    return tl.where(y2 < 0.0625, series, tl.where(y < 0.0, -size, size))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """For x > -1. The second term puts back what the addition rounded away."""
+    total = 1.0 + x
+    return tl.log(total) + tl.where(x < 1.0, x - (total - 1.0), 0.0)

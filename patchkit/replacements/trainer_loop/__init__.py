@@ -1,0 +1,1 @@
+"""What rewritten training loops call, so that the host gets to the next micro-batch sooner."""
