@@ -12,6 +12,7 @@ def running_totals(parameters: Sequence[Tensor]) -> list[Tensor] | None:
         return None
     if torch.distributed.is_available() and torch.distributed.is_initialized():  # DDP's hooks cannot be seen
         return None
-    totals = [p.grad for p in parameters if p.is_leaf and not (p._backward_hooks or p._post_accumulate_grad_hooks)]
+    trained = [p for p in parameters if p.is_leaf and p.requires_grad]  # one may have been frozen since forward
+    totals = [p.grad for p in trained if not (p._backward_hooks or p._post_accumulate_grad_hooks)]
     found = {id(total): total for total in totals if type(total) is Tensor and not total.is_sparse}
     return list(found.values()) if len(found) == len(parameters) else None

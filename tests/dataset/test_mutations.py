@@ -20,9 +20,9 @@ from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import Journal
 from patchkit.patcher.rewrite import rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree
+from patchkit.replacements import outcomes
 from patchkit.replacements.dataset import tokenizing
 from patchkit.replacements.rules import SFT, sft_dataset
-from patchkit.replacements.scoring import recording
 from tests.dataset.cases import ARRAYS, BATCHES, CHAT, TOKENIZED, data, fast
 from tests.dataset.worker import observe
 from tests.support import RELEASES, trl_release
@@ -57,7 +57,7 @@ def compare(tmp_path, monkeypatch):
     """Runs a text both ways, and returns what it gave, and how each pass ran."""
     monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
     accelerate.PartialState(cpu=True)
-    monkeypatch.setattr(recording, "JOURNAL", journal := Journal())
+    monkeypatch.setattr(outcomes, "JOURNAL", journal := Journal())
     monkeypatch.setattr(journal, "complain", lambda message: None)
 
     def execute(text, kind, masks, scope, subclass, change):

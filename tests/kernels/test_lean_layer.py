@@ -106,6 +106,16 @@ def test_gradients_add_up_with_and_without_autograd(recompute, monkeypatch):
     assert error(seen[0], once[0]) <= 1e-5
 
 
+def test_a_weight_that_is_frozen_after_forward_gets_nothing_more():
+    layer, layout = build(), layout_of([(3, 0)])
+    total, weight = lean(layer, layout, *states(layout), True).sum(), layer.groups[2][0].weight
+    total.backward(retain_graph=True)
+    before = weight.grad.clone()
+    weight.requires_grad_(False)
+    total.backward()
+    assert torch.equal(weight.grad, before)
+
+
 def test_a_weight_with_two_places_in_the_layer_adds_up_too():
     layer, layout = build(), layout_of([(3, 0)])
     layer.groups[2][1] = layer.groups[2][0]

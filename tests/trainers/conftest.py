@@ -3,15 +3,17 @@ import torch
 
 import patchkit.replacements
 from patchkit.patcher.report import Journal
+from patchkit.replacements import outcomes
 from patchkit.replacements.layers import operations
 from patchkit.replacements.scoring import recording
 
 
 @pytest.fixture(autouse=True)
 def journal(monkeypatch):
-    monkeypatch.setattr(recording, "JOURNAL", Journal())
-    monkeypatch.setattr(operations, "JOURNAL", recording.JOURNAL)
-    return recording.JOURNAL
+    fresh = Journal()
+    for module in outcomes, recording, operations:
+        monkeypatch.setattr(module, "JOURNAL", fresh)
+    return fresh
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import patchkit
+from patchkit.kernels.attention import tiled
 from patchkit.replacements.layers import operations
 from patchkit.replacements.planning.passes import IGNORED
 from tests.support import extended
@@ -106,6 +107,19 @@ def test_the_lean_layer(name, checkpointing, journal):
 def test_variants(options, journal):
     assert_like_stock(build(**options), seeds=[5])
     assert_lean(journal)
+
+
+def test_layers_with_different_numbers_of_heads(journal, monkeypatch):
+    monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
+    model, (inputs, targets, _) = build("wide-heads"), random_batch(5)
+    other = build("wide-heads", num_attention_heads=2, num_key_value_heads=2).model.layers[1].self_attn
+    other.config, model.model.layers[1].self_attn = model.config, other
+    with torch.autocast(DEVICE, torch.float16), torch.no_grad():
+        ours = planned(model, inputs, targets)
+        with stock_code():
+            torch.testing.assert_close(ours, padded(model, inputs, targets), rtol=0, atol=0.1)
+    assert_lean(journal)
+    assert any("Triton attention" in path.backend for path in journal.paths())
 
 
 @pytest.mark.parametrize("trained", ["norm", "embed", "layers.1.self_attn.k_proj", "lora_B"])

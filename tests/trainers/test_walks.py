@@ -51,9 +51,9 @@ def test_the_walks_follow_the_model():
 def test_a_walk_does_not_keep_the_model():
     model = adapted()
     steps.size_without_embeddings(model)
+    model.get_decoder().cycle = [model.get_decoder()]
     inner = weakref.ref(model.get_decoder())
     del model
-    gc.collect()
     gc.collect()
     assert inner() is None
 

@@ -78,7 +78,7 @@ def _added(gradients: Sequence[Any], totals: list[Tensor] | None) -> list[Any]:
 
 
 class Runner:
-    """For the layers of one pass that attend in one way."""
+    """For the layers of one pass that attend in one way, with the same heads."""
 
     def __init__(self, attention: Attention) -> None:
         self.attention = attention

@@ -3,6 +3,7 @@
 Torch builds every module's name, and yields it through a generator for each of its ancestors.
 """
 
+import gc
 import operator
 import weakref
 from collections.abc import Iterator
@@ -19,8 +20,17 @@ _children_of = operator.attrgetter("_modules")
 _WALKED: weakref.WeakKeyDictionary[nn.Module, tuple[list[nn.Module], list[Any]]] = weakref.WeakKeyDictionary()
 
 
+def _let_go(phase: str, info: dict[str, int]) -> None:
+    """So that one `gc.collect()` frees a model, as it does in stock."""
+    if phase == "start" and info["generation"] == 2:
+        _WALKED.clear()
+
+
+gc.callbacks.append(_let_go)
+
+
 def all_modules(root: nn.Module) -> list[nn.Module]:
-    """As `walk`, for every batch. It keeps the modules alive until it is next called, to see that none has changed."""
+    """As `walk`, for every batch. It keeps the modules, to see next time that none has changed."""
     below, children = _WALKED.get(root, ([], []))
     if list(map(_children_of, modules := [root, *below])) != children:
         modules = walk(root)

@@ -82,7 +82,8 @@ class PackedRun:
 
     def _run_lean(self, step: Pass, lean: "Lean", x: Tensor, mask: Mask, angles: Sequence[Tensor]) -> Tensor:
         settings = self._settings(mask, lean.options)
-        if (kind := (*settings.values(), lean.head_size, lean.layer.dtype)) not in self._runners:
+        kind = *settings.values(), lean.layer.shape.heads, lean.head_size, lean.layer.dtype
+        if kind not in self._runners:
             from patchkit.kernels.attention.by_hand import Attention  # these need Triton
             from patchkit.kernels.layers.running import Runner
 
