@@ -4,7 +4,7 @@
     python tools/bench_curves.py show docs/data/curves.json --plot docs/curves.png
 
 The stock runs differ from each other only in rounding, so the distances between them are the yardstick.
-`train` keeps the file's other trainers and seeds. The plot shows each trainer's lowest seed.
+`train` keeps the file's other runs. The plot shows each trainer's lowest seed.
 """
 
 import argparse
@@ -189,6 +189,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the file of curves, to write or to read")
     parser.add_argument("--trainers", nargs="+", default=list(CURVES), choices=list(CURVES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--stacks", nargs="+", default=STACKS, choices=STACKS)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--plot", type=Path, help="an image to draw")
@@ -199,7 +200,7 @@ def main() -> None:
     if options.action == "train":
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
-            cases = itertools.product(options.trainers, options.seeds, STACKS)
+            cases = itertools.product(options.trainers, options.seeds, options.stacks)
             futures = [pool.submit(train, name, seed, stack, options.steps) for name, seed, stack in cases]
             records += [future.result() for future in futures]
     runs: Runs = {}
@@ -208,6 +209,7 @@ def main() -> None:
     if options.action == "train":
         latest = [run for stacks in runs.values() for run in stacks.values()]
         options.data.write_text(json.dumps(latest, separators=(",", ":")) + "\n")
+    runs = {key: {stack: stacks[stack] for stack in STACKS} for key, stacks in runs.items() if {*STACKS} <= {*stacks}}
     print(table(runs), summary(runs), sep="\n\n")
     if options.plot:
         plot(runs, options.plot)

@@ -1,6 +1,7 @@
 """Seeded training jobs for TRL's trainers: random Qwen3 weights, random text, and completions that are replayed."""
 
 import copy
+import functools
 import importlib
 import math
 import random
@@ -80,6 +81,7 @@ def text(ids: list[int]) -> str:
     return "".join(map(" w{}".format, ids))
 
 
+@functools.cache
 def tokenizer(size: int) -> Any:
     vocabulary = {"<pad>": PAD, "<eos>": EOS, "<unk>": 2} | {f"w{i}": i for i in range(FIRST_WORD, size)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))

@@ -44,8 +44,7 @@ def _serve(case: Case, scratch: Path, unsloth: Sequence[Path], profiled_rows: in
         from steps.measuring import measure
 
         if start is None:
-            if case.stack != "unsloth":
-                stacks.build(dataclasses.replace(case, model="tiny"))  # for the imports and the CUDA context
+            stacks.prepare(case)
             wait_for_turn()
         record = measure(case, profiled_rows)
         record |= {} if start is None else {"from_start_s": round(time.perf_counter() - start, 1)}

@@ -1,5 +1,6 @@
 """Switch a stack on in this process, and build a job's trainer under it. Nothing imports torch before `activate`."""
 
+import dataclasses
 import importlib.metadata
 import os
 import sys
@@ -35,6 +36,15 @@ def activate(case: Case, scratch: Path, unsloth: Sequence[Path]) -> None:
 def versions(case: Case) -> dict[str, str]:
     names = "torch", "triton", "transformers", "trl", "accelerate", "peft", *_PACKAGES.get(case.stack, ())
     return {name: importlib.metadata.version(name) for name in names} | {"patchkit": patchkit.__version__}
+
+
+def prepare(case: Case) -> None:
+    """What is slow and is not measured: the imports, the CUDA context and the tokenizer."""
+    import workloads
+
+    workloads.tokenizer(workloads.MODELS[case.model][-1])
+    if case.stack != "unsloth":
+        build(dataclasses.replace(case, model="tiny"))
 
 
 def build(case: Case, **options: Any) -> Any:
