@@ -118,13 +118,12 @@ def _replay(examples: list[_Example]) -> dict[str, Any]:
 
 
 def sampled(setup: dict[str, Any]) -> None:
-    """Let GRPO sample its completions. Each prompt has a pass rate, as in the replay."""
+    """Reward any completion, so that GRPO can go on to sample. Each prompt has a pass rate, as in the replay."""
 
     def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         rates = [random.Random(prompt).betavariate(0.7, 0.7) for prompt in prompts]
         return [float(random.Random(c).random() < rate) for c, rate in zip(completions, rates, strict=True)]
 
-    del setup["rollout_func"]
     setup["reward_funcs"] = reward
 
 

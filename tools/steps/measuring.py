@@ -65,6 +65,7 @@ def _timed(case: Case, trainer: Any) -> Record:
 
 
 def _sampled(case: Case) -> Record:
+    """The warm-up replays its completions, because sampling takes far longer than the update."""
     trainer = stacks.build(case, adapt=workloads.sampled, generation_kwargs=workloads.ending(case.job, case.model))
     generate, seconds = trainer._generate_single_turn, []
 
@@ -74,10 +75,16 @@ def _sampled(case: Case) -> Record:
         seconds.append(now() - start)
         return result
 
+    class Switch(transformers.TrainerCallback):
+        def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if state.global_step == case.warm_up:
+                trainer.rollout_func = None
+
     trainer._generate_single_turn = timed
+    trainer.add_callback(Switch())
     record = _timed(case, trainer)
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "grad_norm" in log]
-    return record | {"sampling_s": round(statistics.mean(seconds[case.warm_up :]), 3), "mean_lengths": lengths}
+    return record | {"sampling_s": round(statistics.mean(seconds), 3), "mean_lengths": lengths[case.warm_up :]}
 
 
 def _longest(case: Case) -> Record:

@@ -31,7 +31,7 @@ STUDIES = {
     ),
     "cold": Study(("stock", "patchkit"), ["grpo-math"], warm_up=0, steps=1),
     "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
-    "sampling": Study(("no-cudnn", "patchkit"), ["grpo-math"], ["lora"], warm_up=1, steps=1),
+    "sampling": Study(("no-cudnn", "patchkit"), ["grpo-math"], ["lora"], steps=1),
 }
 
 
