@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -34,3 +35,10 @@ def interpreter_rounds_to_nearest(monkeypatch):
         return convert(values, source, target, mode)
 
     monkeypatch.setattr(interpreter, "_convert_float", rounded_first)
+
+
+@pytest.fixture(autouse=True)
+def interpreter_skips_unused_checks(monkeypatch):
+    """It tests each integer sum and product for overflow, which is slow, and outside debug mode drops the answer."""
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from patchkit.cli import main
-from tests.support import RELEASES, environment, python, run, trl_release
+from tests.support import RELEASES, environment, extended, python, run, trl_release
 
 NEW, OLD = RELEASES
 
@@ -63,7 +63,7 @@ def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
     assert "expected `$logits.div_(self.temperature)` once, but the closest is line 966: `logits.mul_(" in result.stderr
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [NEW, extended(OLD)])
 def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_path):
     diff = run(["-m", "patchkit", "diff", "trl"], trl_release(release)).stdout
     subprocess.run(
@@ -83,7 +83,7 @@ def test_diff_and_check_import_neither_torch_nor_trl():
         import sys
         from patchkit.cli import main
         for command in "diff", "check":
-            main([command, "trl"], standalone_mode=False)
+            main([command, "trl.trainer.rloo_trainer"], standalone_mode=False)
         assert not {"torch", "triton", "trl", "transformers"} & set(sys.modules)
     """)
 

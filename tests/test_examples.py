@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, extended, run
 from tests.trainers import tiny
 
 GRPO = ROOT / "examples" / "grpo_sums.py"
@@ -56,9 +56,10 @@ def test_a_custom_rule():
     )
 
 
-def test_a_custom_grpo_loop_gives_trls_gradient_and_learns():
+@pytest.mark.parametrize("compiled", [False, extended(True)])
+def test_a_custom_grpo_loop_gives_trls_gradient_and_learns(compiled):
     folder = ROOT / "examples" / "custom_grpo"
-    output = run([folder / "train.py"]).stdout
+    output = run([folder / "train.py"], TORCHDYNAMO_DISABLE=int(not compiled)).stdout
     assert "return grpo_compute_loss_slow(" in output
     differences = dict(re.findall(r"(\w+): the gradient differs from TRL's by (\S+)", output))
     assert list(differences) == ["grpo_compute_loss_slow", "EfficientGRPO", "grpo_accumulated_loss"]

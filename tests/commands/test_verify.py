@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, extended, run
 
 EXAMPLES, SCRIPTS = ROOT / "examples", Path(__file__).parent / "scripts"
 
@@ -30,6 +30,7 @@ def results(output):
     return re.findall(r"^\d+ .*  (ok|OVER|skipped.*)$", output, re.MULTILINE)
 
 
+@pytest.mark.extended
 def test_the_grpo_example(verify, model_folder, tmp_path):
     result, verdict = verify(EXAMPLES / "grpo_sums.py", "--model", model_folder, "--save", "saved")
     assert verdict.startswith("PASSED") and "head" in verdict and "shared-prompt" in verdict
@@ -40,7 +41,7 @@ def test_the_grpo_example(verify, model_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "rules"),
-    [("custom_rule/main.py", "rule my-loop-head"), ("custom_grpo/train.py", "rule my-logprobs, rule my-loss")],
+    [("custom_rule/main.py", "rule my-loop-head"), extended("custom_grpo/train.py", "rule my-logprobs, rule my-loss")],
 )
 def test_the_examples_with_loops_of_their_own(verify, script, rules):
     _, verdict = verify(EXAMPLES / script, TORCHDYNAMO_DISABLE=1)  # test_examples.py compiles it

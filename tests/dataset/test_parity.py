@@ -14,8 +14,7 @@ NEW = ERAS[-1]
 
 
 def on(release, *values):
-    """The oldest and the newest release run in CI."""
-    return (pytest.param if release in (ERAS[0], NEW) else extended)(release, *values)
+    return (pytest.param if release == NEW else extended)(release, *values)
 
 
 @pytest.fixture(scope="session")

@@ -5,18 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import ROOT, python, run
+from tests.support import ROOT, extended, python, run
 
 pytest.importorskip("triton")
 
 from .lengths import JOBS
 
 
-def test_every_kernel_compiles_for_every_target(tmp_path):
-    output = run([ROOT / "tools" / "compile_kernels.py"], TRITON_CACHE_DIR=tmp_path).stdout
+@pytest.mark.parametrize("target", ["sm_90", extended("sm_80"), extended("gfx942")])
+def test_every_kernel_compiles(target, tmp_path):
+    output = run([ROOT / "tools" / "compile_kernels.py", "--targets", target], TRITON_CACHE_DIR=tmp_path).stdout
     sources = "".join(path.read_text() for path in (ROOT / "patchkit" / "kernels").rglob("*.py"))
     kernels = re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE)
-    expected = {f"{target} {kernel}" for target in ("sm_80", "sm_90", "gfx942") for kernel in kernels}
+    expected = {f"{target} {kernel}" for kernel in kernels}
     assert kernels
     assert {line.partition(":")[0] for line in output.splitlines()} == expected
 

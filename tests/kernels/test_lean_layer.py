@@ -86,7 +86,8 @@ def test_gradients_add_up_with_and_without_autograd(recompute, monkeypatch):
     layer, layout, direct, add = build(), layout_of([(3, 0)]), [], torch._foreach_add_
     monkeypatch.setattr(torch, "_foreach_add_", lambda *args: (direct.append(1), add(*args)))
     inputs, (first, *_) = states(layout), layer.tensors
-    total = lean(layer, layout, *inputs, recompute).sum()
+    x = inputs[0].clone().requires_grad_()
+    total = lean(layer, layout, x, *inputs[1:], recompute).sum()
     _, _, *once = exact(layer, layout, inputs, torch.ones_like(inputs[0]))
 
     def assert_totals(times, directly):
@@ -98,6 +99,7 @@ def test_gradients_add_up_with_and_without_autograd(recompute, monkeypatch):
     total.backward(retain_graph=True)
     assert_totals(2, directly=1)
     assert error(torch.autograd.grad(total, first, retain_graph=True)[0], once[0]) <= 1e-5
+    total.backward(inputs=[x], retain_graph=True)
     assert_totals(2, directly=1)
     seen = []
     with first.register_hook(seen.append):

@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from patchkit.replacements.coverage import coverage_of
-from tests.support import ERAS, PINNED, ROOT
+from tests.support import ERAS, PINNED, ROOT, extended
 from tests.trainers.scenarios import SCENARIOS
 from tools import compatibility
 
@@ -20,35 +20,40 @@ REQUIRED = {
 }
 
 
-def on(package, version):
-    return [outcome for outcome in outcomes_of(package) if outcome.version == version]
+def on(release):
+    return [outcome for outcome in outcomes_of("trl") if outcome.version == release]
 
 
-@pytest.mark.parametrize("package", PINNED["checked"])
+@pytest.fixture(scope="module")
+def newest_transformers():
+    return compatibility.check("transformers", "--versions", PINNED["checked"]["transformers"][-1])
+
+
+@pytest.mark.parametrize("package", ["trl", extended("transformers")])
 def test_nothing_departs_from_the_table(package):
     assert compatibility.departures(package, outcomes_of(package)) == []
 
 
 @pytest.mark.parametrize("release", PINNED["checked"]["trl"])
 def test_the_main_trainers_get_their_features(release):
-    table = coverage_of(on("trl", release))
+    table = coverage_of(on(release))
     assert {table[trainer, feature].status for trainer in REQUIRED for feature in REQUIRED[trainer]} == {"applied"}
     assert all(cell.reason for cell in table.values() if cell.status != "applied")
 
 
-def test_a_rule_that_quietly_stops_matching_is_a_departure():
+def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
     def quiet(outcomes, rule):
         return [replace(o, status="not-needed") if (o.rule, o.version) == (rule, ERAS[-1]) else o for o in outcomes]
 
     assert compatibility.departures("trl", quiet(outcomes_of("trl"), "grpo-table"))
-    newest = [outcome for package, versions in PINNED["checked"].items() for outcome in on(package, versions[-1])]
+    newest = on(PINNED["checked"]["trl"][-1]) + newest_transformers
     assert compatibility.losses(newest) == []
     assert compatibility.losses(quiet(newest, "reward-packing"))[0].startswith("Reward has lost packing")
 
 
-def test_the_layer_rules_reach_most_of_transformers():
+def test_the_layer_rules_reach_most_of_transformers(newest_transformers):
     applied = defaultdict(set)
-    for outcome in on("transformers", PINNED["checked"]["transformers"][-1]):
+    for outcome in newest_transformers:
         if outcome.status == "applied" and outcome.module != "transformers.trainer":
             applied[outcome.module].add(outcome.rule)
     assert len(applied) >= 100
@@ -62,7 +67,7 @@ def test_the_page_is_generated_from_the_table():
 @pytest.mark.parametrize("release", ERAS)
 def test_what_the_page_calls_trained_has_a_scenario(release):
     """One in which every saving must run."""
-    applied = {trainer for (trainer, _), cell in coverage_of(on("trl", release)).items() if cell.status == "applied"}
+    applied = {trainer for (trainer, _), cell in coverage_of(on(release)).items() if cell.status == "applied"}
     scenarios = [s for s in SCENARIOS.values() if release in s.releases and not s.stock_runs and s.only is None]
     assert {scenario.trainer for scenario in scenarios} == applied - {"helpers"}
 

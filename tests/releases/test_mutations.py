@@ -49,7 +49,7 @@ def assert_no_unbound_name(results, folder):
     assert not re.findall(r".*F82\d.*", report)
 
 
-@pytest.mark.parametrize("release", ERAS)
+@pytest.mark.parametrize("release", [FIRST, *map(extended, ERAS[1:-1]), NEW])
 def test_comments_formatting_renamed_locals_and_unrelated_statements_do_not_matter(release, tmp_path):
     texts = {module: mutants.disguised(module, text) for module, text in sources(release).items()}
     assert all("_renamed" in text and "# logits =" in text for text in texts.values())
@@ -79,7 +79,7 @@ def new_uses(module, text):
             yield f"{function.name}: {logits}", "".join([*lines[:end], use, *lines[end:]])
 
 
-@pytest.mark.parametrize("release", ERAS[:-1])
+@pytest.mark.parametrize("release", [*map(extended, ERAS[:-2]), FOURTH])
 def test_any_new_use_of_the_logits_declines_the_whole_feature(release):
     tried, survivors = 0, []
     for module, text in sources(release).items():

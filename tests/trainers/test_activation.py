@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import RELEASES, python, trl_release
+from tests.support import RELEASES, extended, python, trl_release
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [RELEASES[0], extended(RELEASES[1])])
 def test_it_takes_effect_on_a_trainer_that_already_exists(release, tmp_path):
     code = f"""
         import trl

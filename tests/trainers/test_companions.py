@@ -37,6 +37,7 @@ def test_qlora_gets_the_head_and_the_planner(trained, name):
     assert_savings(results["patched"][name][0], SCENARIOS[name])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_compiled_model_runs_as_stock(trained, name):
     results = trained(*COMPILED)

@@ -71,7 +71,7 @@ def assert_like_eager(model, monkeypatch, *batches):
     [
         ({"name": "tied"}, 2 + 3 + 3),
         extended({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
-        ({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
+        extended({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
         extended({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
         extended({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
         ({"name": "llama", "checkpointing": False}, 2),  # only the idle pass

@@ -22,6 +22,7 @@ from .test_planner import DEVICE, padded, planned, random_batch
 
 pytestmark = pytest.mark.usefixtures("planner")
 KERNELS = {"rms_norm", "rope", "glu"}
+FAMILIES = ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3"]
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -82,8 +83,14 @@ def assert_lean(journal):
     assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"lean layer"}
 
 
-@pytest.mark.parametrize("checkpointing", [True, False])
-@pytest.mark.parametrize("name", ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3"])
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [
+        *((name, True) for name in FAMILIES),
+        (FAMILIES[0], False),
+        *(extended(name, False) for name in FAMILIES[1:]),
+    ],
+)
 def test_the_lean_layer(name, checkpointing, journal):
     assert_like_stock(build(name, checkpointing=checkpointing))
     assert_lean(journal)

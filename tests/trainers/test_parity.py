@@ -114,7 +114,7 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     assert_lean(patched, SCENARIOS[name])
 
 
-@pytest.mark.parametrize(("release", "name"), [(OLD, "sft-dft")])
+@pytest.mark.parametrize(("release", "name"), [extended(OLD, "sft-dft")])
 def test_a_loss_that_still_builds_logits_gets_the_log_softmax_kernel(runs, release, name, tmp_path):
     variables = {} if BACKEND == "triton" else {"TRITON_INTERPRET": 1}
     with Workers(tmp_path, release, "patched", [name], [variables]) as workers:
