@@ -13,6 +13,8 @@ from patchkit.patcher.sources import package_of
 
 PathStatus = Literal["ran", "not-needed", "declined"]
 
+_TOKEN_KINDS = ("stock", "run", "backward", "projected")
+
 
 @dataclass(frozen=True)
 class RuleOutcome:
@@ -82,7 +84,8 @@ class Report:
         parts = [rule_table(needed) if needed else "No rule was needed."]
         parts.append(_table(headers, rows) if rows else "No fast path has been reached.")
         if self.tokens:
-            parts.append("tokens: " + ", ".join(f"{count:,} {name}" for name, count in self.tokens.items()))
+            counts = (f"{self.tokens[kind]:,} {kind}" for kind in _TOKEN_KINDS if kind in self.tokens)
+            parts.append("tokens: " + ", ".join(counts))
         return "\n\n".join(parts)
 
 
