@@ -78,13 +78,14 @@ def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_p
     assert all(content == (tmp_path / "copy" / path).read_bytes() for path, content in cached.items())
 
 
-def test_diff_and_check_import_neither_torch_nor_trl():
-    python("""
+@pytest.mark.parametrize("target", ["trl.trainer.rloo_trainer", extended("trl")])
+def test_diff_and_check_import_neither_torch_nor_trl(target):
+    python(f"""
         import sys
         from patchkit.cli import main
         for command in "diff", "check":
-            main([command, "trl.trainer.rloo_trainer"], standalone_mode=False)
-        assert not {"torch", "triton", "trl", "transformers"} & set(sys.modules)
+            main([command, "{target}"], standalone_mode=False)
+        assert not {{"torch", "triton", "trl", "transformers"}} & set(sys.modules)
     """)
 
 
