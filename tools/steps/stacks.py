@@ -30,7 +30,7 @@ def activate(case: Case, scratch: Path, unsloth: Sequence[Path]) -> None:
         importlib.import_module("unsloth")
     import torch
 
-    torch.backends.cuda.enable_cudnn_sdp(case.stack not in ("no-cudnn", "liger"))
+    torch.backends.cuda.enable_cudnn_sdp(case.may_use_cudnn)
 
 
 def versions(case: Case) -> dict[str, str]:

@@ -26,9 +26,7 @@ class Study:
 STUDIES = {
     "peers": Study((*STOCK, *PEERS, "patchkit")),
     "larger": Study((*STOCK, "patchkit"), model="qwen3-4b"),
-    "features": Study(
-        ("no-cudnn", *itertools.accumulate(_FEATURES, "{}+{}".format), "patchkit"), tunes=["lora"], steps=3
-    ),
+    "features": Study(("stock", *itertools.accumulate(_FEATURES, "{}+{}".format), "patchkit"), tunes=["lora"], steps=3),
     "cold": Study(("stock", "patchkit"), ["grpo-math"], warm_up=0, steps=1),
     "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
     "sampling": Study(("no-cudnn", "patchkit"), ["grpo-math"], ["lora"], steps=1),
@@ -48,6 +46,11 @@ class Case:
     @property
     def is_patched(self) -> bool:
         return self.stack not in (*STOCK, *PEERS)
+
+    @property
+    def may_use_cudnn(self) -> bool:
+        """patchkit samples with stock's attention, so there it takes the setting that stock is given."""
+        return self.study != "sampling" if self.is_patched else self.stack not in ("no-cudnn", "liger")
 
 
 def comparisons(name: str, **chosen: object) -> list[list[Case]]:
