@@ -1,6 +1,7 @@
 """Tables and plots, from the records alone."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
@@ -87,6 +88,7 @@ def sections(records: list[Record]) -> Iterator[str]:
 
 def plot(records: list[Record], path: Path) -> None:
     """The study `peers`."""
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     if not (comparisons := {k: stacks for k, stacks in _comparisons(records, "peers").items() if "stock" in stacks}):
@@ -95,21 +97,22 @@ def plot(records: list[Record], path: Path) -> None:
     speed, memory = figure.subplots(1, 2, sharey=True)
     for number, (stack, colour) in enumerate(_COLOURS.items()):
         rows = [(row, stacks) for row, stacks in enumerate(comparisons.values()) if stack in stacks]
-        places = [row + 0.21 * (number - 1.5) for row, _ in rows]
-        for axes, values, form in (
-            (speed, [_speed_up(stacks[stack], stacks) for _, stacks in rows], "%.1fx"),
-            (memory, [stacks[stack]["peak_gib"] or 0 for _, stacks in rows], "%.1f"),
-        ):
-            if rows:
-                bars = axes.barh(places, values, 0.2, color=colour, label=_NAMES.get(stack, stack))
-                axes.bar_label(bars, fmt=form, padding=2, fontsize=7)
-    for axes in speed, memory:
-        axes.margins(x=0.1)
+        if not rows:
+            continue
+        bars = partial(Axes.barh, y=[row + 0.21 * (number - 1.5) for row, _ in rows], height=0.2, color=colour)
+        gains = [_speed_up(stacks[stack], stacks) or 0 for _, stacks in rows]
+        speed.bar_label(bars(speed, width=gains, label=_NAMES.get(stack, stack)), fmt="%.1fx", padding=2, fontsize=7)
+        shown = [stacks[stack] for _, stacks in rows]
+        reserved = bars(memory, width=[record["reserved_gib"] or 0 for record in shown], alpha=0.35)
+        bars(memory, width=[record["peak_gib"] or 0 for record in shown])
+        memory.bar_label(reserved, list(map(_memory, shown)), padding=2, fontsize=7)
+    speed.margins(x=0.1)
+    memory.margins(x=0.17)
     speed.set_yticks(range(len(comparisons)), comparisons)
     speed.invert_yaxis()
     speed.set_xlabel("speed of an optimizer step, over stock's (without sampling)")
-    memory.set_xlabel("peak GiB allocated")
-    memory.legend(loc="lower right")
+    memory.set_xlabel("peak GiB allocated (and reserved, paler)")
+    speed.legend(loc="lower right")
     stock = [stacks["stock"] for stacks in comparisons.values()]
     figure.suptitle("; ".join(dict.fromkeys(f"{r['model']} on {r['machine']['device']}" for r in stock)))
     figure.savefig(path, dpi=100)
