@@ -49,7 +49,7 @@ class Case:
 
     @property
     def may_use_cudnn(self) -> bool:
-        """patchkit samples with stock's attention, so there it takes the setting that stock is given."""
+        """patchkit samples with stock's attention, and the study `sampling` compares it with `no-cudnn`."""
         return self.study != "sampling" if self.is_patched else self.stack not in ("no-cudnn", "liger")
 
 
