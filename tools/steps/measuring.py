@@ -4,6 +4,7 @@ import bisect
 import gc
 import itertools
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -92,18 +93,24 @@ def _longest(case: Case) -> Record:
     if not CUDA:
         raise RuntimeError("the longest completion can be found only on a GPU")
     torch.cuda.set_per_process_memory_fraction(min(MEMORY_LIMIT / torch.cuda.mem_get_info()[1], 1.0))
+    trials: list[Record] = []
 
     def overflows(length: int) -> bool:
         gc.collect()
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        left_over, fits = torch.cuda.memory_reserved(), True
         try:
             stacks.build(case, completion_length=length).train()
         except torch.OutOfMemoryError:
-            return True
-        return False
+            fits = False
+        memory = {"left_over_gib": left_over, "peak_gib": torch.cuda.max_memory_allocated()}
+        trials.append({"length": length, "fits": fits} | {key: round(size / GIB, 2) for key, size in memory.items()})
+        print(case.stack, trials[-1], file=sys.stderr)  # the search takes minutes
+        return not fits
 
     lengths = range(0, 32_768 + 1, 256)
-    return {"longest": lengths[bisect.bisect(lengths, False, lo=1, key=overflows) - 1]}
+    return {"longest": lengths[bisect.bisect(lengths, False, lo=1, key=overflows) - 1], "trials": trials}
 
 
 def measure(case: Case, profiled_rows: int) -> Record:
