@@ -109,10 +109,12 @@ class EraRule(Rule):
 class Sweep(Rule):
     """Changes every function that has one of the forms in `patch`, in every module that `module`, a glob, names.
 
-    A module with none of them does not need it, so a sweep is never declined for want of a match.
+    A module with none of them does not need it, so a sweep is never declined for want of a match. An early return is
+    tried only where the expression `guard` is true.
     """
 
     function: str = "*"
+    guard: str = "True"
 
     def targets(self, module: str) -> bool:
         return fnmatch.fnmatchcase(module, self.module)

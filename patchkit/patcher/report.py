@@ -103,16 +103,20 @@ class Journal:
     ) -> None:
         self._calls[feature, trainer, stage, status, backend, reason] += 1
         if status == "declined":
-            self.complain(f"feature {feature} does not apply to {trainer}: {reason}")
+            self.complain(f"feature {feature} does not apply to {trainer}: {reason}", cause=f"{trainer}: {reason}")
 
-    def complain(self, message: str) -> None:
+    def count(self, feature: str, trainer: str) -> int:
+        return sum(calls for key, calls in self._calls.items() if key[:2] == (feature, trainer))
+
+    def complain(self, message: str, cause: str = "") -> None:
         if self.strict:
             raise PatchkitError(f"patchkit (strict=True): {message}")
-        self.warn(message)
+        self.warn(message, cause)
 
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def warn(self, message: str, cause: str = "") -> None:
+        """Once for each `cause`, though it may cost several features."""
+        if (cause or message) not in self._warned:
+            self._warned.add(cause or message)
             warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=3)
 
     def paths(self) -> tuple[PathOutcome, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from patchkit.patcher import inlining, patterns
 from patchkit.patcher.building import Change, ParsedModule
 from patchkit.patcher.matching import Definition, Edit, FunctionMatcher, definitions
-from patchkit.patcher.registry import Resolved
+from patchkit.patcher.registry import Resolved, Sweep
 from patchkit.patcher.steps import Step, parse_patch
 
 _RESULT = "patchkit_result"
@@ -113,10 +113,11 @@ class Sweeper:
         if first.lineno == function.node.lineno:
             return
         call = patterns.fill(form.step.new, found.bindings, ast.unparse, resolved.aliases)
-        condition = f"({_RESULT} := {call}) is not None"
         if function.calls_method and function.owner:  # which a subclass could override
-            condition = f'type(self).__qualname__ == "{function.owner.name}" and {condition}'
-        edit = function.matcher.replacement(first, f"if {condition}:\n    return {_RESULT}")
+            call = f'{call} if type(self).__qualname__ == "{function.owner.name}" else None'
+        assert isinstance(resolved.rule, Sweep)
+        lines = f"{_RESULT} = {call}", f"if {_RESULT} is not None:", f"    return {_RESULT}"
+        edit = function.matcher.replacement(first, "\n    ".join([f"if {resolved.rule.guard}:", *lines]))
         yield replace(edit, keeps_old=True)
 
 

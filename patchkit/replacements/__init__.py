@@ -44,7 +44,7 @@ _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
     "scoring.completions": "score_completions",
     "scoring.sft_loss": "scoring_model",
-    "scoring.model_loss": "model_loss evaluation_loss",
+    "scoring.model_loss": "model_loss evaluation_loss reported_step",
     "scoring.reading": """
         read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
     """,

@@ -17,6 +17,10 @@ class Decline:
 LOGITS_WANTED = Decline("the caller asks for the logits", expected=True)
 
 
+def records_of(feature: str, trainer: Any) -> int:
+    return JOURNAL.count(feature, type(trainer).__name__)
+
+
 def record(feature: str, trainer: Any, stage: str, outcome: Decline | str) -> None:
     """`outcome` is why the feature did not run, or else how it did."""
     name = type(trainer).__name__

@@ -1,25 +1,62 @@
-"""Whose code a function is: upstream's, or a user's that patchkit knows nothing of."""
+"""Which of a trainer's code is upstream's, and which is a user's that patchkit knows nothing of."""
 
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from patchkit.replacements.rules import GRPO, RLOO
+from patchkit.engine import origins
+from patchkit.engine.origins import Foreign
+from patchkit.engine.reach import foreign_behind
+from patchkit.engine.vouch import is_vouched
+from patchkit.replacements.rules import GRPO, RLOO, UTILS
 
-_TRUSTED = ("transformers.", "peft.", "accelerate.", "trl.", "torch.")
 # Where any trainer's methods may be defined, and the decorators around them.
 _SHARED_HOMES = {"transformers.trainer", "trl.extras.profiling", "torch.utils._contextlib"}
-
-
-def is_foreign(function: Any) -> bool:
-    function = getattr(function, "func", function)
-    return not (getattr(function, "__module__", None) or "").startswith(_TRUSTED)
+# What reduces logits in TRL's trainers and heads. The fused head does their work, and does not call them.
+_REDUCTIONS = """
+    selective_log_softmax selective_log_softmax_and_entropy entropy_from_logits _ChunkedLogProbFunction
+    _chunked_cross_entropy_loss F torch nn functional cross_entropy log_softmax
+"""
+_BYPASSED = tuple(_REDUCTIONS.split())
+_NEAR_THE_LOSS = re.compile("loss|logp|log_prob|forward|training_step|_prepare_inputs|_generate_and_score")
 
 
 def is_trls_own(trainer: Any, method: str, *homes: str) -> bool:
     """Whether the method comes from one of those modules, or by default from GRPO's or RLOO's."""
-    function = getattr(trainer, method)
-    while function is not None:
-        home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__")
-        if home not in (*(homes or (GRPO, RLOO)), *_SHARED_HOMES):
-            return False
-        function = getattr(function, "__wrapped__", None)
-    return True
+    found = {origins.home_of(function) for function in origins.functions_of(getattr(trainer, method))}
+    return bool(found) and found <= {*(homes or (GRPO, RLOO)), *_SHARED_HOMES}
+
+
+def replaced_reduction(trainer: Any) -> Foreign | None:
+    """Foreign code in the place of a function that would have been given the logits."""
+    homes = dict.fromkeys(cls.__module__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl."))
+    modules = (sys.modules[home] for home in ((*homes, UTILS) if homes else ()) if home in sys.modules)
+    return next(filter(None, (foreign_behind(module, _BYPASSED) for module in modules)), None)
+
+
+def loss_overrides(trainer: Any) -> Iterator[tuple[str, Any]]:
+    """The user's functions that run between a forward pass and its backward pass, each with its attribute's name."""
+    for holder in trainer, *type(trainer).__mro__:
+        for name, value in vars(holder).items():
+            is_routine = callable(value) and not hasattr(value, "_modules")
+            if is_routine and _NEAR_THE_LOSS.search(name) and origins.is_foreign(value):
+                yield name, value
+
+
+def reads_captures(trainer: Any, vouched: list[Foreign]) -> Foreign | None:
+    """An override that may read what vouched code has kept, and expect it in the padded batch's shape."""
+    for _, override in loss_overrides(trainer) if vouched else ():
+        if not is_vouched(override):
+            return replace(vouched[0], name=f"{origins.label(override)}, which may read from {vouched[0].name},")
+    return None
+
+
+def differentiates_twice(trainer: Any) -> Foreign | None:
+    """The fused head and the lean layer have no second derivative."""
+    for name in "training_step", "compute_loss", "_compute_loss":
+        for function in origins.functions_of(getattr(trainer, name, None)):
+            if not origins.is_known(function) and "create_graph" in origins.strings_in(function.__code__):
+                return Foreign(origins.label(function))
+    return None

@@ -30,6 +30,7 @@ class Scenario:
     zero_steps: tuple = ()  # those whose gradient is zero
     fails: str = ""  # a part of the error that stock raises
     over_padding: tuple = ()  # logged keys that stock takes over padding too
+    intrusions: tuple = ()  # users' own code, from foreign.py
 
 
 def declined(reason, releases=ERAS, status="declined"):
@@ -140,8 +141,14 @@ for base in ("grpo-lora", "dpo", "sft") if torch.cuda.is_available() else ():  #
         vary(base, f"wide-{precision}", moves=False, precision=precision, model="wide-heads", releases=(NEW,))
 vary("grpo-bf16", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
 vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overridden", regroup="overridden"))
-vary("grpo", "hooked", twist="hook_on_head", moves=False, stock_runs=declined("the head has hooks"))
-vary("grpo", "odd-tail", twist="unknown_transform", moves=False, stock_runs=declined("does more to its logits"))
+vary(
+    "grpo",
+    "hooked",
+    twist="hook_on_head",
+    moves=False,
+    stock_runs=declined("on lm_head is not code that patchkit knows"),
+)
+vary("grpo", "odd-tail", twist="unknown_transform", moves=False, stock_runs=declined("Squashed.forward"))
 vary(
     "grpo-lora",
     "on-head",
@@ -165,7 +172,13 @@ vary("dpo", "keep-end", {"max_length": 12, "truncation_mode": "keep_end"})
 vary("dpo", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 vary("dpo-lora", "precomputed", {"precompute_ref_log_probs": True}, moves=False)
 for base in "dpo-sft-loss", "dpo-weighting":
-    vary(base, "hooked", moves=False, twist="hook_on_head", stock_runs=declined("the head has hooks"))
+    vary(
+        base,
+        "hooked",
+        moves=False,
+        twist="hook_on_head",
+        stock_runs=declined("on lm_head is not code that patchkit knows"),
+    )
 vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=WANTS_LOGITS)
 
 vary("sft", "whole-text", {"completion_only_loss": False})
@@ -208,7 +221,12 @@ SCENARIOS["online-dpo"] = Scenario("OnlineDPO", over_padding=ROW_SUMS)
 SCENARIOS["gkd"] = Scenario("GKD")
 SCENARIOS["distillation"] = Scenario("Distillation", **APART)
 SCENARIOS["reward"] = Scenario("Reward")
-HOOKED = {"twist": "hook_on_head", "stock_runs": declined("the head has hooks"), "moves": False, "over_padding": ()}
+HOOKED = {
+    "twist": "hook_on_head",
+    "stock_runs": declined("on lm_head is not code that patchkit knows"),
+    "moves": False,
+    "over_padding": (),
+}
 for name in "kto", "orpo", "cpo", "online-dpo", "gkd", "distillation", "reward":
     vary(name, "lora", moves=False, lora={})
     for precision in "fp32", *PRECISIONS:
@@ -258,7 +276,13 @@ for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
     for beta in betas:
         vary(name, f"beta-{beta}", {"beta": beta})
     vary(name, "capped-teacher", twist="capped_teacher")
-    vary(name, "hooked-teacher", twist="hook_on_teacher", moves=False, stock_runs=declined("the head has hooks"))
+    vary(
+        name,
+        "hooked-teacher",
+        twist="hook_on_teacher",
+        moves=False,
+        stock_runs=declined("on lm_head is not code that patchkit knows"),
+    )
 vary("gkd", "subclass", twist="own_divergence", stock_runs=overridden)
 one_row = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "lmbda": 0.0}
 vary("gkd", "unlabelled", one_row, twist="some_empty_answers", releases=(NEW,))

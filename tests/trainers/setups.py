@@ -2,9 +2,10 @@
 
 import torch
 
+from tests.trainers import intrusions
 from tests.trainers.scenarios import SCENARIOS, declined, vary
 
-__all__ = ["SCENARIOS"]
+__all__ = ["SCENARIOS", "intrusions"]
 
 TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
 

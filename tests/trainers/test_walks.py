@@ -6,9 +6,9 @@ import weakref
 import peft
 import pytest
 import torch
+from patchkit.replacements.models.walking import all_modules
 from torch import nn
 
-from patchkit.replacements.models.walking import all_modules
 from patchkit.replacements.trainer_loop import steps
 from patchkit.replacements.trainer_loop.adapters import without_adapters
 

@@ -6,12 +6,14 @@ The optimizer's steps are zero, and seeded noise moves the weights instead. So t
 very same weights, and the policy still drifts from the old policy and the reference.
 """
 
+import contextlib
 import functools
 import gc
 import os
 import sys
 import tempfile
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -26,6 +28,7 @@ import trl
 from accelerate.state import AcceleratorState
 
 from tests.trainers.building import ON_GPU, build, on_grid, save_model
+from tests.trainers.foreign import Intruder
 from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
 from tests.trainers.setups import SCENARIOS
 
@@ -77,9 +80,15 @@ def train(scenario, folder):
     if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own
         trainer.add_callback(recorder)
     collectives_before = collectives_so_far()
-    trainer.train()
-    if trainer.eval_dataset is not None:
-        trainer.evaluate()
+    intruder = Intruder(trainer, scenario.intrusions)
+    with contextlib.closing(intruder), warnings.catch_warnings(record=True) as caught:
+        if scenario.intrusions:
+            trainer.add_callback(intruder)
+            if PATCHED:
+                patchkit.replacements.JOURNAL._warned.clear()
+        trainer.train()
+        if trainer.eval_dataset is not None:
+            trainer.evaluate()
     saved = {p.name: p.read_bytes() for p in (folder / "out" / "checkpoint-3").glob("*") if p.is_file()}
     return {
         "gradients": recorder.gradients,
@@ -91,6 +100,8 @@ def train(scenario, folder):
         "paths": [key[1:] for key in paths_so_far() - before],
         "tokens": tokens_so_far() - tokens_before,
         "collectives": collectives_so_far() - collectives_before,
+        "seen": intruder.seen,
+        "warnings": [str(each.message) for each in caught if each.category.__name__ == "PatchkitWarning"],
         "wrapper": type(trainer.model_wrapped).__name__,
         "trl": trl.__version__,
     }

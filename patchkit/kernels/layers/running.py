@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels import graphs
-from patchkit.kernels.accumulation import running_totals
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers.lean import Computation, Layer
 from patchkit.kernels.rehearsal import rehearsal
@@ -68,13 +67,6 @@ def _backward(layer: Layer, attention: Attention, trained: list[bool], tensors: 
     with torch.no_grad(), _without_autocast(x):
         computation = Computation(layer.over(own), cos, sin, attention)
         return computation.recomputed_backward(grad, x, list(itertools.compress(own, trained)))
-
-
-def _added(gradients: Sequence[Any], totals: list[Tensor] | None) -> list[Any]:
-    if not totals:
-        return list(gradients)
-    torch._foreach_add_(totals, tuple(gradients[1:]))
-    return [gradients[0]]
 
 
 class Runner:
@@ -132,14 +124,12 @@ class Runner:
         self.replays += graph is not None
         return work(tensors) if graph is None else graphs.keep(graph(tensors))
 
-    def backward(
-        self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool], totals: list[Tensor] | None
-    ) -> list[Any]:
-        """The input's gradient, and those of the `trained` tensors, unless there are `totals` to add them to."""
+    def backward(self, layer: Layer, kind: Hashable, inputs: list[Tensor], trained: list[bool]) -> list[Any]:
+        """The input's gradient, and those of the `trained` tensors."""
         tensors = inputs + layer.tensors
         if graph := self._backward_graphs.get(kind):
-            return graphs.keep(_added(graph(tensors), totals))
-        return _added(_backward(layer, self.attention, trained, tensors), totals)
+            return graphs.keep(graph(tensors))
+        return _backward(layer, self.attention, trained, tensors)
 
     def finish(self) -> None:
         """Call it after the pass's last launch, so that the GPU has work while the backward graphs are captured."""
@@ -201,17 +191,16 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        ctx.totals = running_totals(ctx.parameters)
         grad, *found = _gradients(ctx, grad)
-        return grad, None, None, None, None, None, *(found or [None] * len(ctx.parameters))
+        return grad, None, None, None, None, None, *found
 
 
 @first_order_only
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (runner, layer, kind), tape, totals = ctx.call, list(ctx.saved_tensors), vars(ctx).pop("totals")
+    (runner, layer, kind), tape = ctx.call, list(ctx.saved_tensors)
     with _drawing_from(ctx.random_state, grad.device):
         if ctx.recompute:
-            return tuple(runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained, totals))
+            return tuple(runner.backward(layer, kind, [grad, *tape, *ctx.angles], ctx.trained))
         with _without_autocast(grad):
             computation = Computation(layer, ctx.angles[0], ctx.angles[1], runner.attention)
-            return tuple(_added(computation.backward(grad, tape, ctx.parameters), totals))
+            return tuple(computation.backward(grad, tape, ctx.parameters))

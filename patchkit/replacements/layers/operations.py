@@ -2,17 +2,18 @@
 
 import sys
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from patchkit import kernels
+from patchkit.engine import hooks
+from patchkit.engine.reach import foreign_behind
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
 from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
 from patchkit.replacements import JOURNAL
-from patchkit.replacements.models.walking import ATTACHMENTS
 
 # While a layer is traced, its operations are noted here and not run.
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
@@ -25,17 +26,43 @@ _ACTIVATIONS = {
     "transformers.activations.NewGELUActivation": "gelu_tanh",
     "torch.nn.modules.activation.SiLU": "silu",
 }
+_ATTACHMENTS = *hooks.KINDS, "forward", "_compiled_call_impl"
+_CALL = "forward", "__call__", "_call_impl"
+_EVERYWHERE = SimpleNamespace()
 
 
-def is_plain(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's forward and nothing else."""
-    return not any(map(vars(module).get, ATTACHMENTS))
+def _as_in_forward(holder: object, is_watched: bool) -> bool:
+    """A recomputed layer must save the tensors that it saved the first time, though a hook has since come or gone."""
+    state = vars(holder)
+    if torch._C._current_graph_task_id() != -1:
+        return "_was_watched" in state
+    if torch.is_grad_enabled() and is_watched:
+        state["_was_watched"] = True
+    elif torch.is_grad_enabled():
+        state.pop("_was_watched", None)
+    return is_watched
 
 
-def has_global_hooks() -> bool:
-    everywhere = nn.modules.module
-    hooks = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
-    return bool(hooks or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+def _is_plain(module: nn.Module) -> bool:
+    """Whether calling the module runs its library's forward and nothing else."""
+    is_watched = any(map(vars(module).get, _ATTACHMENTS)) or foreign_behind(type(module), _CALL) is not None
+    return not _as_in_forward(module, is_watched)
+
+
+def _has_foreign_helpers() -> bool:
+    """Whether the rewritten function, below its early return, calls a helper that is no longer its library's."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name != "patchkit_fused":
+        frame = frame.f_back
+    if frame is None or (caller := frame.f_back) is None:
+        return False
+    names, owner = caller.f_code.co_names, caller.f_locals.get("self")
+    if isinstance(owner, nn.Module):
+        is_shadowed = any(callable(vars(owner).get(name)) for name in names)
+        if is_shadowed or foreign_behind(type(owner), names):
+            return True
+    module = sys.modules.get(caller.f_globals["__name__"])
+    return module is None or foreign_behind(module, names) is not None
 
 
 def _is_generating(states: Tensor) -> bool:
@@ -61,6 +88,8 @@ def suits_triton(states: Tensor, *others: Tensor) -> bool:
         return False
     if _is_transformed() or not states.ndim or not states.numel():
         return False
+    if _as_in_forward(_EVERYWHERE, hooks.global_watcher() is not None):
+        return False
     return all(
         type(x) in (Tensor, nn.Parameter) and x.dtype in FLOAT_DTYPES and x.device == states.device and not x.is_nested
         for x in (states, *others)
@@ -81,7 +110,7 @@ def fused_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0, p
     """If `promoted`, a wider weight widens the result."""
     if tracer := TRACER.get():
         return tracer.norm(x, weight, eps, offset)
-    if not _suits_norm(x, weight) or isinstance(eps, Tensor):
+    if not _suits_norm(x, weight) or isinstance(eps, Tensor) or _has_foreign_helpers():
         return None
     _ran("rms_norm")
     dtype = torch.promote_types(x.dtype, weight.dtype) if promoted else x.dtype
@@ -93,12 +122,14 @@ def fused_layer_norm(
 ) -> Tensor | None:
     if TRACER.get() or not _suits_norm(x, weight, *(() if bias is None else (bias,))) or isinstance(eps, Tensor):
         return None
+    if _has_foreign_helpers():
+        return None
     _ran("layer_norm")
     return kernels.layer_norm(x, weight, bias, eps, dtype=dtype)
 
 
 def fused_layer_norm_module(norm: Any, x: Tensor) -> Tensor | None:
-    if type(norm) is not nn.LayerNorm or not is_plain(norm) or has_global_hooks() or type(x) is not Tensor:
+    if type(norm) is not nn.LayerNorm or type(x) is not Tensor or not suits_triton(x) or not _is_plain(norm):
         return None
     widened = x.is_cuda and autocast_dtype("cuda") is not None  # as torch's own is
     return fused_layer_norm(x, norm.weight, norm.bias, norm.eps, torch.float32 if widened else None)
@@ -110,7 +141,7 @@ def fused_rope(
     """`heads_at` is the dimension that `cos` and `sin` lack."""
     if tracer := TRACER.get():
         return tracer.rope(q, k, cos, sin, heads_at)
-    if not suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad:
+    if not suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad or _has_foreign_helpers():
         return None
     if not q.ndim == k.ndim == cos.ndim + 1 or q.ndim not in (3, 4) or not (partial or cos.shape[-1] == q.shape[-1]):
         return None
@@ -130,11 +161,11 @@ def fused_rope(
 
 def fused_glu(act: Any, gate: Tensor, up: Tensor) -> Tensor | None:
     activation = _ACTIVATIONS.get(f"{type(act).__module__}.{type(act).__qualname__}")
-    if activation is None or not is_plain(act) or vars(act).get("inplace"):
+    if activation is None or vars(act).get("inplace"):
         return None
     if tracer := TRACER.get():
         return tracer.glu(gate, up, activation)
-    if not suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or has_global_hooks():
+    if not suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or not _is_plain(act):
         return None
     _ran("glu")
     return kernels.glu(gate, up, activation)

@@ -11,7 +11,6 @@ from torch import nn
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.layers.linears import Adapter, Linear
 from patchkit.replacements.layers.tracing import NotDense
-from patchkit.replacements.models.walking import walk
 
 
 def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Module]) -> None:
@@ -24,12 +23,6 @@ def survey(module: nn.Module, projections: list[nn.Module], others: list[nn.Modu
         else:
             others.append(child)
             survey(child, projections, others)
-
-
-def check_plain(layer: nn.Module, attached: frozenset[nn.Module]) -> None:
-    """Raises NotDense if any module inside is one of those that do more than their class's forward."""
-    for module in filter(attached.__contains__, walk(layer)[1:] if attached else ()):
-        raise NotDense(f"its {type(module).__name__} has hooks, or a forward that something has replaced")
 
 
 def _describe(module: nn.Module) -> str:

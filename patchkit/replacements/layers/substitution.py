@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +11,19 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from patchkit.engine.overrides import Function, wrapped
+from patchkit.engine.walk import walk
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.layers.lean import Layer
-from patchkit.patcher.errors import PatchkitError
-from patchkit.replacements.layers.operations import has_global_hooks
-from patchkit.replacements.layers.reading import check_plain, read_linear, survey
+from patchkit.replacements.layers.reading import read_linear, survey
 from patchkit.replacements.layers.tracing import Form, NotDense, trace
-from patchkit.replacements.overriding import overridden
+from patchkit.replacements.models.eligibility import Body
+from patchkit.replacements.models.sharding import is_sharded
 from patchkit.replacements.planning.decoder import Decoder, LayerCall
 from patchkit.replacements.planning.redirection import Mask
 
-# TRL sets these anew around each round of sampling. They do not change what a layer computes.
-_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
 _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
-# For each layer: everything that its trace rested on, and the form or the reason why there is none.
-_TRACES: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Form | str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,9 +40,10 @@ Run = Callable[[Lean, Tensor, Mask, Sequence[Tensor]], Tensor]  # the last are t
 class LeanLayers:
     """Those of a decoder's layers that can be lean as they now stand, and why the others cannot."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, autocasts: bool, sharded: bool) -> None:
-        self._decoder, self._device, self._autocasts, self._sharded = decoder, device, autocasts, sharded
-        self._wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers) or has_global_hooks()
+    def __init__(self, parts: Body, decoder: Decoder, device: torch.device, autocasts: bool) -> None:
+        self._parts, self._decoder, self._device, self._autocasts = parts, decoder, device, autocasts
+        self._sharded = is_sharded(parts.root)
+        self._wrapped = any("checkpoint_fn" in vars(module) for module in decoder.switches.layers)
         # Noted now, because a pass wraps them.
         self._checkpoints = {m: vars(m).get("_gradient_checkpointing_func") for m in decoder.layer_calls}
         self._read: dict[nn.Module, Lean | None] = {}
@@ -57,8 +54,8 @@ class LeanLayers:
         if module not in self._read:
             try:
                 if self._wrapped:
-                    raise NotDense("it is under a checkpoint wrapper or a global hook")
-                lean = _lean(module, self._checkpoints[module], self._decoder, self._device)
+                    raise NotDense("it is under a checkpoint wrapper")
+                lean = _lean(module, self._checkpoints[module], self._parts, self._decoder, self._device)
                 if lean.layer.dtype == torch.float16 and not self._autocasts and _has_wider_adapters(lean.layer):
                     raise NotDense("without autocast and a loss scale, its adapters' gradients need float32")
                 self._read[module] = lean
@@ -80,7 +77,7 @@ class LeanLayers:
         with contextlib.ExitStack() as stack:
             calls = self._decoder.layer_calls
             late = {m for m, call in calls.items() if self._sharded and call is not None and not self._wrapped}
-            substitution = _Substitution(((m, self._lean(m)) for m in calls if m not in late), stack, run)
+            substitution = _Substitution(((m, self._lean(m)) for m in calls if m not in late), stack, run, self.reasons)
             substitution.advance()
             for module in late:
                 substitution.when_gathered(module, self._lean)
@@ -93,55 +90,56 @@ class _Substitution:
     layers: Iterator[tuple[nn.Module, Lean | None]]
     stack: contextlib.ExitStack
     run: Run
+    reasons: dict[str, None]
     ran: bool = False
 
     def advance(self) -> None:
         """Take over the next layer that can be lean."""
         for module, lean in self.layers:
             if lean is not None:
-                _take_over(self.stack, module, functools.partial(self._forward, lean))
+                self._take_over(module, lambda lean=lean: lean)  # type: ignore[misc]
                 return
 
-    def when_gathered(self, module: Any, read: Callable[[nn.Module], Lean | None]) -> None:
+    def when_gathered(self, module: nn.Module, read: Callable[[nn.Module], Lean | None]) -> None:
         """Take over a layer that can be read only once it has been called, when FSDP has gathered its weights."""
-        taken = self.stack.enter_context(contextlib.ExitStack())
+        self._take_over(module, functools.partial(read, module))
 
-        def forward(x: Tensor, /, **kwargs: Any) -> Any:
-            taken.close()
-            if lean := read(module):
+    def _take_over(self, module: Any, read: Callable[[], Lean | None]) -> None:
+        skipped: list[Function] = []  # the checkpoint that this call of the layer would have been under
+
+        def unchecked(checkpoint: Function, call: Function, /, *args: Any) -> Any:
+            skipped[:] = [checkpoint]
+            return call(*args)
+
+        def forward(stock: Function, x: Tensor, /, **kwargs: Any) -> Any:
+            lean, checkpoint = read(), skipped.pop() if skipped else None
+            if lean and not any(angles.requires_grad for angles in kwargs["position_embeddings"]):
                 return self._forward(lean, x, **kwargs)
-            stock = functools.partial(module.forward, **kwargs)
-            is_checkpointed = _CALL_CHECKPOINTS and module.gradient_checkpointing and module.training
-            return module._gradient_checkpointing_func(stock, x) if is_checkpointed else stock(x)
+            if lean:
+                self.reasons[f"{type(module).__name__} is not lean: its rotary angles are trained"] = None
+            return checkpoint(functools.partial(stock, **kwargs), x) if checkpoint else stock(x, **kwargs)
 
-        _take_over(taken, module, forward)
+        self.stack.enter_context(wrapped(module, "forward", forward))
+        if _CALL_CHECKPOINTS and module.gradient_checkpointing:
+            self.stack.enter_context(wrapped(module, "_gradient_checkpointing_func", unchecked))
 
     def _forward(self, lean: Lean, x: Tensor, /, **kwargs: Any) -> Tensor:
-        if any(angles.requires_grad for angles in kwargs["position_embeddings"]):
-            raise PatchkitError("this model trains its rotary angles. Call patch_all(skip='layers').")
         lean.layer.dtype = autocast_dtype(x.device.type) or lean.layer.groups[0][0].weight.dtype
         out, self.ran = self.run(lean, x, kwargs["attention_mask"], kwargs["position_embeddings"]), True
         self.advance()
         return out
 
 
-def _take_over(stack: contextlib.ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
-    stack.enter_context(overridden(module, "gradient_checkpointing", False))
-    stack.enter_context(overridden(module, "forward", forward))
-
-
-def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch.device) -> Lean:
-    state, call = vars(module), decoder.layer_calls[module]
-    if call is None:
+def _lean(module: nn.Module, checkpoint: object, parts: Body, decoder: Decoder, device: torch.device) -> Lean:
+    if (call := decoder.layer_calls[module]) is None:
         raise NotDense("it takes more, or less, than hidden states, a mask and rotary angles")
-    if "forward" in state or state.get("_compiled_call_impl"):
-        raise NotDense("something has replaced or compiled its forward")
+    if reason := parts.description.once((_unknown_code, module), lambda: _unknown_code(module, parts), sees_hooks=True):
+        raise NotDense(reason)
     if recompute := bool(module.gradient_checkpointing and module.training):
         plain = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
         if not plain or "context_fn" in getattr(checkpoint, "keywords", {}):
             raise NotDense("its checkpointing offloads or selects activations")
-    check_plain(module, decoder.attached)
-    form = _form(module, call, decoder)
+    form = parts.description.once((_Traces, module), lambda: _Traces(module, call, decoder)).form()
     if form.options.get("dropout"):
         raise NotDense("it has attention dropout")
     weights = [norm.weight for norm in form.shape.norms]
@@ -155,25 +153,39 @@ def _lean(module: nn.Module, checkpoint: object, decoder: Decoder, device: torch
     return Lean(Layer(form.shape, linears, linears[0][0].weight.dtype), options, form.head_size, recompute)
 
 
+def _unknown_code(layer: nn.Module, parts: Body) -> str | None:
+    """What the lean layer would bypass. The hooks of the layer itself stay outside it."""
+    entries = parts.description.survey.entries
+    if entries[layer].is_altered:
+        return "something has replaced or compiled its forward"
+    inside = (module for module in walk(layer)[1:] if entries[module].is_altered or entries[module].has_hooks)
+    return next((f"its {type(m).__name__} has hooks, or code that is not its library's" for m in inside), None)
+
+
 def _has_wider_adapters(layer: Layer) -> bool:
     return any(linear.adapter and linear.adapter.a.dtype != layer.dtype for group in layer.groups for linear in group)
 
 
-def _form(module: nn.Module, call: LayerCall, decoder: Decoder) -> Form:
-    """Traces again if any module inside has been swapped, or has a new attribute, parameter or forward."""
-    projections: list[nn.Module] = []
-    others: list[nn.Module] = []
-    survey(module, projections, others)
-    basis: list[Any] = [call, *projections, *(v for name, v in vars(module).items() if name not in _CHECKPOINTING)]
-    for other in others:
-        basis += (other, type(other).forward.__code__, *vars(other).values(), *other._parameters.values())
-    known, form = _TRACES.get(module, ([], ""))
-    if len(known) != len(basis) or not all(map(operator.is_, known, basis)):
-        try:
-            form = trace(module, call, projections, decoder.switches)
-        except NotDense as reason:
-            form = str(reason)
-        _TRACES[module] = basis, form
-    if isinstance(form, str):
-        raise NotDense(form)
-    return form
+class _Traces:
+    """One layer's form. The description covers its modules and settings, and this their parameters and modes."""
+
+    def __init__(self, layer: nn.Module, call: LayerCall, decoder: Decoder) -> None:
+        self._projections: list[nn.Module] = []
+        self._others = [layer]
+        survey(layer, self._projections, self._others)
+        self._trace = functools.partial(trace, layer, call, self._projections, decoder.switches)
+        self._basis: list[Any] = []
+        self._form: Form | str = ""
+
+    def form(self) -> Form:
+        """Raises NotDense."""
+        basis = [each for other in self._others for each in (other.training, *other._parameters.values())]
+        if len(basis) != len(self._basis) or not all(map(operator.is_, basis, self._basis)):
+            try:
+                self._form = self._trace()
+            except NotDense as reason:
+                self._form = str(reason)
+            self._basis = basis
+        if isinstance(self._form, str):
+            raise NotDense(self._form)
+        return self._form

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from patchkit.engine.overrides import overridden
 from patchkit.kernels.layers.api import WIDEST_NORM
 from patchkit.kernels.layers.lean import Shape
 from patchkit.kernels.layers.norm import Norm
 from patchkit.replacements.layers.operations import TRACER
-from patchkit.replacements.overriding import overridden
 from patchkit.replacements.planning.decoder import LayerCall
 from patchkit.replacements.planning.redirection import Mask, Switches
 
@@ -60,12 +60,10 @@ class _Tracer(TorchFunctionMode):
         )
 
     def note(self, kind: str, inputs: tuple[Tensor, ...], detail: Any, shape: Sequence[int]) -> Tensor:
-        with overridden(self, "_busy", True):
-            start = self._starts[-1]
-            output = torch.arange(start, start + torch.Size(shape).numel(), dtype=torch.float64, device="cpu").view(
-                *shape
-            )
-            self._starts.append(start + output.numel())
+        self._busy, start = True, self._starts[-1]
+        output = torch.arange(start, start + torch.Size(shape).numel(), dtype=torch.float64, device="cpu").view(*shape)
+        self._starts.append(start + output.numel())
+        self._busy = False
         self.nodes.append(_Node(kind, inputs, detail, output))
         return output
 
@@ -115,7 +113,7 @@ def trace(layer: nn.Module, call: LayerCall, projections: list[nn.Module], switc
     with contextlib.ExitStack() as stack:
         stack.callback(TRACER.reset, TRACER.set(tracer))
         stack.enter_context(switches.redirected(tracer.attend))
-        stack.enter_context(overridden(layer, "gradient_checkpointing", False))
+        stack.enter_context(torch.no_grad())  # and so no checkpoint
         for module in projections:
             stack.enter_context(overridden(module, "forward", functools.partial(tracer.linear, module)))
         try:

@@ -1,24 +1,21 @@
-"""Watch a model's forward on made-up input, and leave the model as it was."""
+"""Watch a model's forward on made-up input. A probe runs a twin of the model, and no code that is not known."""
 
 import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.twin import twins_of
 from patchkit.replacements.models.eligibility import Body, Parts
-from patchkit.replacements.models.sharding import without_collectives
-from patchkit.replacements.overriding import overridden
+from patchkit.replacements.models.sharding import make_up_weights
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 SMALL, HUGE = 2.0**-14, 2.0**40
-_MODES = ("training", "gradient_checkpointing")
-_LARGEST_STATISTIC = 2**16  # a larger buffer is a table or a quantised weight
 
-P = ParamSpec("P")
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
@@ -31,46 +28,22 @@ def ramp_logits(head: nn.Linear) -> Tensor:
     return ramp
 
 
-def once_per_model(probe: Callable[Concatenate[B, P], T]) -> Callable[Concatenate[B, P], T]:
-    """Probe a model when it is first seen, and again if one of its settings, or a keyword argument, has changed."""
-    known: weakref.WeakKeyDictionary[nn.Module, tuple[object, T]] = weakref.WeakKeyDictionary()
-
-    def cached(parts: B, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        holders = parts.language_model, parts.language_model.config.get_text_config()
-        settings = [{k: v for k, v in vars(holder).items() if type(v) in (int, float, str)} for holder in holders]
-        if parts.root not in known or known[parts.root][0] != (settings, kwargs):
-            known[parts.root] = (settings, kwargs), probe(parts, *args, **kwargs)
-        return known[parts.root][1]
-
-    return cached
+def once_per_model(probe: Callable[[B], T]) -> Callable[[B], T]:
+    """Keep the result in the model's description, and so probe again when its code or settings have changed."""
+    return lambda parts: parts.description.once(probe, functools.partial(probe, parts))
 
 
 @contextlib.contextmanager
-def leaving_no_trace(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
-    """Undo what a forward does to a model: dynamic RoPE rescales itself, and a quantiser's observer keeps a range.
-
-    In evaluation mode it also draws no random numbers. No other rank waits for it.
-    """
-    kept: list[tuple[dict[str, Any], dict[str, Any]]] = []
-    for module in model.modules():
-        state = vars(module)
-        numbers = {k: v for k, v in state.items() if type(v) in (int, float, Tensor) or k in _MODES}
-        kept += (state, numbers), (module._buffers, dict(module._buffers))
-        module.training &= not evaluating
-        if state.get("gradient_checkpointing") is True:  # PEFT would leave hooks for a backward pass to remove
-            state["gradient_checkpointing"] = False
-    values = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_STATISTIC and not b.is_meta]
+def twin_of(
+    parts: B, stubs: Mapping[nn.Module, nn.Module] | None = None, training: bool = False
+) -> Iterator[tuple[B, dict[nn.Module, Any]]]:
+    """The twin's parts, and each module's twin. It goes round DDP and FSDP, since one rank may probe alone."""
+    twins = twins_of(parts.root, stubs or {}, training)
+    make_up_weights(parts.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
+    own = {name: twins[module] for name, module in vars(parts).items() if isinstance(module, nn.Module)}
     try:
-        with without_collectives(model):
-            yield
+        yield replace(parts, **own), twins
     finally:
-        for holder, entries in kept:
-            holder.update(entries)
-        for buffer, value in values:
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)
-            else:  # an observer sizes its statistics when it first runs
-                buffer.data = value
         # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
         torch.clear_autocast_cache()
 
@@ -81,19 +54,19 @@ def ordinary_ids(parts: Body, rows: int, width: int) -> Tensor:
     return (vocabulary // 4 + places.view(rows, width)) % vocabulary
 
 
-def states_of(parts: Body, inputs: dict[str, Any], evaluating: bool = True) -> Tensor:
-    """What the head would get, from a forward that other ranks do not wait for."""
+def states_of(twin: Body, inputs: dict[str, Any]) -> Tensor:
+    """What its head would get."""
     states = []
 
     def keep(head: nn.Linear, hidden: Tensor) -> Tensor:
         states.append(hidden)
         return ramp_logits(head)
 
-    watching: contextlib.AbstractContextManager[Any]
-    if isinstance(parts, Parts):
-        watching = overridden(parts.head, "forward", functools.partial(keep, parts.head))
-    else:
-        watching = parts.language_model.base_model.register_forward_hook(lambda _m, _a, out: states.append(out[0]))
-    with leaving_no_trace(parts.root, evaluating), watching:
-        parts.root(**inputs)
+    with contextlib.ExitStack() as stack:
+        if isinstance(twin, Parts):
+            vars(twin.head)["forward"] = functools.partial(keep, twin.head)
+        else:
+            backbone = twin.language_model.base_model
+            stack.enter_context(backbone.register_forward_hook(lambda _m, _a, out: states.append(out[0])))
+        twin.root(**inputs)
     return states[0]

@@ -1,19 +1,13 @@
 """Models that FSDP2 has sharded. Their weights are whole only inside a forward, and every forward is a collective."""
 
-import contextlib
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, is_initialized
 from torch import Tensor, nn
 
-from patchkit.replacements.models.walking import all_modules
-from patchkit.replacements.overriding import overridden
-
-Hooks = Mapping[int, Callable[..., Any]]
+from patchkit.engine.description import all_modules, parameters_in
 
 
 def is_sharded(module: object) -> bool:
@@ -25,14 +19,6 @@ def is_sharded(module: object) -> bool:
 def is_shard(tensor: object) -> bool:
     tensors = sys.modules.get("torch.distributed.tensor")
     return tensors is not None and isinstance(tensor, tensors.DTensor)
-
-
-def beside_fsdp(hooks: Hooks) -> Hooks:
-    """A module's hooks, less FSDP's own."""
-    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
-    return OrderedDict(
-        (key, hook) for key, hook in hooks.items() if not homes[key].startswith("torch.distributed.fsdp")
-    )
 
 
 def compute_device(root: Any, otherwise: Any) -> torch.device:
@@ -54,31 +40,23 @@ def unsupported_parallelism(root: nn.Module, model: Any) -> str | None:
     return "the model is both quantised and sharded" if getattr(model, "is_quantized", False) else None
 
 
-@contextlib.contextmanager
-def without_collectives(root: Any) -> Iterator[None]:
-    """For a probe, which other ranks need not make: FSDP sees nothing of it, and made-up weights replace the shards.
+def make_up_weights(root: Any, twins: list[nn.Module]) -> None:
+    """Put made-up weights in the place of the twins' shards, since a probe must not wait for other ranks.
 
     Those weights are all trained, so that one which a probe must not depend on shows in the graph.
     """
     if not is_sharded(root):
-        yield
         return
-    modules = list(root.modules())
-    largest = max((p.numel() for p in root.parameters() if is_shard(p)), default=0)
+    largest = max((p.numel() for p in parameters_in(twins) if is_shard(p)), default=0)
     device, policy = compute_device(root, None), root._get_fsdp_state()._mp_policy
     pools: dict[torch.dtype, Tensor] = {}
 
-    def made_up(name: str, shard: Tensor) -> nn.Parameter:
+    def made_up(name: str, shard: Any) -> nn.Parameter:
         if (dtype := policy.param_dtype or shard.dtype) not in pools:
             generator = torch.Generator(device).manual_seed(0)
             pools[dtype] = torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
         values = pools[dtype][: shard.numel()].view(shard.shape)
         return nn.Parameter(values + 1 if shard.ndim == 1 and name == "weight" else values)  # a norm's is near 1
 
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            for kind in ("_forward_pre_hooks", "_forward_hooks") if is_sharded(module) else ():
-                stack.enter_context(overridden(module, kind, beside_fsdp(getattr(module, kind))))
-            if whole := {name: made_up(name, p) for name, p in module._parameters.items() if is_shard(p)}:
-                stack.enter_context(overridden(module, "_parameters", module._parameters | whole))
-        yield
+    for twin in twins:
+        twin._parameters.update({name: made_up(name, p) for name, p in twin._parameters.items() if is_shard(p)})

@@ -4,8 +4,6 @@ Watching a model cannot tell. It may be watched while its adapters are disabled 
 average over the batch for their backward pass only.
 """
 
-from typing import Any
-
 from patchkit.replacements.models.eligibility import Body
 from patchkit.replacements.models.probing import once_per_model
 from patchkit.replacements.outcomes import Decline
@@ -21,13 +19,16 @@ _LORA_VARIANTS |= {"MiCALinearVariant", "MiCAEmbeddingVariant"}
 
 def unknown_adapter(parts: Body) -> Decline | None:
     configs = getattr(parts.language_model, "peft_config", None) or getattr(parts.root, "peft_config", None)
-    return _unknown_adapter(parts, configs=dict(configs)) if configs else None
+    if not configs:
+        return None
+    kinds = {getattr(config.peft_type, "value", config.peft_type) for config in configs.values()}
+    if unknown := sorted(kinds - KINDS | _variants(parts) - _LORA_VARIANTS):
+        return Decline(f"adapters of the kind {', '.join(unknown)} may depend on the rest of the batch")
+    return None
 
 
 @once_per_model
-def _unknown_adapter(parts: Body, *, configs: dict[str, Any]) -> Decline | None:
-    kinds = {getattr(config.peft_type, "value", config.peft_type) for config in configs.values()}
-    variants = {type(v).__name__ for m in parts.root.modules() for v in vars(m).get("lora_variant", {}).values()}
-    if unknown := sorted(kinds - KINDS | variants - _LORA_VARIANTS):
-        return Decline(f"adapters of the kind {', '.join(unknown)} may depend on the rest of the batch")
-    return None
+def _variants(parts: Body) -> set[str]:
+    """PEFT's own. One of the user's is foreign code, like any other."""
+    kinds = {type(v) for m in parts.description.modules for v in vars(m).get("lora_variant", {}).values()}
+    return {kind.__name__ for kind in kinds if kind.__module__.startswith("peft.")}

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.replacements import ACTIVE
 from patchkit.replacements.models.eligibility import Body
-from patchkit.replacements.models.sharding import is_sharded
 from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.replacements.planning.losses import couples_rows, has_advantages, unknown_loss
@@ -73,7 +72,7 @@ def _lean_layers(trainer: Any, parts: Body, decoder: Decoder, device: torch.devi
 
     wrapped = getattr(getattr(trainer, "accelerator", None), "native_amp", False)  # autocast begins inside the model
     autocasts = wrapped or autocast_dtype(device.type) is not None
-    lean = LeanLayers(decoder, device, autocasts, sharded=is_sharded(parts.root))
+    lean = LeanLayers(parts, decoder, device, autocasts)
     lean.read_ahead()
     return lean
 
@@ -104,6 +103,8 @@ def _has_groups(trainer: Any) -> bool:
 
 def _packable(trainer: Any, parts: Body, inputs: dict[str, Any], targets: Tensor) -> Decoder | Decline:
     model = parts.language_model
+    if parts.watched:
+        return parts.watched
     if others := _other_inputs(inputs, _BOUNDARIES):
         return Decline(f"the batch has {', '.join(others)}")
     shapes = {name: tuple(inputs[name].shape) for name in PER_TOKEN if inputs.get(name) is not None}

@@ -2,29 +2,27 @@
 
 Its config must name only known kinds of layer and back end. Then it is watched, once, on two short rows, with a
 stand-in for attention that looks at no other token. A NaN in one token must stay there, and the rows must come out the
-same side by side as end to end.
+same side by side as end to end. That is how the form of known code is learnt. It is no proof for foreign code, which
+never gets this far unless the user has vouched for it.
 """
 
 import contextlib
-import sys
+import inspect
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.kernels.attention import Layout, packed_attention
-from patchkit.replacements.models.eligibility import Body
-from patchkit.replacements.models.probing import once_per_model, ordinary_ids, states_of
+from patchkit.replacements.models.eligibility import Body, under
+from patchkit.replacements.models.probing import once_per_model, ordinary_ids, states_of, twin_of
 from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.adapters import unknown_adapter
-from patchkit.replacements.planning.hooks import attachments
 from patchkit.replacements.planning.redirection import Mask, Switches
-from patchkit.replacements.provenance import is_foreign
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
@@ -67,22 +65,10 @@ class Decoder:
     separates_packed: bool  # stock starts a new sequence where the positions jump
     narrowest_window: int | None
     layer_calls: dict[nn.Module, LayerCall | None]
-    attached: frozenset[nn.Module] = frozenset()  # those with hooks or the like, that may be inside a layer
 
 
 def decoder_of(parts: Body, trainer: Any) -> Decoder | Decline:
-    if decline := unknown_adapter(parts):
-        return decline
-    body = parts.language_model.get_decoder()
-    attached, hooks, replaced = attachments(body)
-    if hooks and any(
-        is_foreign(getattr(trainer, name, Trainer.compute_loss)) for name in ("compute_loss", "_compute_loss")
-    ):
-        return Decline("the loss is overridden, and may read the padded layout through hooks on the model")
-    if isinstance(found := _decoder_of(parts, hooks=hooks, replaced=replaced), Decline):
-        return found
-    outside = body, parts.language_model.get_input_embeddings(), *found.layer_calls
-    return replace(found, attached=frozenset(attached).difference(outside))
+    return under(trainer, parts).watched or unknown_adapter(parts) or _decoder_of(parts)
 
 
 def keeps_rows_apart(parts: Body, trainer: Any) -> bool:
@@ -93,8 +79,7 @@ def keeps_rows_apart(parts: Body, trainer: Any) -> bool:
 
 
 @once_per_model
-def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decoder | Decline:
-    """A change of `hooks` or `replaced` has the model watched again."""
+def _decoder_of(parts: Body) -> Decoder | Decline:
     model, name = parts.language_model, type(parts.language_model).__name__
     config = model.config.get_text_config()
     backend = config._attn_implementation
@@ -105,7 +90,8 @@ def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decode
     if getattr(config, "attn_temperature_tuning", False):  # too far along for a short row to show
         return Decline(f"{name} scales its queries by their place in the row, and not by position_ids")
     try:
-        found = _watch(parts, backend, poison=not hooks)  # a hook may keep what it sees, or check it
+        with twin_of(parts) as (twin, twins):
+            found = _watch(parts, twin, twins, backend)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -116,11 +102,11 @@ def _decoder_of(parts: Body, *, hooks: list[int], replaced: list[int]) -> Decode
 class _Watcher:
     """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
 
-    def __init__(self, parts: Body, switches: Switches, poison: bool, **inputs: Tensor) -> None:
+    def __init__(self, twin: Body, switches: Switches, poison: bool, **inputs: Tensor) -> None:
         self.calls: list[tuple[Mask, nn.Module, dict[str, Any]]] = []
         self.shapes: list[tuple[int, int, int, int]] = []
         self.seen: list[Tensor] = []  # queries and keys, and last the final hidden states, each [tokens, ...]
-        embeddings = parts.language_model.get_input_embeddings()
+        embeddings = twin.language_model.get_input_embeddings()
         self.layer_calls: dict[nn.Module, LayerCall | None] = {}
         with contextlib.ExitStack() as stack, torch.no_grad():
             stack.enter_context(switches.redirected(self._attend))
@@ -129,7 +115,7 @@ class _Watcher:
             for layer in switches.layers:
                 if isinstance(layer, GradientCheckpointingLayer):
                     stack.enter_context(layer.register_forward_pre_hook(self._on_layer, with_kwargs=True))
-            self.seen.append(states_of(parts, inputs | {"use_cache": False}).flatten(0, 1))
+            self.seen.append(states_of(twin, inputs | {"use_cache": False}).flatten(0, 1))
 
     def _on_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.layer_calls[layer] = LayerCall.of(args, kwargs)
@@ -172,29 +158,20 @@ class _Watcher:
                 return False
         return True
 
-    def replaced_attention(self, decoder: nn.Module) -> str | None:
-        """A replaced forward may checkpoint attention in a way that `Switches` cannot reach."""
-        attending = {module for _, module, _ in self.calls}
-        for module in decoder.modules():
-            if is_foreign(vars(module).get("forward", torch.nn.Module.forward)) and attending & set(module.modules()):
-                return f"has a {type(module).__name__} whose forward has been replaced"
-        return None
 
-
-def _watch(parts: Body, backend: str, poison: bool) -> Decoder | str:
-    model, device = parts.language_model, parts.device
-    switches = Switches.of(model)
+def _watch(parts: Body, twin: Body, twins: dict[nn.Module, Any], backend: str) -> Decoder | str:
+    decoder, device = parts.scope.decoder, parts.device
+    switches = Switches.of(twins[decoder])
+    poison = not any(entry.in_class for entry in parts.description.survey.entries.values())  # it may keep statistics
     ids = ordinary_ids(parts, _ROWS, _WIDTH)
     mask = torch.ones_like(ids)
     mask[1, :_PADDING] = 0
-    padded = _Watcher(parts, switches, poison, input_ids=ids, attention_mask=mask)
-    if reason := padded.unknown_attention(backend not in _BACKENDS) or padded.replaced_attention(model.get_decoder()):
+    padded = _Watcher(twin, switches, poison, input_ids=ids, attention_mask=mask)
+    if reason := padded.unknown_attention(backend not in _BACKENDS):
         return reason
 
     def end_to_end(positions: Tensor, **inputs: Tensor) -> _Watcher:
-        return _Watcher(
-            parts, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs
-        )
+        return _Watcher(twin, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs)
 
     columns, ones = torch.arange(_WIDTH, device=device).repeat(_ROWS), torch.ones_like(ids).view(1, -1)
     flat = end_to_end(columns, attention_mask=ones)
@@ -208,17 +185,25 @@ def _watch(parts: Body, backend: str, poison: bool) -> Decoder | str:
     softcaps = {True} if backend not in ("eager", "sdpa") else _softcap_readings(padded, backend, device)
     if not softcaps:
         return f"has {backend} attention that is not a plain softmax"
-    rope_types = " ".join(str(vars(module).get("rope_type")) for module in model.get_decoder().modules())
+    rope_types = " ".join(str(vars(module).get("rope_type")) for module in decoder.modules())
     return Decoder(
-        switches,
+        Switches.of(decoder),
         flash_backend=backend not in _BACKENDS,
         applies_softcap=True in softcaps,
         counted_positions=counted,
         length_dependent="dynamic" in rope_types or "longrope" in rope_types,
         separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
         narrowest_window=min(filter(None, (mask.window for mask, *_ in padded.calls)), default=None),
-        layer_calls=flat.layer_calls,
+        layer_calls=_in_order(flat.layer_calls, twins),
     )
+
+
+def _in_order(
+    calls: dict[nn.Module, LayerCall | None], twins: dict[nn.Module, Any]
+) -> dict[nn.Module, LayerCall | None]:
+    """By the model's own layers, as they were called."""
+    originals = {twin: module for module, twin in twins.items()}
+    return {originals[layer]: call for layer, call in calls.items()}
 
 
 def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> set[bool]:
@@ -242,6 +227,6 @@ def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> 
 
 
 def _stock_attention(module: nn.Module, backend: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Tensor:
-    source = vars(sys.modules[type(module).forward.__module__])
+    source = inspect.unwrap(type(module).forward).__globals__
     function = source["eager_attention_forward"] if backend == "eager" else ALL_ATTENTION_FUNCTIONS[backend]
     return function(module, *tensors, None, dropout=0.0, **options)[0].flatten(0, 1)

@@ -32,7 +32,8 @@ _SECOND_PASS: ContextVar[_Promise | None] = ContextVar("second_pass", default=No
 def in_step(trainer: Any, batch: dict[str, Any], idle: Tensor) -> Iterator[Tensor | Decline]:
     """Around the scoring of a micro-batch. Yields those of the `idle` rows that this rank may set apart."""
     parts = find_parts(trainer.model)
-    able = not isinstance(parts, Decline) and len(idle) > 1 and not has_other_inputs(batch)
+    is_plain = not isinstance(parts, Decline) and not parts.has_foreign_code  # which must not see a made-up pass
+    able = is_plain and len(idle) > 1 and not has_other_inputs(batch)
     willing = (2 * idle.sum() >= len(idle)) & able  # for fewer, gathering the weights again is not worth it
     if trainer.accelerator.reduce((~willing).long(), "sum") or isinstance(parts, Decline):
         yield Decline("under FSDP, every rank needs an advantage of 0 in half its rows", expected=True)

@@ -5,7 +5,6 @@ function. So a layer that attends in any other way fails on it, and cannot quiet
 """
 
 import contextlib
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
-from patchkit.replacements.overriding import overridden
+from patchkit.engine.overrides import Function, wrapped
 
 _BACKEND = "patchkit"
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
+CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
 
 # Takes the mask, the attention module, [batch, heads, tokens, size] queries, keys and values, and the module's options.
 Attend = Callable[["Mask", nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
@@ -75,11 +74,10 @@ class Switches:
     layers: list[nn.Module]  # those that can be checkpointed
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Switches":
-        modules = list(model.get_decoder().modules())
+    def of(cls, decoder: nn.Module) -> "Switches":
+        modules = list(decoder.modules())
         configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
         layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
-        layers = [layer for layer in layers if layer is not model]  # this is cached, and must not keep it alive
         return cls([config for config in configs.values() if hasattr(config, "_attn_implementation")], layers)
 
     @contextlib.contextmanager
@@ -87,19 +85,21 @@ class Switches:
         with contextlib.ExitStack() as stack:
             stack.callback(_ATTEND.reset, _ATTEND.set(attend))
             stack.enter_context(self._switched())
-            for layer, name in itertools.product(self.layers, _CHECKPOINTERS):
-                if checkpoint := vars(layer).get(name):
-                    stack.enter_context(overridden(layer, name, functools.partial(self._checkpoint, checkpoint)))
+            for layer, name in itertools.product(self.layers, CHECKPOINTERS):
+                if vars(layer).get(name):
+                    stack.enter_context(wrapped(layer, name, self._checkpoint))
             yield
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for config in self.configs:  # not through the property, which would switch a vision tower too
-                stack.enter_context(overridden(config, "_attn_implementation_internal", _BACKEND))
+        with wrapped(PretrainedConfig, "_attn_implementation", self._backend):
             yield
 
-    def _checkpoint(self, checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _backend(self, stock: Function, config: Any) -> str:
+        """A vision tower's config keeps its own."""
+        return _BACKEND if any(config is own for own in self.configs) else stock(config)
+
+    def _checkpoint(self, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A layer reads its config again when it is recomputed, long after `redirected` has ended."""
         if not torch.is_grad_enabled():
             return layer(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.overrides import Function, around_call
 from patchkit.kernels.attention import packed_attention
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.planning.decoder import Decoder
@@ -95,19 +96,16 @@ class PackedRun:
         return out
 
 
-@contextlib.contextmanager
-def _routing_as_padded(backbone: nn.Module, step: Pass) -> Iterator[None]:
+def _routing_as_padded(backbone: nn.Module, step: Pass) -> contextlib.AbstractContextManager[None]:
     """Give a balancing loss the router logits of the padded batch, in which a shared token counts once for each row.
 
     The model's forward keeps the padded batch's mask for that loss, so the backbone gets its own here.
     """
 
-    def before(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {"attention_mask": step.inputs["attention_mask"]}
-
-    def after(_module: nn.Module, _args: Any, outputs: Any) -> None:
+    def packed(call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs | {"attention_mask": step.inputs["attention_mask"]})
         if routing := outputs.get("router_logits"):
             outputs["router_logits"] = tuple(logits.flatten(0, -2)[step.origins] for logits in routing)
+        return outputs
 
-    with backbone.register_forward_pre_hook(before, with_kwargs=True), backbone.register_forward_hook(after):
-        yield
+    return around_call(backbone, packed)

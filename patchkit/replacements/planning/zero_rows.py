@@ -1,29 +1,29 @@
 """Give rows with an advantage of 0 no backward pass, and their parameters the zero gradient that stock would."""
 
 import contextlib
-import weakref
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.overrides import overridden
+from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores
-from patchkit.kernels.accumulation import running_totals
 from patchkit.patcher.errors import PatchkitError
 from patchkit.replacements.models.eligibility import Parts
-from patchkit.replacements.models.probing import states_of
 from patchkit.replacements.models.sharding import is_sharded
-from patchkit.replacements.models.walking import trained_parameters
 from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.lockstep import in_step
 from patchkit.replacements.planning.losses import reaches_zero_rows
+from patchkit.replacements.planning.redirection import CHECKPOINTERS
 
 # While GRPO or RLOO scores a micro-batch for its loss: which rows have no gradient, or why none can be said to.
 IDLE_ROWS: ContextVar[Tensor | Decline | None] = ContextVar("idle_rows", default=None)
 
-_REACHED: weakref.WeakKeyDictionary[nn.Module, dict[object, set[int]]] = weakref.WeakKeyDictionary()
+_ZEROS_AT_ONCE = 2**25  # elements. Autograd adds them to `.grad` and frees them before the next are made.
 
 
 def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -36,31 +36,62 @@ def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: A
         return trainer._get_per_token_logps_and_entropies(*args, **kwargs)
 
 
-def reached_parameters(parts: Parts, inputs: dict[str, Any]) -> list[nn.Parameter]:
-    """The trained parameters that inputs of this kind reach. Stock leaves the rest None, which spares them decay."""
-    trained = trained_parameters(parts.root)
-    kind = *map(id, trained), *(name for name, value in inputs.items() if value is not None)
-    known = _REACHED.setdefault(parts.root, {})
-    if kind not in known:
-        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # only the graph
-            known[kind] = _leaves(states_of(parts, inputs)) | set(map(id, parts.head.parameters()))
-    reached = known[kind]
-    return [parameter for parameter in trained if id(parameter) in reached]
+class Reached:
+    """The trained parameters that a pass reaches. Stock leaves the rest None, which spares them decay.
+
+    They are read from the graph of one pass, and hold until the trained parameters or the active adapters change. A
+    hook of the user's may reach others on any call.
+    """
+
+    def __init__(self, parts: Parts, inputs: dict[str, Any]) -> None:
+        self._parts, self._last = parts, parts.description.once(Reached, dict[str, Any])
+        self._trained = [parameter for parameter in parts.description.parameters if parameter.requires_grad]
+        tuners: list[Any] = parts.description.once(
+            "tuners", lambda: [m for m in parts.description.modules if _is_tuner(m)]
+        )
+        adapters = [(*m.active_adapters, m.disable_adapters, getattr(m, "merged", False)) for m in tuners]
+        self._kind = list(map(id, self._trained)), adapters, [name for name in inputs if inputs[name] is not None]
+        is_known = not parts.has_foreign_code and self._last.get("kind") == self._kind
+        self.parameters: list[Tensor] | None = self._last["parameters"] if is_known else None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a pass whose graph is only read: it saves no tensors, and no checkpoint hides a part of it."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+            for name in CHECKPOINTERS:
+                for module in having(self._parts.description.modules, name):
+                    stack.enter_context(overridden(module, name, lambda layer, /, *args, **rest: layer(*args, **rest)))
+            yield
+
+    def read(self, hidden: Tensor) -> None:
+        head = [parameter for parameter in self._parts.head.parameters() if parameter.requires_grad]
+        found = {id(leaf): leaf for leaf in (*_leaves(hidden), *head)}
+        self.parameters = list(found.values())
+        if not self._parts.has_foreign_code:  # the embeddings' output may be a leaf too
+            self.parameters = [parameter for parameter in self._trained if id(parameter) in found]
+            self._last.update(kind=self._kind, parameters=self.parameters, trained=self._trained)
 
 
-def _leaves(output: Tensor) -> set[int]:
-    nodes: set[Any] = set()
-    frontier: set[Any] = {output.grad_fn}
-    while frontier := frontier - nodes - {None}:
-        nodes |= frontier
-        frontier = {parent for node in frontier for parent, _ in node.next_functions}
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+def _is_tuner(module: nn.Module) -> bool:
+    return hasattr(type(module), "active_adapters") and isinstance(
+        getattr(type(module), "disable_adapters", None), property
+    )
+
+
+def _leaves(output: Tensor) -> list[Tensor]:
+    nodes: dict[Any, None] = {}
+    queue = [output.grad_fn]
+    for node in queue:
+        if node is not None and node not in nodes:
+            nodes[node] = None
+            queue += (parent for parent, _ in node.next_functions)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, *parameters: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.parameters = parameters
+    def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, *_zeros: Tensor) -> tuple[Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         return logprobs.clone(), None if entropy is None else entropy.clone()
 
@@ -72,14 +103,23 @@ class _NoGradient(torch.autograd.Function):
                 "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
                 "Call patch_all(skip='skip-zero')."
             )
-        if running_totals(ctx.parameters) is not None:
-            return (None,) * (2 + len(ctx.parameters))  # there is nothing to add, and nobody to tell
-        zeros = {kind: torch.zeros((), dtype=kind[0], device=kind[1]) for kind in set(map(_kind, ctx.parameters))}
-        return None, None, *(zeros[_kind(parameter)].expand(parameter.shape) for parameter in ctx.parameters)
+        return (None,) * len(ctx.needs_input_grad)
 
 
-def _kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:
-    return parameter.dtype, parameter.device
+class _Zeros(torch.autograd.Function):
+    """Gives each parameter a tensor of zeros that is its own, since a hook may write to it."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        ctx.set_materialize_grads(False)
+        return parameters[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor, ...]:
+        zeros = list(map(torch.empty_like, ctx.parameters))
+        torch._foreach_zero_(zeros)
+        return tuple(zeros)
 
 
 def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> TokenScores:
@@ -87,5 +127,8 @@ def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> Token
 
     Those zeros fire the same hooks as any gradient, so under DDP no rank waits for this one.
     """
-    logprobs, entropy = _NoGradient.apply(scores.logprobs.requires_grad_(), scores.entropy, *parameters)
+    ends = itertools.accumulate(map(Tensor.numel, parameters))
+    groups = itertools.groupby(zip(parameters, ends, strict=True), lambda pair: pair[1] // _ZEROS_AT_ONCE)
+    zeros = [_Zeros.apply(*(parameter for parameter, _ in group)) for _, group in groups]
+    logprobs, entropy = _NoGradient.apply(scores.logprobs.requires_grad_(), scores.entropy, *zeros)
     return scores._replace(logprobs=logprobs, entropy=entropy)

@@ -6,8 +6,10 @@ from patchkit.patcher.registry import Sweep
 from patchkit.replacements.rules import EXPERTS, MODELING
 
 # Each entry that these reach returns None when the stock code should run. Under torch.compile none is even looked up.
+# TorchScript leaves out the code behind `patchkit_scripting()`, which it could not compile.
 CALLS = """
     from torch.compiler import is_compiling as patchkit_compiling
+    from torch.jit import is_scripting as patchkit_scripting
 
     from patchkit import RL_REPLACEMENTS
 
@@ -29,13 +31,18 @@ CALLS = """
 
 def _sweep(name: str, forms: dict[str, str], matches: tuple[str, ...], near_misses: tuple[str, ...]) -> Sweep:
     """`forms` maps the lines that match to the one that is new."""
-    patch = "\n\n".join(f"{old}\n+ {new}" for old, new in forms.items())
+
+    def scriptable(old: str, new: str) -> str:
+        return new if "- return" in old else f"({old.rpartition('- ')[2]} if patchkit_scripting() else {new})"
+
+    patch = "\n\n".join(f"{old}\n+ {scriptable(old, new)}" for old, new in forms.items())
     return Sweep(
         name=name,
         feature="layers",
         module=MODELING,
         uses=("layer_calls",),
         patch=patch,
+        guard="not patchkit_scripting()",
         matches=matches,
         near_misses=near_misses,
     )

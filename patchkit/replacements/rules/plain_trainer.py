@@ -1,6 +1,6 @@
 """transformers' own Trainer, whose model computes the loss."""
 
-from patchkit.patcher.registry import Rule
+from patchkit.patcher.registry import EraRule, Rule
 from patchkit.replacements.rules import TRAINER
 
 _LOSS = """
@@ -23,7 +23,28 @@ def f(self, model, inputs, prediction_loss_only):
     return loss, out[1:], labels
 """
 
+_STEP = """
+def f(self, model, inputs, count):
+    return self.training_step(model, inputs, count)
+"""
+
 RULES = (
+    EraRule(
+        name="trainer-step",
+        feature="head",
+        module=TRAINER,
+        function="Trainer._inner_training_loop",
+        renamed="Trainer._run_epoch",
+        uses=("reported_step",),
+        when="self.training_step(model, $$_)",
+        patch="""
+            @ *
+            - self.training_step(model, $$rest)
+            + reported_step(self, model, $$rest)
+        """,
+        matches=(_STEP,),
+        near_misses=(_STEP.replace("(model, inputs, count)\n", "(inputs, count)\n"),),
+    ),
     Rule(
         name="trainer-loss",
         feature="head",

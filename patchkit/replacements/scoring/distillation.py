@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.description import all_modules
+from patchkit.engine.scope import costs_everything
 from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
-from patchkit.replacements.models.walking import all_modules
+from patchkit.replacements.models.eligibility import find_body
 from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
 from patchkit.replacements.planning.passes import IGNORED, Pass, next_tokens
 from patchkit.replacements.provenance import is_trls_own
@@ -56,9 +58,18 @@ def defer_forward(trainer: Any, model: nn.Module, keep_logits: bool, /, **inputs
         declined(trainer, model, LOGITS_WANTED)
     elif isinstance(teacher, nn.Module) and not set(all_modules(teacher)).isdisjoint(all_modules(model)):
         declined(trainer, model, Decline("the student shares modules with the teacher, whose turn changes their mode"))
+    elif decline := _sees_the_order(model, teacher):
+        declined(trainer, model, decline)
     else:
         return Deferred(model, inputs, torch.is_grad_enabled())
     return model(**inputs)
+
+
+def _sees_the_order(student: nn.Module, teacher: object) -> Decline | None:
+    """Stock runs the student first, and patchkit the teacher. Foreign code in both could tell."""
+    bodies = [find_body(model) for model in (student, teacher) if isinstance(model, nn.Module)]
+    found = [body.scope.inside for body in bodies if not isinstance(body, Decline) and body.scope.inside]
+    return Decline(costs_everything([*found[0], *found[1]])) if len(found) == 2 else None
 
 
 def defer_beside(student: Any, teacher: nn.Module, /, **inputs: Any) -> Any:

@@ -1,7 +1,7 @@
 """The seam, for transformers' own Trainer, whose model takes the labels and returns the loss."""
 
-import contextlib
 import dis
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.loss import loss_utils
 
+from patchkit.engine.origins import Foreign, is_foreign, label
+from patchkit.engine.reach import foreign_behind
+from patchkit.engine.scope import costs_everything
 from patchkit.replacements.models.eligibility import Parts, find_parts, without_adapter
-from patchkit.replacements.models.probing import leaving_no_trace, once_per_model, ordinary_ids, ramp_logits
-from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
-from patchkit.replacements.overriding import overridden
+from patchkit.replacements.models.probing import ordinary_ids, ramp_logits, twin_of
+from patchkit.replacements.models.stubs import stubs_for
+from patchkit.replacements.outcomes import LOGITS_WANTED, Decline, record, records_of
 from patchkit.replacements.planning.losses import MODEL_COLUMNS
 from patchkit.replacements.planning.passes import IGNORED, PER_TOKEN
-from patchkit.replacements.provenance import is_foreign, is_trls_own
+from patchkit.replacements.provenance import is_trls_own, loss_overrides
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.seam import Request, declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
@@ -39,13 +42,25 @@ class ModelLoss:
 
     def request(self, trainer: Any, inputs: dict[str, Any], statistics: tuple[str, ...] = ()) -> Request:
         given = {name: value for name, value in inputs.items() if name != "shift_labels" or name in self.arguments}
-        return Request(*split_labels(given, trainer.model.config.get_text_config()), statistics, mean_loss=True)
+        own, targets = split_labels(given, trainer.model.config.get_text_config())
+        passed_on = {name: value for name, value in inputs.items() if name in LOSS_ARGUMENTS}
+        return Request(own, targets, statistics, mean_loss=True, passed_on=passed_on)
 
     def value(self, inputs: dict[str, Any], request: Request, logprobs: Tensor, outputs: Any) -> Tensor:
         items = inputs.get("num_items_in_batch") if "num_items_in_batch" in self.arguments else None
         count = (request.targets != IGNORED).sum() if items is None else items
         loss = -logprobs.sum() / torch.as_tensor(count).to(logprobs.device)
         return loss if (aux_loss := outputs.get("aux_loss")) is None else loss + self.aux_weight * aux_loss
+
+
+def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`training_step`. If an override took it past all of patchkit's rewrites, the report says so."""
+    before = records_of("head", trainer)
+    loss = trainer.training_step(model, *args, **kwargs)
+    is_unseen = records_of("head", trainer) == before and _is_language_model(trainer.model)
+    if is_unseen and (names := ", ".join(label(override) for _, override in loss_overrides(trainer))):
+        record("head", trainer, "training", Decline(f"{names} calls the model for its logits", expected=True))
+    return loss
 
 
 def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
@@ -98,14 +113,24 @@ def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Mo
     if isinstance(parts := find_parts(model), Decline):
         return parts
     inner = parts.language_model
-    default = LOSS_MAPPING.get(getattr(inner, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
-    if getattr(inner, "_loss_function", default) is not ForCausalLMLoss:
-        return Decline("the model has a loss function of its own", expected=True)
-    if any(map(is_foreign, (type(inner).forward, inner.forward))):
+    if decline := _other_loss_function(inner):
+        return decline
+    if parts.scope.has_vouched_forward:
         return Decline(f"{type(inner).__name__}'s forward is not transformers' own, and may add to its loss")
     if "training" in inspect.unwrap(type(inner).forward).__code__.co_names:
         return Decline(f"{type(inner).__name__}'s loss may differ in training")
-    return _loss_of(parts)
+    return parts.description.once(_loss_of, lambda: _loss_of(parts), sees_hooks=parts.has_foreign_code)
+
+
+def _other_loss_function(model: PreTrainedModel) -> Decline | None:
+    """Unless the model would call transformers' cross-entropy, as transformers wrote it."""
+    if replaced := foreign_behind(loss_utils, ("ForCausalLMLoss",)):
+        return Decline(costs_everything([replaced]))
+    if (function := model.loss_function) is loss_utils.ForCausalLMLoss:
+        return None
+    if hasattr(model, "_loss_function") or not is_foreign(function):
+        return Decline(f"the model has a loss function of its own, {label(function)}", expected=True)
+    return Decline(costs_everything([Foreign(f"the loss function {label(function)}", vouchable=False)]))
 
 
 def _ignores(module: nn.Module, argument: object) -> bool:
@@ -116,7 +141,6 @@ def _ignores(module: nn.Module, argument: object) -> bool:
     return argument in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] and not mentioned
 
 
-@once_per_model
 @torch.inference_mode(False)  # where tensors keep no version
 def _loss_of(parts: Parts) -> ModelLoss | Decline:
     """Watch the forward hand three tokens' logits and labels to a stand-in for its loss function."""
@@ -131,21 +155,17 @@ def _loss_of(parts: Parts) -> ModelLoss | Decline:
         calls.append(dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs)
         return torch.ones((), device=device)
 
-    def on_child(child: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def on_child(child: nn.Module, _twin: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         handed = (key for key, value in (*enumerate(args), *kwargs.items()) if value is given["labels"])
         readers.extend(child for key in handed if not _ignores(child, key))
 
     try:
-        with (
-            leaving_no_trace(parts.root),
-            torch.no_grad(),
-            overridden(parts.head, "forward", lambda _: ramp_logits(parts.head)),
-            overridden(model, "_loss_function", loss_function),
-            contextlib.ExitStack() as hooks,
-        ):
+        with twin_of(parts, stubs_for(parts, ids.shape)) as (twin, twins), torch.no_grad():
+            vars(twin.head)["forward"] = lambda _: ramp_logits(twin.head)
+            twin.language_model.loss_function = loss_function
             for child in model.children():  # in transformers 4, a multimodal model is its own `base_model`
-                hooks.enter_context(child.register_forward_pre_hook(on_child, with_kwargs=True))
-            outputs = parts.root(input_ids=ids, use_cache=False, **given, **routed)
+                twins[child].register_forward_pre_hook(functools.partial(on_child, child), with_kwargs=True)
+            outputs = twin.root(input_ids=ids, use_cache=False, **given, **routed)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -1,11 +1,19 @@
 """TRL's reductions of logits, for a stand-in. Given real logits, as when the seam declines, each is TRL's own."""
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from trl.trainer import utils
 
 from patchkit.replacements.planning.passes import IGNORED
 from patchkit.replacements.scoring.stand_in import StandIn
+
+
+def _callers(name: str) -> Any:
+    """The function that the trainer's own line called. A user may have replaced it in that trainer's module."""
+    return sys._getframe(2).f_globals.get(name) or getattr(utils, name)
 
 
 def _masked(field: Tensor, row_mask: object) -> Tensor:
@@ -16,18 +24,18 @@ def _masked(field: Tensor, row_mask: object) -> Tensor:
 def read_logprobs(logits: Tensor | StandIn, targets: Tensor, **options: Tensor | float) -> Tensor:
     if isinstance(logits, StandIn):
         return _masked(logits.fields["logprobs"], options.get("row_mask"))
-    return utils.selective_log_softmax(logits, targets, **options)
+    return _callers("selective_log_softmax")(logits, targets, **options)
 
 
 def read_entropy(logits: Tensor | StandIn) -> Tensor:
-    return logits.fields["entropy"].clone() if isinstance(logits, StandIn) else utils.entropy_from_logits(logits)
+    return logits.fields["entropy"].clone() if isinstance(logits, StandIn) else _callers("entropy_from_logits")(logits)
 
 
 def read_logprobs_and_entropy(
     logits: Tensor | StandIn, targets: Tensor, *, entropy_requires_grad: bool = True, **options: Tensor | float
 ) -> tuple[Tensor, Tensor]:
     if not isinstance(logits, StandIn):
-        return utils.selective_log_softmax_and_entropy(logits, targets, entropy_requires_grad, **options)
+        return _callers("selective_log_softmax_and_entropy")(logits, targets, entropy_requires_grad, **options)
     entropy = _masked(logits.fields["entropy"], options.get("row_mask"))
     return read_logprobs(logits, targets, **options), entropy if entropy_requires_grad else entropy.detach()
 

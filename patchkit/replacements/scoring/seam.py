@@ -3,29 +3,32 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.overrides import Function
+from patchkit.engine.scope import costs_everything
+from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores
 from patchkit.kernels.backend import autocast_dtype, backend_for
 from patchkit.kernels.head.api import scatter_scores
 from patchkit.kernels.losses.candidates import candidate_logprobs
 from patchkit.kernels.losses.projection import Projection
 from patchkit.replacements import RL_REPLACEMENTS
-from patchkit.replacements.models.eligibility import Parts, find_parts, upcasts_its_input
+from patchkit.replacements.models.eligibility import Parts, find_parts, under, upcasts_its_input
 from patchkit.replacements.models.probing import ramp_logits
 from patchkit.replacements.models.sharding import is_sharded
-from patchkit.replacements.models.walking import all_modules, having
 from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.choice import make_plan
 from patchkit.replacements.planning.lockstep import note_second_pass
 from patchkit.replacements.planning.noise import separate_random_state
 from patchkit.replacements.planning.passes import Pass
 from patchkit.replacements.planning.running import PackedRun
-from patchkit.replacements.planning.zero_rows import reached_parameters, without_gradient
+from patchkit.replacements.planning.zero_rows import Reached, without_gradient
+from patchkit.replacements.provenance import differentiates_twice, replaced_reduction
 from patchkit.replacements.scoring.interception import intercepted
 from patchkit.replacements.scoring.recording import count_tokens, record_plan, record_rivals, stage_of, teachers_of
 from patchkit.replacements.scoring.tail import Tail, tail_of
@@ -45,11 +48,23 @@ class Request:
     stock_transform: tuple[float, float | None] | None = None
     stock_reads_backbone: bool = False  # it bypasses the forward, but we leave the projection to it
     outlives_forward: bool = False  # the states or the head's weight are used after the forward has returned
+    passed_on: dict[str, Any] = field(default_factory=dict)  # what stock's forward also hands to the backbone, unread
 
     @property
     def forward_inputs(self) -> dict[str, Any]:
         inputs = {key: value for key, value in self.inputs.items() if key not in ("labels", "logits_to_keep")}
         return inputs | {"use_cache": False}
+
+    @property
+    def watched_inputs(self) -> dict[str, Any]:
+        """For a backbone that holds foreign code, which may read any of its arguments."""
+        if self.stock_transform:  # TRL's heads switch the cache off too
+            return self.forward_inputs
+        return {key: x for key, x in (self.inputs | self.passed_on).items() if key not in ("labels", "logits_to_keep")}
+
+
+class _Reshaped(Exception):
+    """Foreign code has changed the number of positions."""
 
 
 class Scored(NamedTuple):
@@ -68,7 +83,8 @@ def score(trainer: Any, model: nn.Module, request: Request) -> Scored | None:
     """Score the targets under `model`, as the trainer holds it. None means that stock must; the report says why."""
     if (found := _recognised(trainer, model, request)) is None:
         return None
-    results = _run_passes(trainer, model, request, *found, functools.partial(_token_scores, request))
+    if not (results := _attempt(trainer, model, request, *found, functools.partial(_token_scores, request))):
+        return None
     fields = zip(*(outputs["logits"] for _, outputs in results), strict=True)
     flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
     tokens = scatter_scores(flat, torch.cat([step.destinations for step, _ in results]), request.targets.shape)
@@ -82,8 +98,8 @@ def run_with_head(trainer: Any, model: nn.Module, request: Request, head: Head) 
     """The model's outputs, with what `head` returns as their logits, or None. For trainers that have no idle rows."""
     if (found := _recognised(trainer, model, request)) is None:
         return None
-    ((_, outputs),) = _run_passes(trainer, model, request, *found, head, sparing=False)
-    return outputs
+    results = _attempt(trainer, model, request, *found, head, sparing=False)
+    return results[0][1] if results else None
 
 
 @torch.compiler.disable
@@ -126,10 +142,24 @@ def declined(trainer: Any, model: nn.Module, decline: Decline) -> None:
     record("head", trainer, stage_of(trainer, model), decline)
 
 
-def _run_passes(
+def _attempt(
     trainer: Any, model: nn.Module, request: Request, parts: Parts, tail: Tail, head: Head, *, sparing: bool = True
 ) -> list[tuple[Pass, Any]]:
-    inputs, stage = request.forward_inputs, stage_of(trainer, model)
+    """Empty if the hidden states turn out not to be the tokens', as when a hook adds a soft prompt."""
+    failures = parts.description.once(_Reshaped, list[Decline], sees_hooks=True)
+    if not failures:
+        try:
+            return _run_passes(trainer, model, request, parts, tail, head, sparing)
+        except _Reshaped:
+            failures.append(Decline("foreign code in the backbone changes the number of positions"))
+    declined(trainer, model, failures[0])
+    return []
+
+
+def _run_passes(
+    trainer: Any, model: nn.Module, request: Request, parts: Parts, tail: Tail, head: Head, sparing: bool
+) -> list[tuple[Pass, Any]]:
+    inputs, stage = request.watched_inputs if parts.watched else request.forward_inputs, stage_of(trainer, model)
     plan = make_plan(trainer, parts, inputs, request.targets.to(parts.device))
     # A batch with no target at all is idle too. But only scores can be given a zero gradient, and FSDP's other ranks
     # wait for this one's backward pass through every layer.
@@ -145,7 +175,7 @@ def _run_passes(
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
         # and draws as many random numbers as stock's one pass.
         entry = parts.root if results else model
-        spared = reached_parameters(parts, inputs) if _is_spared(step) and not results else []
+        spared = Reached(parts, inputs) if _is_spared(step) and not results else None
         random_state = separate_random_state(parts.device) if results else contextlib.nullcontext()
         on_states = functools.partial(_apply, head, parts.head, tail, request.float32_head, step)
         with _running(packed, step, parts, inputs) as own, random_state:
@@ -163,12 +193,15 @@ def _recognised(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts
 
 
 def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts, Tail] | Decline:
-    parts = find_parts(model)
-    if isinstance(parts, Decline):
+    if isinstance(parts := find_parts(model), Decline):
         return parts
+    if replaced := replaced_reduction(trainer):
+        return Decline(costs_everything([replaced]))
+    if twice := differentiates_twice(trainer):
+        return Decline(f"{twice.name} may take a second derivative, which the fused head does not have")
     # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
-    reference = getattr(trainer, "ref_model", None)
-    for other in getattr(trainer, "model_wrapped", None), reference, *teachers_of(trainer):
+    parts, reference, teachers = under(trainer, parts), getattr(trainer, "ref_model", None), teachers_of(trainer)
+    for other in getattr(trainer, "model_wrapped", None), reference, *teachers:
         if other is None or other is model:
             continue
         if isinstance(theirs := find_parts(other), Decline):
@@ -176,26 +209,30 @@ def _recognise(trainer: Any, model: nn.Module, request: Request) -> tuple[Parts,
         is_partner = reference is not None and theirs.device == parts.device
         if is_partner and isinstance(tail := tail_of(theirs, request.forward_inputs, request.targets.shape), Decline):
             return tail
+        if is_partner and not parts.watched:
+            parts = replace(parts, watched=under(trainer, theirs).watched)
     tail = tail_of(parts, request.forward_inputs, request.targets.shape)
     if isinstance(tail, Decline):
         return tail
     if request.outlives_forward and is_sharded(parts.root):
         return Decline("the loss reads the head after the forward, when FSDP may have sharded it again")
     if (request.stock_transform or request.stock_reads_backbone) and not tail.reads_backbone:
-        return Decline("the model changes its hidden states before the head, and TRL's head may not do the same")
+        return Decline("the model's forward does more than call its backbone and its head, and TRL bypasses it")
     return _conflict_with_stock(tail, request.stock_transform) or _leaks_in_stock(parts, request) or (parts, tail)
 
 
 def _leaks_in_stock(parts: Parts, request: Request) -> Decline | None:
     """transformers keeps packed sequences apart only where it has no cache, and the seam always switches that off."""
     model, inputs = parts.language_model, request.inputs
+    if parts.watched:  # and so gets stock's own `use_cache`
+        return None
     if inputs.get("position_ids") is None or inputs.get("attention_mask") is not None or request.stock_transform:
         return None
     config = model.config.get_text_config()
     asked = getattr(config, "use_cache", False) if inputs.get("use_cache") is None else inputs["use_cache"]
     if not asked or "flash" in config._attn_implementation:
         return None
-    checkpointed = next(having(all_modules(model), "gradient_checkpointing"), None)
+    checkpointed = next(having(parts.description.modules, "gradient_checkpointing"), None)
     if model.training and checkpointed is not None:  # which switches the cache off
         return None
     restarts = (inputs["position_ids"].diff() != 1).any()
@@ -231,33 +268,36 @@ def _run(
     step: Pass,
     inputs: dict[str, Any],
     on_states: Callable[[Tensor], Any],
-    spared: list[nn.Parameter],
+    spared: Reached | None,
 ) -> Any:
     """The model's outputs, with the head's result where the logits would be. `spared` get zeros from an idle pass."""
     results, is_spared = [], _is_spared(step)
+    unread = spared if spared is not None and spared.parameters is None else None
 
-    def head(hidden: Tensor) -> Any:
+    def head(hidden: Tensor) -> tuple[Tensor, Any]:
+        if hidden.shape[:-1] != step.inputs["input_ids"].shape and parts.has_foreign_code:
+            raise _Reshaped
+        if unread is not None:
+            unread.read(hidden)
+            torch.set_grad_enabled(False)
         results.append(on_states(hidden.flatten(0, 1).index_select(0, step.sources)))
-        # FSDP gathers a module's weights again when the gradient reaches what the module returned.
-        return (ramp_logits(parts.head), *results) if is_sharded(parts.head) else ramp_logits(parts.head)
+        return ramp_logits(parts.head), results[0] if is_sharded(parts.head) else None
 
-    def drop_graph(*_: Any) -> None:
-        torch.set_grad_enabled(False)  # inside DDP, which gets ready for a backward pass only while gradients are on
-
-    def hand_over(outputs: Any) -> None:
+    def forward(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside DDP, which gets ready for a backward pass only while gradients are on, and which looks in the outputs
+        # for the parameters in use.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled() and (not is_spared or bool(unread))))
+            if unread is not None:
+                stack.enter_context(unread.watching())
+            outputs = stock(*args, **kwargs)
         if is_spared:
-            torch.set_grad_enabled(True)
             torch.clear_autocast_cache()
-            results[:] = [without_gradient(scores, spared) for scores in results]
+            results[:] = [without_gradient(scores, (spared and spared.parameters) or ()) for scores in results]
         (outputs["logits"],) = results
+        return outputs
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-        if is_spared:
-            stack.enter_context(parts.root.register_forward_pre_hook(drop_graph))
-        if is_sharded(parts.head):
-            stack.enter_context(parts.head.register_forward_hook(lambda _module, _args, both: both[0]))
-        stack.enter_context(intercepted(parts, head, hand_over))
+    with intercepted(parts, head, forward):
         outputs = model(**inputs)
     if is_sharded(parts.root):
         (outputs["logits"],) = results  # as they were before FSDP rounded them to its output dtype

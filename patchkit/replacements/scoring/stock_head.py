@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from patchkit.replacements.models.eligibility import find_parts
+from patchkit.engine.description import description_of
+from patchkit.replacements.models.eligibility import find_parts, without_adapter
 from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning.passes import next_tokens
 from patchkit.replacements.scoring.seam import Scored
@@ -18,18 +19,16 @@ def stock_forward(
     model: nn.Module, module: str, name: str, variables: set[str]
 ) -> tuple[Callable[..., Any], dict[str, Any]] | Decline:
     """TRL's forward of that name from that module, behind accelerate's wrappers, and those of its closure variables."""
-    parts = find_parts(model)
-    if isinstance(parts, Decline):
-        return parts
 
     def is_it(function: Any) -> bool:
         return inspect.isfunction(function) and function.__code__.co_name == name
 
-    forward = parts.language_model.forward
+    forward = without_adapter(description_of(model).root).forward
     forward = inspect.unwrap(getattr(forward, "__func__", forward), stop=is_it)
     is_known = is_it(forward) and forward.__globals__.get("__name__") == module
     if not is_known or not variables <= set(forward.__code__.co_freevars):
-        return Decline("the model's forward is not the one that TRL installs")
+        parts = find_parts(model)
+        return parts if isinstance(parts, Decline) else Decline("the model's forward is not the one that TRL installs")
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
     return forward, {variable: cells[variable].cell_contents for variable in variables}
 

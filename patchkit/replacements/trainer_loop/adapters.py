@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-from patchkit.replacements.models.walking import all_modules
-from patchkit.replacements.overriding import overridden
+from patchkit.engine.description import all_modules
+from patchkit.engine.origins import is_foreign
+from patchkit.engine.overrides import overridden
+from patchkit.replacements.models.eligibility import is_too_old
 
 
 class _Status:
@@ -31,7 +34,10 @@ class _Status:
 @contextlib.contextmanager
 def without_adapters(model: Any) -> Iterator[None]:
     """`model.disable_adapter()`."""
+    status = getattr(model, "get_model_status", None)
+    is_pefts = status and not is_foreign(status) and not is_too_old(sys.modules["peft"].__version__)
+    quick = overridden(model, "get_model_status", functools.partial(_Status, model))
     with contextlib.ExitStack() as stack:
-        with overridden(model, "get_model_status", functools.partial(_Status, model)):
+        with quick if is_pefts else contextlib.nullcontext():
             stack.enter_context(model.disable_adapter())
         yield

@@ -4,7 +4,6 @@ Each walk over the model gives stock's result. A model that has its own way to m
 """
 
 import operator
-import weakref
 from collections.abc import Iterable
 from itertools import compress, repeat
 from typing import Any
@@ -14,14 +13,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from patchkit.replacements.models.walking import all_modules, all_parameters, having, walk
+from patchkit.engine.description import all_modules, description_of, parameters_in
+from patchkit.engine.origins import is_foreign
+from patchkit.engine.walk import having, walk
 
 _WALKS = ("modules", "named_modules", "parameters", "named_parameters", "zero_grad")
-_COUNTS: weakref.WeakKeyDictionary[nn.Module, tuple[object, int]] = weakref.WeakKeyDictionary()
 
 
 def _walks_plainly(model: nn.Module) -> bool:
-    return all(getattr(getattr(model, name), "__func__", None) is getattr(nn.Module, name) for name in _WALKS)
+    own = [getattr(getattr(model, name), "__func__", None) for name in _WALKS]
+    return own == [getattr(nn.Module, name) for name in _WALKS] and not any(map(is_foreign, own))
 
 
 def start_training(model: nn.Module) -> None:
@@ -32,6 +33,7 @@ def start_training(model: nn.Module) -> None:
     if (
         not all(map(operator.attrgetter("training"), modules))
         or any(kind.train not in known for kind in kinds)
+        or any(map(is_foreign, known))
         or next(having(modules, "train", "_use_kernels"), None) is not None
     ):
         model.train()
@@ -51,7 +53,7 @@ def modules_that_may_have(model: nn.Module, name: str) -> Iterable[nn.Module]:
 
 
 def parameters_of(model: nn.Module) -> Iterable[nn.Parameter]:
-    return all_parameters(model) if _walks_plainly(model) else model.parameters()
+    return parameters_in(all_modules(model)) if _walks_plainly(model) else model.parameters()
 
 
 def drop_gradients(model: nn.Module) -> None:
@@ -59,19 +61,21 @@ def drop_gradients(model: nn.Module) -> None:
     if not _walks_plainly(model):
         model.zero_grad()
         return
-    for parameter in all_parameters(model):
+    for parameter in parameters_in(all_modules(model)):
         if parameter.grad is not None:
             parameter.grad = None
 
 
 def size_without_embeddings(model: Any) -> int:
     """`model.num_parameters(exclude_embeddings=True)`, counted again only if a parameter has changed."""
-    if getattr(model.num_parameters, "__func__", None) is not PreTrainedModel.num_parameters:
+    count = getattr(model.num_parameters, "__func__", None)
+    if count is not PreTrainedModel.num_parameters or is_foreign(count):
         return model.num_parameters(exclude_embeddings=True)
     basis = [(id(parameter), parameter.numel()) for parameter in parameters_of(model)]
-    if model not in _COUNTS or _COUNTS[model][0] != basis:
-        _COUNTS[model] = basis, model.num_parameters(exclude_embeddings=True)
-    return _COUNTS[model][1]
+    last = description_of(model).once(size_without_embeddings, dict[str, Any])
+    if last.get("basis") != basis:
+        last.update(basis=basis, count=model.num_parameters(exclude_embeddings=True))
+    return last["count"]
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:

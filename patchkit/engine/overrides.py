@@ -1,0 +1,94 @@
+"""Change what an object's function does, for the length of a block and for this thread alone.
+
+Another thread may call the model meanwhile, to serve or to evaluate it, and gets the model as it was.
+"""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+Function = Callable[..., Any]
+
+
+class _Chosen(threading.local):
+    def __init__(self) -> None:
+        self.functions: dict[int, Function] = {}  # by the id of a switch
+
+
+_CHOSEN, _LOCK = _Chosen(), threading.Lock()
+
+
+class _Switch:
+    """Stands where the function stood, while any thread overrides it."""
+
+    def __init__(self, function: Function, before: dict[str, Any]) -> None:
+        self.__wrapped__, self.before, self.users = function, before, 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _CHOSEN.functions.get(id(self), self.__wrapped__)(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Function:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def _switch_in(holder: Any, name: str) -> _Switch | None:
+    found = vars(holder).get(name)
+    found = found.fget if isinstance(found, property) else found
+    return found if isinstance(found, _Switch) else None
+
+
+def _install(holder: Any, name: str) -> _Switch:
+    before, present = {name: vars(holder)[name]} if name in vars(holder) else {}, getattr(holder, name)
+    if isinstance(present, property) and present.fget is not None:
+        setattr(holder, name, present.getter(switch := _Switch(present.fget, before)))
+    else:
+        vars(holder)[name] = switch = _Switch(present, before)
+    return switch
+
+
+def _remove(holder: Any, name: str, before: dict[str, Any]) -> None:
+    if isinstance(holder, type):
+        setattr(holder, name, before[name])
+    elif before:
+        vars(holder).update(before)
+    else:
+        del vars(holder)[name]
+
+
+@contextlib.contextmanager
+def wrapped(holder: object, name: str, wrapper: Function) -> Iterator[None]:
+    """`wrapper` gets the function that would have run, and then its arguments. Afterwards all is as it was.
+
+    `name` is a callable attribute of an instance, or a property of a class.
+    """
+    with _LOCK:
+        switch = _switch_in(holder, name) or _install(holder, name)
+        switch.users += 1
+    chosen, key = _CHOSEN.functions, id(switch)
+    outer = chosen.get(key)
+    chosen[key] = functools.partial(wrapper, outer or switch.__wrapped__)
+    try:
+        yield
+    finally:
+        if outer is None:
+            del chosen[key]
+        else:
+            chosen[key] = outer
+        with _LOCK:
+            switch.users -= 1
+            if not switch.users and _switch_in(holder, name) is switch:
+                _remove(holder, name, switch.before)
+
+
+def overridden(holder: object, name: str, function: Function) -> contextlib.AbstractContextManager[None]:
+    return wrapped(holder, name, lambda _, /, *args, **kwargs: function(*args, **kwargs))
+
+
+def around_call(module: nn.Module, wrapper: Function) -> contextlib.AbstractContextManager[None]:
+    """As `wrapped`, for the module's whole call, with its hooks inside."""
+    return wrapped(module, "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl", wrapper)
