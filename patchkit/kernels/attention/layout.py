@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,20 @@ class Bucket(NamedTuple):
     keys: Tensor  # [sequences, keys]
     query_columns: Tensor
     key_columns: Tensor  # a repeat's lies beyond every query
+    host_columns: tuple[Indices, Indices]  # of the queries and of the keys
+    is_triangle: bool  # each sequence's keys are its queries
+
+    def blocks(self, most: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+        """Even runs of at most that many queries, each with the run of keys that any of them sees.
+
+        The last come first. They see most, so the others fit in the memory that they leave.
+        """
+        queries, keys = self.host_columns
+        count = -(-queries.shape[1] // most)
+        for index in reversed(range(count)):
+            start, stop = index * queries.shape[1] // count, (index + 1) * queries.shape[1] // count
+            first = 0 if window is None else min(map(np.searchsorted, keys, queries[:, start] - window + 1))
+            yield slice(start, stop), slice(int(first), int(max(map(np.searchsorted, keys, queries[:, stop - 1] + 1))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,15 +118,16 @@ class Layout:
         classes = defaultdict(list)
         for own, keys in zip(self._queries, self.keys, strict=True):
             classes[len(own).bit_length(), len(keys).bit_length()].append((own, keys))
-        arrays, places, start = [], np.empty(sum(self.query_counts), np.int64), 0
+        arrays, on_host, places, start = [], [], np.empty(sum(self.query_counts), np.int64), 0
         for members in classes.values():
             (queries, real_queries), (keys, real_keys) = map(_stacked, zip(*members, strict=True))
-            key_columns = np.where(real_keys, self.columns[keys], self.columns.max() + 1)
-            arrays += [queries, keys, self.columns[queries], key_columns]
+            columns = self.columns[queries], np.where(real_keys, self.columns[keys], self.columns.max() + 1)
+            arrays += [queries, keys, *columns]
+            on_host.append((columns, np.array_equal(queries, keys)))
             places[queries[real_queries]] = start + np.flatnonzero(real_queries)
             start += queries.size
         *tensors, order = to_device([*arrays, places], self.device)
-        return [Bucket(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)], order
+        return [Bucket._make((*tensors[4 * i : 4 * i + 4], *rest)) for i, rest in enumerate(on_host)], order
 
 
 def _stacked(rows: Sequence[Indices]) -> tuple[Indices, NDArray[np.bool_]]:
