@@ -4,6 +4,7 @@ A token keeps the column and the position that it had in the padded batch, so wi
 see what they would have seen. Nothing here looks at what a token is, only at the mask and the targets.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,12 +76,13 @@ class Packing:
 
     def _lay_out(self) -> None:
         width, count = self._ids.shape[1], 0
-        order = np.argsort(self._batch.idle, kind="stable")
-        for rank, row in enumerate(order):
-            numbers, spans = self._numbers[row], self._spans(row)
-            if self._options.share and rank and not self.has_restarts:
-                self._borrow(row, order[:rank])
-            for start, needed in spans:
+        prefixes = self._prefixes() if self._options.share and not self.has_restarts else None
+        by_prefix = np.full(0 if prefixes is None else prefixes.size, _ABSENT)  # the number of its last token
+        for row in np.argsort(self._batch.idle, kind="stable"):
+            numbers = self._numbers[row]
+            if prefixes is not None:
+                numbers[:] = by_prefix[prefixes[row]]
+            for start, needed in self._spans(row):
                 columns = start + np.flatnonzero(needed)
                 own = columns[numbers[columns] == _ABSENT]
                 numbers[own] = np.arange(count, count + len(own))
@@ -88,6 +90,8 @@ class Packing:
                 if len(own):
                     keys = numbers[columns[self._attended[row, columns]]]
                     self._sequences.append(_Sequence(row * width + own, keys, bool(self._batch.idle[row])))
+            if prefixes is not None:
+                by_prefix[prefixes[row]] = numbers
 
     def _spans(self, row: int) -> list[tuple[int, NDArray[np.bool_]]]:
         """The row's sequences: where each starts, and which of its columns must run."""
@@ -100,14 +104,17 @@ class Packing:
             spans.append((start, scored | (attended & matters)))
         return spans
 
-    def _borrow(self, row: int, earlier: Indices) -> None:
-        """Take over the tokens of the earlier row that has run most of what this one begins with."""
-        alike = self._ids[earlier] == self._ids[row]
-        for plane in self._attended, self._positions:
-            alike &= plane[earlier] == plane[row]
-        usable = np.logical_and.accumulate(alike, axis=1) & (self._numbers[earlier] != _ABSENT)
-        best = usable.sum(1).argmax()
-        self._numbers[row, usable[best]] = self._numbers[earlier[best], usable[best]]
+    def _prefixes(self) -> Indices:
+        """For each place, one flat place that stands for all whose rows are alike up to and including that column."""
+        # Without restarts, a row's positions follow from its first and from its mask.
+        texts = np.column_stack([self._positions[:, :1], 2 * self._ids + self._attended])
+        prefixes = np.arange(self._ids.size).reshape(self._ids.shape)
+        order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # rows that begin alike are neighbours
+        for before, row in itertools.pairwise(order):
+            differs = texts[before] != texts[row]
+            alike = max(differs.argmax() - 1, 0) if differs.any() else None
+            prefixes[row, :alike] = prefixes[before, :alike]
+        return prefixes
 
     def passes(self, settings: dict[str, Any]) -> list[Pass]:
         """One pass, or two if only some tokens need a backward pass. `settings` go to the model with each."""
