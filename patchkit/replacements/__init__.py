@@ -63,7 +63,7 @@ _FUNCTIONS = {
         start_training modules_of modules_that_may_have parameters_of drop_gradients size_without_embeddings finite_or
     """,
     "trainer_loop.adapters": "without_adapters",
-    "trainer_loop.table": "extend_table",
+    "trainer_loop.redaction": "substitute",
     "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
 }
 _RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]

@@ -45,7 +45,7 @@ def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
     def quiet(outcomes, rule):
         return [replace(o, status="not-needed") if (o.rule, o.version) == (rule, ERAS[-1]) else o for o in outcomes]
 
-    assert compatibility.departures("trl", quiet(outcomes_of("trl"), "grpo-table"))
+    assert compatibility.departures("trl", quiet(outcomes_of("trl"), "secret-search"))
     newest = on(PINNED["checked"]["trl"][-1]) + newest_transformers
     assert compatibility.losses(newest) == []
     assert compatibility.losses(quiet(newest, "reward-packing"))[0].startswith("Reward has lost packing")

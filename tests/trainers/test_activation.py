@@ -84,35 +84,3 @@ def test_the_layer_kernels_take_effect_on_a_model_that_already_exists_and_never_
     """
     for interpreted in 0, 1:
         python(code, TRITON_INTERPRET=interpreted)
-
-
-def test_the_table_of_completions_is_redacted_only_when_it_is_read(tmp_path):
-    code = f"""
-        import os, pickle, sys, patchkit
-        patchkit.patch_all(strict=True)
-        import trl
-        from tests.trainers import tiny
-
-        for kind, config in (trl.GRPOTrainer, trl.GRPOConfig), (trl.RLOOTrainer, trl.RLOOConfig):
-            options = dict(max_steps=2, num_generations=8, max_completion_length=4, bf16=False, use_cpu=True)
-            args = config({str(tmp_path)!r}, beta=0.0, report_to="none", **options)
-            data, module, sizes = tiny.dataset("GRPO", 1), sys.modules[kind.__module__], []
-            trainer = kind(tiny.model("llama"), tiny.reward, args, data, data, tiny.tokenizer())
-            module.redact_secrets = lambda rows, stock=module.redact_secrets: (sizes.append(len(rows)), stock(rows))[1]
-            os.environ["SOME_TOKEN"] = data[0]["prompt"].strip()
-            trainer.train()
-            assert sizes == []
-            os.environ["SOME_TOKEN"] = "since rotated"
-            variables = dict(os.environ)
-            assert list(trainer._logs["prompt"]) == [" <REDACTED>"] * 8 and sizes == [8] and os.environ == variables
-            assert trainer._logs.__reduce_ex__(pickle.DEFAULT_PROTOCOL)[0] is dict
-            assert len(dict(trainer._logs)["completion"]) == 8
-            trainer._logs["completion"].clear()
-            trainer.evaluate()
-            assert len(trainer._logs["completion"]) == 8 and sizes == [8] * 3
-            trainer._logs["prompt"]
-            trainer.log_completions, trainer.log, sizes[:] = True, lambda *_: None, []
-            trainer.evaluate()
-            assert sizes == [8] * 2
-    """
-    python(code, trl_release(RELEASES[0]))

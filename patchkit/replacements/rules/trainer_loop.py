@@ -1,7 +1,7 @@
-"""The host's work between micro-batches, in transformers, and so in all of TRL's trainers, and in GRPO and RLOO."""
+"""The host's work between micro-batches, in transformers, and so in all of TRL's trainers, and in TRL's helpers."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import BASE_MODEL, GRPO, RLOO, TRAINER, UTILS
+from patchkit.replacements.rules import BASE_MODEL, TRAINER, UTILS
 
 _STEP = """
 def f(self, model, inputs):
@@ -17,10 +17,11 @@ def f(self, step):
         self._tr_loss += step
 """
 
-_TABLE = """
-def f(self, prompts, completions):
-    self._logs["prompt"].extend(gather_object(redact_secrets(prompts)))
-    self._logs["completion"].extend(gather_object(redact_secrets(completions)))
+_REDACT = """
+def f(rows):
+    def clean(text):
+        return _SECRET_PATTERN.sub("", text)
+    return list(map(clean, rows))
 """
 
 _SWITCH = """
@@ -29,25 +30,6 @@ def f(self, enable):
         if hasattr(part, "gradient_checkpointing"):
             part.gradient_checkpointing = enable
 """
-
-
-def _table(name: str, module: str, trainer: str) -> Rule:
-    return Rule(
-        name=f"{name}-table",
-        feature="layers",
-        module=module,
-        function=f"{trainer}._generate_and_score_completions",
-        uses=("extend_table",),
-        when="redact_secrets($_)",
-        patch="""
-            - self._logs["prompt"].extend(gather_object(redact_secrets($prompts)))
-            + extend_table(self, "prompt", $prompts, lambda rows: gather_object(redact_secrets(rows)))
-            - self._logs["completion"].extend(gather_object(redact_secrets($completions)))
-            + extend_table(self, "completion", $completions, lambda rows: gather_object(redact_secrets(rows)))
-        """,
-        matches=(_TABLE,),
-        near_misses=(_TABLE.replace("extend", "append"), _TABLE.replace("(completions))", "(completions)[:1])")),
-    )
 
 
 def _walk(name: str, module: str, function: str, old: str, new: str) -> Rule:
@@ -66,8 +48,20 @@ def _walk(name: str, module: str, function: str, old: str, new: str) -> Rule:
 
 
 RULES = (
-    _table("grpo", GRPO, "GRPOTrainer"),
-    _table("rloo", RLOO, "RLOOTrainer"),
+    Rule(
+        name="secret-search",
+        feature="layers",
+        module=UTILS,
+        function="redact_secrets",
+        uses=("substitute",),
+        when="_SECRET_PATTERN.sub($_, $_)",
+        patch="""
+            - _SECRET_PATTERN.sub($replacement, $text)
+            + substitute(_SECRET_PATTERN, $replacement, $text)
+        """,
+        matches=(_REDACT,),
+        near_misses=(_REDACT.replace('"", text', '"", text, count=1'),),
+    ),
     _walk("reference-adapters", UTILS, "use_adapter", "model.disable_adapter()", "without_adapters(model)"),
     _walk("trainer-clip", TRAINER, "Trainer._clip_grad_norm", "model.parameters()", "parameters_of(model)"),
     _walk("trainer-zero", TRAINER, "Trainer._run_epoch", "model.zero_grad()", "drop_gradients(model)"),
