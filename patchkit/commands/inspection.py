@@ -1,6 +1,5 @@
 """Decide the rules on a package's source, for `diff` and `check`. Never runs the code that it inspects."""
 
-import runpy
 import sys
 from collections.abc import Collection
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from patchkit.commands.rules_file import load
 from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import RuleOutcome
 from patchkit.patcher.rewrite import linked_rules, rewrite
@@ -59,7 +59,7 @@ def chosen_features(features: tuple[str, ...], rules_file: Path | None) -> set[s
     """First runs the file of rules, which may add features."""
     if rules_file is not None:
         sys.path.insert(0, str(rules_file.parent))  # as if it were run as a script
-        runpy.run_path(str(rules_file))
+        load(rules_file)
     try:
         return named_features("--feature", features)
     except ValueError as error:

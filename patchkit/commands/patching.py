@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing.spawn
-import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 import patchkit
+from patchkit.commands.rules_file import load
 from patchkit.replacements import named_features
 
 
@@ -28,7 +28,7 @@ class Patching:
 
     def load_rules(self) -> None:
         if self.rules_file is not None:
-            runpy.run_path(str(self.rules_file))
+            load(self.rules_file)
 
     def check_features(self) -> None:
         """After `load_rules`, which may add features."""

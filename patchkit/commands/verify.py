@@ -10,6 +10,7 @@ import click
 
 from patchkit.commands.options import SETTINGS, takes_a_script
 from patchkit.commands.patching import Patching
+from patchkit.commands.rules_file import check_syntax
 from patchkit.commands.script import Script
 
 
@@ -46,6 +47,8 @@ def verify(script: Script, patching: Patching, steps: int) -> None:
         raise click.UsageError("verify runs one process on one device. Start it without torchrun or accelerate launch.")
     if patching.rules_file is None:
         patching.check_features()
+    else:
+        check_syntax(patching.rules_file)  # only the patched run executes it
     for name in {"SIGTERM", "SIGHUP"}.intersection(dir(signal)):  # so that the run is ended, and the folder removed
         signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     try:
