@@ -5,7 +5,10 @@ import pytest
 
 from patchkit.commands.verification.judging import Outcome, judge
 from patchkit.commands.verification.printing import findings
+from patchkit.commands.verification.reach import changed_the_steps, why_stock_trained
 from patchkit.commands.verification.records import Run, Step
+from patchkit.patcher.report import PathOutcome, Report
+from patchkit.replacements import FEATURES
 
 PASSED, MISMATCH, INCONCLUSIVE = Outcome
 
@@ -77,3 +80,33 @@ def test_half_precision(stock_error, errors, outcome, reason):
 )
 def test_runs_that_cannot_be_compared(patched, reference, outcome, reason):
     assert_verdict(run(step()), patched, reference, outcome, reason)
+
+
+DATA, KERNEL = ("dataset", "Tokenizing", "ran", ""), ("layers", "rms_norm", "ran", "")
+DECLINED, FAST = ("head", "training", "declined", "virtual tokens"), ("head", "training", "ran", "")
+
+
+@pytest.mark.parametrize(
+    ("paths", "active", "has_trainer", "outcome", "reason", "is_timed"),
+    [
+        ([DATA, KERNEL, DECLINED], FEATURES, True, INCONCLUSIVE, "ran as stock: virtual tokens", False),
+        ([("head", "no-grad", "ran", "")], FEATURES, True, INCONCLUSIVE, "never reached a fast path", False),
+        ([DATA], FEATURES, False, INCONCLUSIVE, "Only dataset ran", False),
+        ([DATA, DECLINED, FAST], FEATURES, True, PASSED, "with dataset, head", True),
+        ([KERNEL], FEATURES, False, PASSED, "with layers", True),
+        ([KERNEL], ["layers"], True, PASSED, "with layers", True),
+        ([DATA], ["dataset"], True, PASSED, "with dataset", False),
+        ([], ["layers"], True, INCONCLUSIVE, "no fast path ran", False),
+    ],
+)
+def test_only_what_was_asked_for_and_ran_passes(paths, active, has_trainer, outcome, reason, is_timed):
+    rows = tuple(PathOutcome(feature, "any", stage, status, "", why, 1) for feature, stage, status, why in paths)
+    report = Report((), rows, {})
+    patched = run(
+        step(),
+        fast_paths=sorted({row.feature for row in rows if row.status == "ran"}),
+        changed_steps=changed_the_steps(report),
+        as_stock=why_stock_trained(report, active, has_trainer=has_trainer),
+    )
+    assert_verdict(run(step()), patched, None, outcome, reason)
+    assert ("stock / patched" in findings(run(step()), patched, judge(run(step()), patched))) == is_timed

@@ -98,3 +98,64 @@ def test_what_proves_nothing_does_not_pass(verify, tmp_path, source, reason, out
     result, verdict = verify("train.py", status=2)
     assert verdict.startswith("INCONCLUSIVE") and reason in verdict
     assert output in result.stderr
+
+
+PROMPT_TUNING = """
+    import peft, trl
+    from tests.trainers import tiny
+
+    args = trl.SFTConfig("out", max_steps=2, bf16=False, use_cpu=True, report_to="none")
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, data, tokenizer = tiny.model("llama"), tiny.dataset("SFT", 16), tiny.tokenizer()
+    trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, peft_config=tuning).train()
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("options", "status", "expected"),
+    [
+        ([], 2, "INCONCLUSIVE: the training pass ran as stock: .*virtual tokens.* Only dataset ran"),
+        (["--strict"], 2, "INCONCLUSIVE: .* strict mode stopped the patched run, because .*virtual tokens"),
+        (["--only", "dataset"], 0, "PASSED: .* with dataset"),
+    ],
+    ids=["plain", "strict", "only-dataset"],
+)
+def test_a_training_pass_that_runs_as_stock_claims_no_speed_up(verify, tmp_path, options, status, expected):
+    (tmp_path / "train.py").write_text(textwrap.dedent(PROMPT_TUNING))
+    result, verdict = verify(*options, "train.py", status=status)
+    assert re.match(expected, verdict) and "stock / patched" not in result.stdout
+
+
+ONE_STEP = """
+    import torch
+    layer = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(layer.parameters())
+    import loop
+    loop.loss(layer).backward()
+    optimizer.step()
+"""
+RULE = """
+import patchkit
+rule = patchkit.Rule(name="mine", feature="mine", module="loop", function="loss", patch="- {}\\n+ {}")
+patchkit.RL_REPLACEMENTS.add_rule(rule)
+"""
+
+
+@pytest.mark.parametrize(
+    ("rules", "status", "expected"),
+    [
+        (RULE.format("$x.mean()", "$x.sum()"), 2, "INCONCLUSIVE: .* because rule mine does not apply"),
+        extended(RULE.format("$x.sum()", "$x.total()"), 1, "MISMATCH: the patched run exited with status 1"),
+        extended("\nimport absent", 2, "Error: cannot load --rules .*mine.py, line 2: ModuleNotFoundError"),
+    ],
+    ids=["declined", "crash", "broken"],
+)
+def test_only_a_crash_of_the_training_is_a_mismatch(tmp_path, rules, status, expected):
+    files = {"train.py": ONE_STEP, "mine.py": rules, "loop.py": "def loss(layer):\n    return layer.weight.sum()\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    result = run(
+        ["-m", "patchkit", "verify", "--strict", "--rules", "mine.py", "train.py"], status=status, cwd=tmp_path
+    )
+    assert re.match(expected, (result.stdout or result.stderr).splitlines()[-1])

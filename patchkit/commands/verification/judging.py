@@ -101,6 +101,9 @@ def _findings(steps: tuple[Comparison, ...], patched: Run) -> Iterator[tuple[Out
     if not compared:
         reasons = ", or ".join(dict.fromkeys(step.skipped for step in steps))
         yield Outcome.INCONCLUSIVE, f"no step could be compared: {reasons}. More --steps may reach one."
+    if patched.as_stock:
+        others = f" Only {' and '.join(patched.fast_paths)} ran." if patched.fast_paths else ""
+        yield Outcome.INCONCLUSIVE, f"the training pass ran as stock: {patched.as_stock}.{others}"
     if not patched.fast_paths:
         yield Outcome.INCONCLUSIVE, "no fast path ran, so stock was compared with stock. The report says why."
     count = f"{len(compared)} of {len(steps)} steps" if len(compared) < len(steps) else "every step"

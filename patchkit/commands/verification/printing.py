@@ -13,7 +13,9 @@ def findings(stock: Run, patched: Run, verdict: Verdict) -> str:
     """Everything but the verdict's own line."""
     parts = [patched.report]
     if verdict.steps:
-        parts += _differences(stock.precision, verdict.steps), _costs(stock, patched)
+        parts.append(_differences(stock.precision, verdict.steps))
+    if verdict.steps and patched.changed_steps and not patched.as_stock:  # or any difference is the machine's noise
+        parts.append(_costs(stock, patched))
     return "\n\n".join(filter(None, [*parts, "\n".join(dict.fromkeys(stock.notes + patched.notes))]))
 
 

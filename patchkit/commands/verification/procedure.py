@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from patchkit.commands.patching import Patching
+from patchkit.commands.rules_file import BrokenRules
 from patchkit.commands.script import Script
 from patchkit.commands.verification import guards
 from patchkit.commands.verification.judging import Outcome, Verdict, judge, other_inputs
@@ -81,6 +82,8 @@ def _run(job: Job) -> Run:
             reason += " That run needs about twice the memory for weights and activations."
         raise _Stopped(Verdict(Outcome.MISMATCH if job.side == "patched" else Outcome.INCONCLUSIVE, reason))
     run: Run = pickle.loads(job.result.read_bytes())
+    if run.misuse:
+        raise BrokenRules(run.misuse)
     if run.refused:
         raise _Stopped(Verdict(Outcome.INCONCLUSIVE, f"{job.script.target} cannot be verified: {run.refused}."))
     return run

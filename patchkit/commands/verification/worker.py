@@ -17,8 +17,10 @@ import click
 import patchkit
 from patchkit.commands.verification.guards import Guards
 from patchkit.commands.verification.hooks import when_imported
+from patchkit.commands.verification.reach import changed_the_steps, strict_decline, why_stock_trained
 from patchkit.commands.verification.records import Job, Run
 from patchkit.commands.verification.seeding import seed_everything
+from patchkit.replacements import ACTIVE
 
 
 class Worker:
@@ -38,20 +40,33 @@ class Worker:
         # Otherwise one run would load what another had prepared, DPO's reference log-probs included.
         when_imported("datasets", lambda datasets: datasets.disable_caching())
         if job.side == "patched":
-            job.patching.load_rules()
-            try:
-                job.patching.check_features()
-            except click.UsageError as error:
-                self._refuse(error.message.rstrip("."))
-            job.patching.switch_on()
+            self._switch_on()
         seed_everything()
         tempfile.tempdir = str(job.scratch)  # the script will not get to clean up
         try:
             job.script.run()
         except SystemExit as ending:
             if ending.code:
+                self._refuse_if_declined(ending)
                 raise
         self.finish()
+
+    def _switch_on(self) -> None:
+        try:
+            self.job.patching.load_rules()
+            self.job.patching.check_features()
+        except click.ClickException as error:
+            self.run.misuse = error.message
+            self.finish()
+        try:
+            self.job.patching.switch_on()
+        except patchkit.PatchkitError as error:
+            self._refuse_if_declined(error)
+            raise
+
+    def _refuse_if_declined(self, error: BaseException) -> None:
+        if reason := strict_decline(error):
+            self._refuse(f"strict mode stopped the patched run, because {reason}")
 
     def _install_recorder(self, _: object) -> None:
         from patchkit.commands.verification.recorder import Recorder  # imports torch
@@ -76,7 +91,8 @@ class Worker:
         self._trainer = trainer
         try:
             yield
-        except BaseException:  # noqa: BLE001 - printed, and the run fails
+        except BaseException as error:  # noqa: BLE001 - printed, and the run fails
+            self._refuse_if_declined(error)
             traceback.print_exc()
             self._exit(1)
         self.finish()
@@ -95,6 +111,8 @@ class Worker:
         if rules:
             self.run.note("The report does not count calls of your own rules. A profile of the first step showed them.")
         self.run.fast_paths, self.run.report = sorted(set(features)) + rules, str(report)
+        self.run.changed_steps = bool(rules) or changed_the_steps(report)
+        self.run.as_stock = "" if rules else why_stock_trained(report, ACTIVE, has_trainer=self._trainer is not None)
         self.job.result.write_bytes(pickle.dumps(self.run))
         self._exit(0)
 
