@@ -20,6 +20,7 @@ from patchkit.replacements.rules import (
     kto_logits,
     layers,
     log_softmax,
+    logged_means,
     online_dpo,
     plain_trainer,
     planner,
@@ -58,6 +59,7 @@ _FUNCTIONS = {
     "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",
     "planning.regroup": "regroup_rows count_micro_batch",
+    "planning.origins": "least_width token_mean sampled_mean token_sums token_or_row_sums",
     "scoring.rewards": "score_rewards",
     "trainer_loop.steps": """
         start_training modules_of modules_that_may_have parameters_of drop_gradients size_without_embeddings finite_or
@@ -68,7 +70,7 @@ _FUNCTIONS = {
 }
 _RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]
 _RULES += [online_dpo, distillation, sft_logits, chunked_loss, log_softmax, plain_trainer]
-_RULES += [planner, layers, trainer_loop, sft_dataset]
+_RULES += [planner, logged_means, layers, trainer_loop, sft_dataset]
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
 RL_REPLACEMENTS.add_lazy("grpo_compute_loss", "patchkit.kernels:grpo_compute_loss")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import subprocess
 import sys
 
@@ -10,21 +11,22 @@ import torch
 from packaging.version import Version
 
 from tests.support import ROOT, environment, runnable
-from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS, NEW, PRECISIONS, float32_twin
+from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS, NEW, PRECISIONS, SCENARIOS, float32_twin
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
 TIMINGS = ("time", "per_second")
-# Means of micro-batch means, minima and maxima, which regrouping moves as another shuffle would.
-BY_MICRO_BATCH = ("kl", "entropy", "clip_ratio", "cispo_clip_ratio", "vespo", "sampling")
+# Averages of each micro-batch's minimum or maximum, which regrouping moves as another shuffle would.
+BY_MICRO_BATCH = re.compile(r"(clip_ratio|sampling)/.*(min|max)")
+WORKER = "tests.trainers.worker"
 
 
 class Workers:
     """One group of processes that trains `names`. They run in the background until a result is needed."""
 
-    def __init__(self, folder, release, mode, names, ranks=({},), altered=()):
+    def __init__(self, folder, release, mode, names, ranks=({},), altered=(), module=WORKER):
         self.folder, self.release = folder, release
-        command = [sys.executable, "-m", "tests.trainers.worker", mode, folder, *names]
+        command = [sys.executable, "-m", module, mode, folder, *names]
         with open(folder / "log", "w") as log:
             self.processes = [
                 subprocess.Popen(
@@ -61,16 +63,16 @@ class Workers:
             process.kill()
 
 
-def compared(tmp_path_factory, names, ranks=lambda: [{}], release=NEW, paths=(), **patched_variables):
+def compared(tmp_path_factory, names, ranks=lambda: [{}], release=NEW, paths=(), module=WORKER, **patched_variables):
     """The results by mode, scenario and rank. Stock trains the float32 twins too."""
     results = {}
     with contextlib.ExitStack() as stack:
         for mode, wanted, variables in (
-            ("stock", dict.fromkeys([*map(float32_twin, names), *names]), {}),
+            ("stock", dict.fromkeys([*(float32_twin(name) for name in names if name in SCENARIOS), *names]), {}),
             ("patched", names, patched_variables),
         ):
             environments = [each | variables for each in ranks()]
-            workers = Workers(tmp_path_factory.mktemp(mode), release, mode, wanted, environments, paths)
+            workers = Workers(tmp_path_factory.mktemp(mode), release, mode, wanted, environments, paths, module)
             results[mode] = stack.enter_context(workers)
         for workers in results.values():
             workers.succeeded()  # each test that reads a result says why not
@@ -102,7 +104,7 @@ def assert_same_training(patched, stock, over_padding=()):
         for key, value in theirs.items():
             if value is None:
                 assert ours[key] is None, key
-            elif key in over_padding or (regrouped and key.partition("/")[0] in BY_MICRO_BATCH):
+            elif key in over_padding or (regrouped and BY_MICRO_BATCH.fullmatch(key)):
                 assert math.isfinite(ours[key]) == math.isfinite(value), key  # other scenarios check more
             elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
@@ -163,6 +165,13 @@ def assert_lean(patched, scenario):
     assert {stage for stage, *_ in paths} == stages and all(detail.startswith("lean layer") for *_, detail in paths), (
         paths
     )
+
+
+def censuses(name):
+    """GRPO's and RLOO's ranks add up their micro-batches' token counts once for each generation batch."""
+    scenario = SCENARIOS[name]
+    is_cut = scenario.trainer in ("GRPO", "RLOO") and scenario.config.get("gradient_accumulation_steps") != 1
+    return math.ceil(3 / scenario.config["num_iterations"]) if is_cut else 0
 
 
 def paths_of(patched, feature):

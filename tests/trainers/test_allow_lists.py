@@ -87,7 +87,8 @@ def test_a_batch_with_other_inputs_stays_padded():
 
 
 @pytest.fixture
-def trainer(tmp_path):
+def trainer(tmp_path, monkeypatch):
+    monkeypatch.setattr(regroup, "keeps_means", lambda _: True)  # the loss is not rewritten in this process
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_generations": 2}
     args = trl.GRPOConfig(str(tmp_path), bf16=False, use_cpu=True, report_to="none", beta=0.0, **sizes)
     data = tiny.dataset("GRPO", 8)

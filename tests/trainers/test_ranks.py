@@ -12,6 +12,7 @@ from .contract import (
     assert_head_ran,
     assert_lean,
     assert_same_training,
+    censuses,
     compared,
     paths_of,
     whole,
@@ -81,7 +82,7 @@ def test_ddp(trained, name):
     first, second = results["patched"][name]
     assert_head_ran(second, SCENARIOS[name], "torch")
     assert (second["tokens"]["backward"] == 0) == ("zero-rank" in name or "masked-rank" in name)
-    assert first["collectives"] <= results["stock"][name][0]["collectives"]
+    assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
 
 
 @pytest.mark.parametrize("name", SHARDED[:-1])
@@ -94,7 +95,7 @@ def test_fsdp(trained, name):
     if "mostly-tied" in name:
         assert ("training", "ran", "forward only") in paths_of(first, "skip-zero")
     elif "zero-rank" not in name:  # there the ranks vote
-        assert first["collectives"] <= results["stock"][name][0]["collectives"]
+        assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
 
 
 def test_a_head_that_is_sharded_alone(trained):

@@ -13,6 +13,8 @@ from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.decoder import decoder_of
 from patchkit.replacements.planning.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.planning.noise import pins_rows
+from patchkit.replacements.planning.origins import Origins, remember, take_census
+from patchkit.replacements.planning.trial import keeps_means
 
 # For each trainer: its state and optimizer step when it last took a micro-batch, and how many that step has taken.
 _TAKEN: weakref.WeakKeyDictionary[Any, tuple[Any, int, int]] = weakref.WeakKeyDictionary()
@@ -50,11 +52,25 @@ def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     return depends_on_grouping(trainer, batch)
 
 
-def regroup_rows(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    """A generation batch, about to be cut into micro-batches, reordered if that is exact. Draws no random numbers."""
+def _moves_means(trainer: Any, origins: Origins) -> Decline | None:
+    if not origins.can_be_weighted:
+        return Decline("only this rank's completions are all one token long", expected=True)
+    if not keeps_means(trainer):
+        return Decline("tried on a small batch, a logged mean depends on which rows share a micro-batch")
+    return None
+
+
+def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) -> dict[str, Any]:
+    """A generation batch, about to be cut into micro-batches, reordered if that is exact. Draws no random numbers.
+
+    With `trimmed`, each micro-batch will be cut down to its longest completion.
+    """
+    remember(trainer, None)
     if trainer.args.steps_per_generation == 1:
         return batch
-    record("shared-prompt", trainer, "regrouping", (obstacle := _obstacle(trainer, batch)) or "by prompt")
+    origins = take_census(trainer, batch, trainer.args.steps_per_generation, trimmed=trimmed)
+    obstacle = _obstacle(trainer, batch) or _moves_means(trainer, origins)
+    record("shared-prompt", trainer, "regrouping", obstacle or "by prompt")
     if obstacle:
         return batch
     prompts = batch["prompt_ids"].masked_fill(batch["prompt_mask"] == 0, -1)
@@ -62,6 +78,7 @@ def regroup_rows(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     size = len(prompts) // trainer.args.steps_per_generation * _block(trainer)
     blocks = torch.cat([live.to(prompts), prompts], dim=1).cpu().split(size)
     order = [i * size + row for i, block in enumerate(blocks) for row in _by_prompt(block[:, 1:], block[:, 0])]
+    remember(trainer, origins.after(order))
     return {name: _permuted(column, order) for name, column in batch.items()}
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.second_order import own_graph
+from patchkit.replacements.planning.origins import remember, take_census
 
 _LENGTHS, _ADVANTAGES = (4, 1, 3, 2), (0.7, 0.0, -1.2, 0.4)
 _RESULTS: weakref.WeakKeyDictionary[Any, dict[object, bool]] = weakref.WeakKeyDictionary()
@@ -34,34 +35,67 @@ class _Alone:
         return value
 
 
+def _made_up() -> tuple[Tensor, Tensor]:
+    """The log-probs, entropies, old log-probs and reference log-probs of the four rows, and their mask."""
+    generator = torch.Generator().manual_seed(0)
+    mask = (torch.arange(max(_LENGTHS), device="cpu") < torch.tensor(_LENGTHS, device="cpu")[:, None]).long()
+    noise = torch.rand(4, *mask.shape, generator=generator, device="cpu", dtype=torch.float32)
+    logprobs = -1 - noise[0]
+    return torch.stack([logprobs, 1 + noise[1], logprobs + 0.02 * noise[2], logprobs + noise[3]]), mask
+
+
+def _batch(values: Tensor, mask: Tensor, rows: list[int]) -> dict[str, Tensor]:
+    (old, reference), mask = values[2:, rows].detach(), mask[rows]
+    batch = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask"), mask)
+    batch |= {"old_per_token_logps": old, "sampling_per_token_logps": old, "old_logps": (old * mask).sum(1)}
+    batch |= {"ref_per_token_logps": reference, "importance_sampling_ratio": torch.ones_like(old)}
+    batch |= {"advantages": old.new_tensor(_ADVANTAGES)[rows], "num_items_in_batch": mask.new_tensor(sum(_LENGTHS))}
+    return batch
+
+
+def _double(trainer: Any) -> Any:
+    """A copy whose logs and ranks are its own."""
+    double = object.__new__(type(trainer))
+    vars(double).update({"current_gradient_accumulation_steps": 1} | vars(trainer))
+    double._metrics = collections.defaultdict(lambda: collections.defaultdict(list))
+    double.accelerator = _Alone(trainer.accelerator)
+    return double
+
+
+def _loss(double: Any, batch: dict[str, Tensor], values: Tensor) -> Any:
+    def scores(*_: object, **options: object) -> tuple[Tensor, ...]:
+        return values[0], values[1], *([values.new_zeros(())] if "compute_aux_loss" in options else [])
+
+    double._get_per_token_logps_and_entropies = scores
+    return double._compute_loss(double.model, batch)
+
+
 def _gradient(trainer: Any, rows: list[int], *, trimmed: bool = False, padding: bool = True) -> Tensor:
     """Of one micro-batch's loss, by the log-probs and the entropies of all four rows.
 
     Without `padding`, it is as if the padding were never scored: zeros, with no gradient.
     """
-    generator = torch.Generator().manual_seed(0)
-    mask = (torch.arange(max(_LENGTHS), device="cpu") < torch.tensor(_LENGTHS, device="cpu")[:, None]).long()
-    noise = torch.rand(4, *mask.shape, generator=generator, device="cpu", dtype=torch.float32)
-    logprobs = -1 - noise[0]
-    values = torch.stack([logprobs, 1 + noise[1], logprobs + 0.02 * noise[2], logprobs + noise[3]])
+    values, mask = _made_up()
     values = (values if padding else values * mask).requires_grad_()
     width = max(_LENGTHS[row] for row in rows) if trimmed else None
-    (logprobs, entropy, old, reference), mask = values[:, rows, :width], mask[rows, :width]
-    old, reference = old.detach(), reference.detach()
-    batch = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask"), mask)
-    batch |= {"old_per_token_logps": old, "sampling_per_token_logps": old, "old_logps": (old * mask).sum(1)}
-    batch |= {"ref_per_token_logps": reference, "importance_sampling_ratio": torch.ones_like(old)}
-    batch |= {"advantages": old.new_tensor(_ADVANTAGES)[rows], "num_items_in_batch": mask.new_tensor(sum(_LENGTHS))}
-
-    def scores(*_: object, **options: object) -> tuple[Tensor, ...]:
-        return logprobs, entropy, *([old.new_zeros(())] if "compute_aux_loss" in options else [])
-
-    double = object.__new__(type(trainer))
-    vars(double).update({"current_gradient_accumulation_steps": 1} | vars(trainer))
-    double._metrics = collections.defaultdict(lambda: collections.defaultdict(list))
-    double.accelerator, double._get_per_token_logps_and_entropies = _Alone(trainer.accelerator), scores
-    gradient = torch.autograd.grad(double._compute_loss(trainer.model, batch), values)[0][:2]
+    loss = _loss(_double(trainer), _batch(values[..., :width], mask[:, :width], rows), values[:, rows, :width])
+    gradient = torch.autograd.grad(loss, values)[0][:2]
     return gradient if padding else gradient * (values[0] != 0)
+
+
+def _means(trainer: Any, order: list[int]) -> Tensor:
+    """Over two micro-batches of the rows in that order, the sum of each logged value but a minimum or a maximum."""
+    double, (values, mask) = _double(trainer), _made_up()
+    sampled, halves = values[2].clone(), (order[:2], order[2:])
+    values[2] = 2 * values[3] - values[0] - 1  # far enough from the policy, either way, for some tokens to be clipped
+    remember(double, take_census(double, _batch(values, mask, sorted(order)), 2, trimmed=False).after(order))
+    double._buffered_inputs = [
+        _batch(values, mask, rows) | {"sampling_per_token_logps": sampled[rows]} for rows in halves
+    ]
+    for batch, rows in zip(double._buffered_inputs, halves, strict=True):
+        _loss(double, batch, values[:, rows])
+    logs = (item for mode in double._metrics.values() for item in mode.items())
+    return values.new_tensor([sum(logged) for name, logged in logs if not name.endswith(("min", "max"))])
 
 
 def _once(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -107,3 +141,8 @@ def ignores_grouping(trainer: Any) -> bool:
         for first, second in (([0, 1], [2, 3]), ([0, 2], [1, 3]))
     )
     return _same(one, other)
+
+
+@_once
+def keeps_means(trainer: Any) -> bool:
+    return torch.allclose(_means(trainer, [0, 2, 1, 3]), _means(trainer, [0, 1, 2, 3]), rtol=1e-5, atol=1e-6)

@@ -4,7 +4,7 @@ from patchkit.patcher.registry import EraRule, Rule, Sign
 from patchkit.replacements.rules import GRPO, REWARD, RLOO, RLOO_SEAM
 
 # Rows move only between micro-batches that are all taken in turn. RLOO in TRL 0.26 takes every other one.
-_COUNTS_ONCE = (
+COUNTS_ONCE = (
     Sign("self._step += 1", True, "this trainer does not count its micro-batches in `_step`"),
     Sign("self._step += 1", False, "this trainer counts each micro-batch twice, and so skips some", times=2),
 )
@@ -17,6 +17,16 @@ def f(self, batch):
         self._buffered_inputs = [restore(part) for part in parts]
     return self._buffered_inputs[self._step % self.args.steps_per_generation]
 """
+
+_TRIMMED = _PREPARE.replace(
+    "    return",
+    """\
+        for part in self._buffered_inputs:
+            used = part["completion_mask"].any(dim=0).nonzero()
+            n = int(used[-1]) + 1 if len(used) else 1
+            n = -(-n // self.pad_to_multiple_of) * self.pad_to_multiple_of
+    return""",
+)
 
 _LOSS = """
 def f(self, model, inputs):
@@ -32,19 +42,32 @@ def _rules(name: str, module: str, trainer: str, *signs: Sign) -> tuple[Rule, Ru
         feature="shared-prompt",
         module=module,
         function=f"{trainer}._prepare_inputs",
-        signs=(*signs, *_COUNTS_ONCE),
-        uses=("regroup_rows", "count_micro_batch"),
+        signs=(*signs, *COUNTS_ONCE),
+        uses=("regroup_rows", "count_micro_batch", "least_width"),
         patch="""
+            (
+            - $parts = split_tensor_dict($batch, self.args.steps_per_generation)
+            + $parts = split_tensor_dict(regroup_rows(self, $batch, trimmed=True), self.args.steps_per_generation)
+
+            = $used = $_["completion_mask"].any(dim=0).nonzero()
+            - $width = int($used[-1]) + 1 if len($used) else 1
+            + $width = max(int($used[-1]) + 1 if len($used) else 1, least_width(self))
+
+            = $width = -(-$width // self.pad_to_multiple_of) * self.pad_to_multiple_of
+            |
             - $parts = split_tensor_dict($batch, self.args.steps_per_generation)
             + $parts = split_tensor_dict(regroup_rows(self, $batch), self.args.steps_per_generation)
+            ~ "completion_mask"
+            )
 
             - self._buffered_inputs[self._step % self.args.steps_per_generation]
             + count_micro_batch(self, self._buffered_inputs[self._step % self.args.steps_per_generation])
 
             ! $parts = $_
         """,
-        matches=(_PREPARE,),
+        matches=(_PREPARE, _TRIMMED),
         near_misses=(
+            _TRIMMED.replace("+ 1 if", "+ 2 if"),
             _PREPARE.replace("batch, self.args.steps_per_generation", "batch, self.parts"),
             _PREPARE.replace("self._step %", "self.order %"),
             _PREPARE.replace("        self._buffered", "        parts = parts[::-1]\n        self._buffered"),

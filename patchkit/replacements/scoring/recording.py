@@ -9,6 +9,7 @@ from patchkit.replacements import ACTIVE, JOURNAL
 from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.models.eligibility import without_adapter
 from patchkit.replacements.outcomes import Decline, record
+from patchkit.replacements.planning.origins import added_padding
 from patchkit.replacements.rules import DISTILLATION, GKD
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def record_plan(trainer: Any, model: nn.Module, plan: "Plan", packed: "PackedRun
         if plan.lean.ran:
             record("layers", trainer, stage, "lean layer, as a CUDA graph" if packed.replayed else "lean layer")
     count_tokens(
-        stock=positions,
+        stock=positions - (added_padding(trainer) if stage == "training" else 0),
         run=sum(step.tokens for step in plan.passes),
         backward=sum(step.tokens for step in plan.passes if not step.idle) if torch.is_grad_enabled() else 0,
     )
