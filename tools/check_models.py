@@ -30,12 +30,20 @@ PAGE = """\
 No code in patchkit names a model, so this list is not a limit. It is what `python tools/check_models.py --write
 docs/models.md` found on transformers {version}: {summary}.
 
-Each architecture is shrunk to two layers with random weights, and run in float32 under Triton's interpreter. Its loss
-and every parameter's gradient are compared with stock's under the [contract](contract.md), once from a plain call and
-once from `Trainer.compute_loss`. The columns say what ran. A model marked "image" had one in its batch, which keeps the
-batch padded; on text alone it may be packed and lean.
+No checkpoint is loaded. Each row is transformers' default config for that architecture, made narrow and given random
+weights. It has the fewest layers, two to eight, that keep every class of module and type of layer in that config.
+Where a family has kinds of layer that this leaves out, they are put in, and listed below the table. A checkpoint with
+other kinds, or with fewer, may take another path, which its [report](usage.md#report) shows.
+
+Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
+under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The columns say what
+ran. A model marked "image" had one in its batch, which keeps the batch padded; on text alone it may be packed and lean.
 
 {table}
+
+Put into the default config:
+
+{added}
 
 Not compared, because the stock model does not run at that size: {unbuilt}.
 """
@@ -67,7 +75,8 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     import torch
     import transformers
 
-    model, inputs = tiny_models.build(model_type, layers=2).float().eval(), tiny_models.batch(model_type)
+    model = tiny_models.build(model_type, tiny_models.depth(model_type)).float().eval()
+    inputs = tiny_models.batch(model_type)
     for parameter in model.parameters():  # norms start at 1 or 0, and biases at 0
         if parameter.ndim == 1 or not parameter.any():
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -86,7 +95,7 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
     for title, feature in ("Head", "head"), ("Packed", "packing"), ("Lean", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
-    return results, row
+    return results, row | {"added": tiny_models.additions(model)}
 
 
 def attempt(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]] | str:
@@ -129,6 +138,7 @@ def main() -> None:
                 print(f"{name}: {'WRONG: ' + ', '.join(names) if names else 'as stock'}", file=sys.stderr)
                 wrong.append(name) if names else rows.append(row)
 
+    added = "\n".join(f"- {row['Model']}: {kinds}" for row in rows if (kinds := row.pop("added")))
     table = tabulate(rows, "keys", "github")
     summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
     summary += (
@@ -139,7 +149,7 @@ def main() -> None:
         sys.exit(1)
     if args.write:
         version, left = importlib.metadata.version("transformers"), ", ".join(f"`{name}`" for name in unbuilt)
-        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, unbuilt=left))
+        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, added=added, unbuilt=left))
 
 
 if __name__ == "__main__":

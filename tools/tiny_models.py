@@ -8,13 +8,13 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 128
-_MOST_PARAMETERS = 20_000_000
+_MOST_PARAMETERS, _MOST_LAYERS = 20_000_000, 8
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim embedding_size",
     96: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
-    16: "head_dim global_head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size mamba_d_state ssm_state_size",
     4: "num_attention_heads n_head num_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     3: "sliding_window",
@@ -36,12 +36,51 @@ _WITH_IMAGES: dict[str, tuple[dict[str, Any], ...]] = {
     "qwen2_5_vl": (_QWEN_TOKENS, _QWEN_VISION, _QWEN_ROPE),
 }
 
+_BOTH = ["sliding_attention", "full_attention"]
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 2, "index_topk_blocks": 2}
+_SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": _BOTH * 2, "num_kv_shared_layers": 2}
+_GEMMA_4 = _SHARED_KEYS | {"global_head_dim": 32, "use_double_wide_mlp": True}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA_4_LAYERS = "shared keys, wide global heads, keys as values"
+# Kinds of layer that a family has, and that its default config or the shrinking leaves out: their names, and the fields
+# that put them in. By the text config's model type.
+_ADDED: dict[str, tuple[str, dict[str, Any]]] = {
+    "bamba": ("attention", _MAMBA | {"attn_layer_indices": [1]}),
+    "cohere2_moe": (
+        "a dense layer, shared experts",
+        {"mlp_layer_types": ["dense", "sparse"], "prefix_dense_intermediate_size": 96, "num_shared_experts": 1},
+    ),
+    "dots1": ("experts", {"n_routed_experts": 4, "n_shared_experts": 1}),
+    "gemma3n_text": (
+        "shared keys",
+        _SHARED_KEYS | {"intermediate_size": 96, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    ),
+    "gemma4_text": (f"{_GEMMA_4_LAYERS}, experts", _GEMMA_4 | _KEYS_AS_VALUES | _EXPERTS),
+    "gemma4_unified_text": (_GEMMA_4_LAYERS, _GEMMA_4 | _KEYS_AS_VALUES),
+    "granitemoehybrid": ("attention", _MAMBA | {"layer_types": ["linear_attention", "full_attention"]}),
+    "laguna": ("sliding windows", {"layer_types": _BOTH[::-1], "num_attention_heads_per_layer": [4, 6]}),
+    "lfm2": ("convolutions", {"layer_types": ["conv", "full_attention"]}),
+    "lfm2_moe": ("convolutions", {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
+    "llama4_text": ("a dense layer", {"moe_layers": [1]}),
+    "mellum": ("sliding windows", {"layer_types": _BOTH}),
+    "minimax_m3_vl_text": (
+        "sparse attention, a dense layer",
+        _INDEXER | {"layer_types": ["full_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]},
+    ),
+    "ministral": ("full attention", {"layer_types": _BOTH}),
+}
+
 
 def model_types() -> list[str]:
     return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WITH_IMAGES})
 
 
-def _shrunk(config: Any, layers: int, changes: dict[str, Any]) -> Any:
+def _shrunk(config: Any, layers: int | None, changes: dict[str, Any]) -> Any:
+    """With `layers=None` it is only made narrow."""
+    added = _ADDED.get(config.model_type, ("", {}))[1]
+    layers = added.get("num_hidden_layers", 2) if added else layers  # for which those fields are written
     fields = config.to_dict()
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
     small: dict[str, Any] = {name: size for name, size in sizes.items() if type(fields.get(name)) is int}
@@ -54,29 +93,59 @@ def _shrunk(config: Any, layers: int, changes: dict[str, Any]) -> Any:
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in fields.items():
         if name in ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth", "decoder_layers"):
-            small[name] = layers
-        elif isinstance(value, list) and len(value) == depth:  # one entry a layer: keep every kind
+            small[name] = layers or value
+        elif layers and isinstance(value, list) and len(value) == depth:  # one entry a layer: keep every kind
             kinds = [kind for i, kind in enumerate(value) if kind not in value[:i]]
             small[name] = (kinds * layers)[-layers:]
         elif isinstance(nested := vars(config).get(name), transformers.PretrainedConfig):
             small[name] = _shrunk(nested, layers, changes.get(name, {}))
     dropped = "model_type", "transformers_version", "per_layer_config"
     fields = {name: value for name, value in fields.items() if name not in dropped}
-    return type(config)(**copy.deepcopy(fields | changes | small | {"initializer_range": 0.1}))
+    return type(config)(**copy.deepcopy(fields | changes | small | added | {"initializer_range": 0.1}))
+
+
+def _empty(config: Any) -> Any:
+    with torch.device("meta"):
+        return _auto_class(config.model_type).from_config(copy.deepcopy(config))
+
+
+def _auto_class(model_type: str) -> Any:
+    return transformers.AutoModelForImageTextToText if model_type in _WITH_IMAGES else transformers.AutoModelForCausalLM
+
+
+def _config(model_type: str, layers: int | None) -> Any:
+    top, vision, text = _WITH_IMAGES.get(model_type, ({}, {}, {}))
+    changes = top | {"vision_config": vision, "text_config": text} if top else {}
+    return _shrunk(transformers.AutoConfig.for_model(model_type), layers, changes)
 
 
 def build(model_type: str, layers: int = 4) -> Any:
     """Raises whatever the model does if this recipe does not suit it."""
-    top, vision, text = _WITH_IMAGES.get(model_type, ({}, {}, {}))
-    changes = top | {"vision_config": vision, "text_config": text} if top else {}
-    config = _shrunk(transformers.AutoConfig.for_model(model_type), layers, changes)
-    auto = transformers.AutoModelForImageTextToText if top else transformers.AutoModelForCausalLM
-    with torch.device("meta"):
-        size = auto.from_config(copy.deepcopy(config)).num_parameters()
-    if size > _MOST_PARAMETERS:
+    config = _config(model_type, layers)
+    if (size := _empty(config).num_parameters()) > _MOST_PARAMETERS:
         raise ValueError(f"{model_type} still has {size:,} parameters")
     torch.manual_seed(0)
-    return auto.from_config(config)
+    return _auto_class(model_type).from_config(config)
+
+
+def _parts(model: Any) -> set[str]:
+    """The classes of its own modules, and the types of its layers."""
+    classes = {type(module) for module in model.modules() if not type(module).__module__.startswith("torch.")}
+    return {kind.__name__ for kind in classes} | set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
+def depth(model_type: str) -> int:
+    """The fewest layers, from two, that keep every part that the model has at its full depth."""
+    wanted = _parts(_empty(_config(model_type, None)))
+    for layers in range(2, _MOST_LAYERS + 1):
+        if not (lost := wanted - _parts(_empty(_config(model_type, layers)))):
+            return layers
+    raise ValueError(f"with {_MOST_LAYERS} layers, {model_type} still has no {', '.join(sorted(lost))}")
+
+
+def additions(model: Any) -> str:
+    """The kinds of layer that were put into it."""
+    return _ADDED.get(model.config.get_text_config().model_type, ("", {}))[0]
 
 
 def batch(model_type: str) -> dict[str, Any]:
