@@ -45,12 +45,12 @@ jobs:
     name: ${{ matrix.name }}
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 75
     strategy:
       fail-fast: false
       matrix:
         include:
-          - name: The newest TRL and transformers
+          - name: The newest torch, transformers and TRL
             trl: trl
           - name: TRL's main branch
             trl: trl @ git+https://github.com/huggingface/trl@main

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-import importlib.util
+import os
 import warnings
 from typing import Literal
 
@@ -15,22 +15,35 @@ imported = functools.cache(importlib.import_module)  # for the modules that need
 
 @functools.cache
 def backend_for(device_type: str) -> Literal["triton", "torch"]:
-    """Triton on ROCm, on CUDA from sm_70, and on a CPU under Triton's interpreter. Torch everywhere else."""
-    if importlib.util.find_spec("triton") is None:
+    """Triton on a CUDA or ROCm device that it can run on, and on a CPU under its interpreter. Torch everywhere else."""
+    if device_type != "cuda" and not (device_type == "cpu" and "TRITON_INTERPRET" in os.environ):
         return "torch"
-    if device_type == "cpu":
-        import triton
-
-        return "triton" if triton.knobs.runtime.interpret else "torch"
-    if device_type != "cuda" or torch.cuda.get_device_capability() < (7, 0):
+    if not _has_triton():
         return "torch"
     from patchkit.kernels import toolchain
 
-    if tool := toolchain.missing_tool():
-        warnings.warn(f"Triton cannot find {tool}, so patchkit's kernels run in plain torch.", stacklevel=1)
-        return "torch"
-    toolchain.ready_cache()
-    return "triton"
+    if device_type == "cpu":
+        return "triton" if toolchain.interprets() else "torch"
+    if obstacle := toolchain.obstacle():
+        _warn(obstacle)
+    return "torch" if obstacle else "triton"
+
+
+@functools.cache
+def _has_triton() -> bool:
+    """Each build of torch brings its own, under one of several names, so only the module can tell."""
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
+        _warn(f"Triton cannot be imported ({error})")
+        return False
+    if not hasattr(triton, "knobs"):
+        _warn(f"Triton {getattr(triton, '__version__', 'here')} is older than 3.4")
+    return hasattr(triton, "knobs")
+
+
+def _warn(obstacle: str) -> None:
+    warnings.warn(f"{obstacle}, so patchkit's kernels run in plain torch.", stacklevel=1)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -63,7 +63,11 @@ def _record(
     pool: "torch.cuda._POOL_HANDLE | None",
     generator: torch.Generator,
 ) -> Sequence[Tensor]:
-    """As `torch.cuda.graph`, but it neither waits for the device nor empties the allocator's cache."""
+    """As `torch.cuda.graph`, but it neither waits for the whole device nor empties the allocator's cache.
+
+    Torch itself waits for the default stream when it gives a capture its random state: 2.13 in every capture, and
+    2.14 in those that draw.
+    """
     # Graphs that are captured under one generator share its tensors, and vLLM's cannot be written outside inference.
     default, current = torch.cuda.default_generators[stream.device.index], torch.cuda.current_stream(stream.device)
     shared = default.graphsafe_get_state()

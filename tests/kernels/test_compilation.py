@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.support import ROOT, extended, python, run
 
@@ -12,14 +13,32 @@ pytest.importorskip("triton")
 from .lengths import JOBS
 
 
+def every_kernel():
+    sources = "".join(path.read_text() for path in (ROOT / "patchkit" / "kernels").rglob("*.py"))
+    kernels = re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE)
+    assert kernels
+    return kernels
+
+
 @pytest.mark.parametrize("target", ["sm_90", extended("sm_80"), extended("gfx942")])
 def test_every_kernel_compiles(target, tmp_path):
     output = run([ROOT / "tools" / "compile_kernels.py", "--targets", target], TRITON_CACHE_DIR=tmp_path).stdout
-    sources = "".join(path.read_text() for path in (ROOT / "patchkit" / "kernels").rglob("*.py"))
-    kernels = re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE)
-    expected = {f"{target} {kernel}" for kernel in kernels}
-    assert kernels
-    assert {line.partition(":")[0] for line in output.splitlines()} == expected
+    assert {line.partition(":")[0] for line in output.splitlines()} == {f"{target} {name}" for name in every_kernel()}
+
+
+def test_every_launch_says_whether_to_fuse(monkeypatch):
+    from patchkit.kernels.copying import copy_kernel
+    from tools.compile_kernels import launch_everything
+
+    seen = set()
+    monkeypatch.setattr(
+        type(copy_kernel), "run", lambda self, *_, **given: seen.add((self.fn.__name__, given.get("enable_fp_fusion")))
+    )
+    for module in "head.products", "layers.api":
+        monkeypatch.setattr(f"patchkit.kernels.{module}.backend_for", lambda _: "triton")
+    for plain in True, False:
+        launch_everything(torch.bfloat16, plain)
+    assert seen == {(name, True) for name in every_kernel()}
 
 
 def test_a_rehearsal_compiles_what_the_launches_then_find(tmp_path):

@@ -1,7 +1,10 @@
 """The choices that depend on the GPU, on torch's release and on what Triton finds on the machine."""
 
+import json
 import os
 import sysconfig
+import tomllib
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import torch
 
 from patchkit.kernels import backend
 from patchkit.kernels.head import products
+from tests.support import ROOT, python
 
 from .reference import DEVICE, error
 
@@ -32,16 +36,88 @@ def compiler(monkeypatch):
 def choose(monkeypatch, cache, capability=(9, 0)):
     """The backend for such a GPU, and the cache that Triton is left with."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    monkeypatch.setattr("patchkit.kernels.toolchain._refusal", lambda: None)
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache)
         return backend.backend_for.__wrapped__("cuda"), Path(triton.knobs.cache.dir)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("capability", "expected"), [((6, 1), "torch"), ((7, 0), "triton"), ((12, 0), "triton")])
 def test_a_gpu_that_is_too_old_for_triton_gets_torch(capability, expected, compiler, monkeypatch, tmp_path):
-    assert choose(monkeypatch, tmp_path, capability) == (expected, tmp_path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert choose(monkeypatch, tmp_path, capability) == (expected, tmp_path)
+    assert ["too old" in str(warning.message) for warning in caught] == [True] * (expected == "torch")
     assert not any(tmp_path.iterdir())
+
+
+TARGETS = """
+    import json, subprocess, warnings, torch, triton
+    from unittest import mock
+    from triton.backends.compiler import GPUTarget
+    from patchkit.kernels.backend import backend_for
+
+    def choose(target=None, load=None):
+        driver = mock.Mock(**{"get_current_target.return_value": target and GPUTarget(*target)})
+        with (
+            mock.patch.object(triton.runtime.driver, "_active", driver if target else None),
+            mock.patch("triton.compiler.CompiledKernel._init_handles", side_effect=load),
+            mock.patch("subprocess.run", wraps=subprocess.run) as run,
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            backend_for.cache_clear()
+            chosen, _ = backend_for("cuda"), backend_for("cuda")
+        children = sum("-P" in call.args[0] for call in run.call_args_list)
+        return chosen, children, *(str(warning.message) for warning in caught)
+
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    found = {"no driver": choose(), "cold": choose(("cuda", 90, 32)), "warm": choose(("cuda", 90, 32))}
+    found["kernel image is invalid"] = choose(("cuda", 90, 32), RuntimeError("device kernel image is invalid"))
+    found["sm_990"], found["gfx803"] = choose(("cuda", 990, 32)), choose(("hip", "gfx803", 64))
+    found["compatible backends"] = choose(("other", 1, 32))
+    print(json.dumps(found))
+"""
+
+
+def test_a_gpu_that_triton_cannot_target_gets_torch_and_one_warning(tmp_path):
+    """With the real compiler, which aborts on the unknown NVIDIA one. Only the driver is a stand-in."""
+    result = python(TARGETS, TRITON_CACHE_DIR=tmp_path, TRITON_DEFAULT_BACKEND="absent", CUDA_VISIBLE_DEVICES="")
+    found = json.loads(result.stdout)
+    assert found.pop("cold") == ["triton", 1] and found.pop("warm") == ["triton", 0] and not result.stderr
+    for cause, (chosen, _, warning) in found.items():
+        assert chosen == "torch" and "cannot target this GPU" in warning and "\n" not in warning
+        assert cause in warning or cause == "no driver"
+
+
+@pytest.mark.gpu
+def test_triton_can_target_this_gpu_from_an_empty_cache(tmp_path):
+    code = "from patchkit.kernels.backend import backend_for; assert backend_for('cuda') == 'triton'"
+    assert "plain torch" not in python(code, TRITON_CACHE_DIR=tmp_path).stderr
+    assert len(list(tmp_path.glob("patchkit-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [("import triton; del triton.knobs", "is older than 3.4"), ("sys.modules['triton'] = None", "cannot be imported")],
+)
+def test_an_old_or_absent_triton_gets_torch_and_one_warning(damage, reason):
+    code = f"""
+        import sys, torch
+        {damage}
+        from patchkit import kernels
+        from patchkit.kernels.backend import backend_for
+
+        assert backend_for("cuda") == backend_for("cpu") == "torch"
+        x, weight = torch.randn(3, 8, requires_grad=True), torch.randn(5, 8)
+        kernels.linear_logprobs(kernels.rms_norm(x, weight[0]), weight, torch.arange(3))[0].sum().backward()
+        assert x.grad.any()
+    """
+    stderr = python(code, TRITON_INTERPRET=1).stderr
+    assert stderr.count("UserWarning") == 1 and reason in stderr
+
+
+def test_triton_is_left_to_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert not any("triton" in requirement for requirement in project["dependencies"])
 
 
 def test_an_unusable_cache_is_named_and_replaced(compiler, monkeypatch, tmp_path):

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
+
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 
@@ -30,5 +32,5 @@ def sum_repeats(copies: Tensor, order: Tensor, bounds: Tensor, out: Tensor) -> T
     """out[i] = copies[order[bounds[i] : bounds[i + 1]]].sum(0). Only the first stride of `out` is free."""
     tokens, width = out.shape[0], out.shape[1:].numel()
     grid = tokens, -(-width // LAUNCH["BLOCK"])
-    sum_repeats_kernel[grid](copies, order, bounds, out, out.stride(0), width, **LAUNCH)
+    launcher(sum_repeats_kernel, *grid)(copies, order, bounds, out, out.stride(0), width, **LAUNCH)
     return out

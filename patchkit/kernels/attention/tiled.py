@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.attention.layout import Indices, Layout, to_device
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.triton_math import LOG2_E
 
 # The fastest of some fifty on an H100, for heads of 128. The first two share their tiles.
@@ -238,7 +239,7 @@ class Tiling:
         q, k, v, *_ = tensors
         scalars = q.stride(0), k.stride(0), v.stride(0), len(q) * self._group, self._scale
         shape = k.shape[1], self._group, q.shape[2], self._window
-        kernel[(len(tiles) * k.shape[1],)](*tensors, tiles, self._keys, *scalars, *shape, **options)
+        launcher(kernel, len(tiles) * k.shape[1])(*tensors, tiles, self._keys, *scalars, *shape, **options)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and each row's log-sum-exp in bits."""

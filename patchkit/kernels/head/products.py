@@ -36,9 +36,14 @@ def tile_operations(device: torch.device) -> ModuleType:
     return imported(f"patchkit.kernels.head.{backend_for(device.type)}_tiles")
 
 
+def safe_rows(stride: int) -> int:
+    """How many rows cuBLAS can take in one operand, if they lie this far apart."""
+    return _MOST_ELEMENTS // stride // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT
+
+
 def spans(weight: Tensor) -> Iterator[slice]:
     """The vocabulary in pieces that cuBLAS can take: one piece, for all but the very largest heads."""
-    return blocks(len(weight), _MOST_ELEMENTS // weight.shape[1] // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
+    return blocks(len(weight), safe_rows(weight.shape[1]))
 
 
 def _padded(width: int) -> int:

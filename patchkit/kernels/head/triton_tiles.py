@@ -16,6 +16,7 @@ from torch import Tensor
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
 
 _LOGPROB = tl.constexpr(layout.LOGPROB)
@@ -386,7 +387,7 @@ def summarise(
     """Fill `summary` from a tile that spans the whole vocabulary. See `torch_tiles.summarise` for `upstream`."""
     rows, width = tile.shape
     with torch.cuda.device_of(tile):
-        summarise_kernel[(rows,)](
+        launcher(summarise_kernel, rows)(
             tile,
             tile.stride(0),
             bias,
@@ -417,7 +418,7 @@ def differentiate(
     rows, width = tile.shape
     class_weight = objective.spread_weight if objective else None
     with torch.cuda.device_of(tile):
-        differentiate_kernel[(rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]),)](
+        launcher(differentiate_kernel, rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]))(
             tile,
             tile.stride(0),
             bias,
@@ -441,4 +442,4 @@ def rescale(total: Tensor, factor: Tensor, out: Tensor) -> None:
     rows, width = total.shape
     programs = triton.cdiv(rows, RESCALE_LAUNCH["ROWS"]) * triton.cdiv(width, RESCALE_LAUNCH["BLOCK"])
     with torch.cuda.device_of(total):
-        rescale_kernel[(programs,)](total, rows, width, factor, factor.stride(0), out, **RESCALE_LAUNCH)
+        launcher(rescale_kernel, programs)(total, rows, width, factor, factor.stride(0), out, **RESCALE_LAUNCH)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, ceil_div, multiprocessors, row_tile
@@ -99,7 +100,7 @@ class Function(torch.autograd.Function):
         flat, out = as_rows(x), x.new_empty(x.shape)
         (rows, width), tile = flat.shape, row_tile(x.shape[-1], **FORWARD_TILE)
         with torch.cuda.device_of(x):
-            dyt_forward_kernel[(ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"]),)](
+            launcher(dyt_forward_kernel, ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"]))(
                 flat, flat.stride(0), alpha, weight, bias, out, rows, width, **tile
             )
         return out
@@ -116,7 +117,7 @@ class Function(torch.autograd.Function):
         sums, alphas = (x.new_empty(shape, dtype=torch.float32) for shape in ((down, 2, width), (down, across)))
         alpha_grad, *found = map(torch.empty_like, (alpha, weight, weight if bias is None else bias))
         with torch.cuda.device_of(x):
-            dyt_backward_kernel[(across, down)](
+            launcher(dyt_backward_kernel, across, down)(
                 grad.contiguous(), flat, flat.stride(0), alpha, weight, out, sums, alphas, rows, width, **tile
             )
             finish_sums(sums, found, alphas, alpha_grad)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.tiling import as_rows, ceil_div, row_tile
 from patchkit.kernels.second_order import by_formula
@@ -72,7 +73,7 @@ def launch(
     tile = row_tile(width, **TILE)
     pointers = gate, gate.stride(0), up, up.stride(0), grad, out, up_out, out.stride(0)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
-    glu_kernel[(programs,)](*pointers, rows, width, ACTIVATIONS[activation], **tile)
+    launcher(glu_kernel, programs)(*pointers, rows, width, ACTIVATIONS[activation], **tile)
     return out
 
 

@@ -6,12 +6,15 @@ matrices stacked, and their B matrices on a diagonal. That takes q, k and v from
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchkit.kernels.copying import copy_all
+from patchkit.kernels.head.products import safe_rows
+from patchkit.kernels.layers import piecewise
 from patchkit.kernels.tape import Tape, pop
 
 
@@ -65,6 +68,8 @@ class Linears:
         """`name` tells this group from the layer's others. `dtype` is that of the products."""
         self.linears, self.dtype = linears, dtype
         self.sizes = [linear.weight.shape[0] for linear in linears]
+        narrow, wide = sorted((linears[0].weight.shape[1], sum(self.sizes)))
+        self._most_tokens = rows if narrow <= (rows := safe_rows(wide)) else 0  # for products in one piece
         self.bundles: list[_Bundle] = []
         adapters = [linear.adapter for linear in linears if linear.adapter]
         if len(adapters) == len(linears) and all(a.scale == adapters[0].scale and not a.dropout for a in adapters):
@@ -85,16 +90,20 @@ class Linears:
     def _parts(self, joined: Tensor) -> Sequence[Tensor]:
         return joined.split_with_sizes(self.sizes, 1) if len(self.sizes) > 1 else (joined,)
 
+    def _products(self, x: Tensor) -> ModuleType:
+        """What has the `mm` and `addmm` for this many tokens."""
+        return torch if x.shape[0] <= self._most_tokens else piecewise
+
     def forward(self, x: Tensor, tape: Tape) -> Tensor:
-        out = x.new_empty(x.shape[0], sum(self.sizes))
+        out, by = x.new_empty(x.shape[0], sum(self.sizes)), self._products(x)
         for linear, part in zip(self.linears, self._parts(out), strict=True):
             if linear.bias is None:
-                torch.mm(x, self._cast(linear.weight).T, out=part)
+                by.mm(x, self._cast(linear.weight).T, out=part)
             else:
-                torch.addmm(self._cast(linear.bias), x, self._cast(linear.weight).T, out=part)
+                by.addmm(self._cast(linear.bias), x, self._cast(linear.weight).T, out=part)
         for bundle, low in zip(self.bundles, self.record(x, tape), strict=True):
             part = out if bundle.columns is None else out[:, bundle.columns]
-            part.addmm_(low, bundle.weights.b.T, alpha=bundle.adapters[0].scale)
+            by.addmm(part, low, bundle.weights.b.T, alpha=bundle.adapters[0].scale, out=part)
         return out
 
     def record(self, x: Tensor, tape: Tape) -> list[Tensor]:
@@ -103,31 +112,31 @@ class Linears:
         for bundle in self.bundles:
             rate = bundle.adapters[0].dropout
             dropped, kept = torch.native_dropout(x, rate, True) if rate else (x, None)
-            lows.append(torch.mm(dropped, bundle.weights.a.T))
+            lows.append(self._products(x).mm(dropped, bundle.weights.a.T))
             tape += dropped, kept, lows[-1]
         tape.append(x)
         return lows
 
     def backward(self, grad: Tensor, tape: Tape, found: "Gradients") -> Tensor:
-        x, parts = pop(tape), self._parts(grad)
-        out = torch.mm(parts[0], self._cast(self.linears[0].weight))
+        x, parts, by = pop(tape), self._parts(grad), self._products(grad)
+        out = by.mm(parts[0], self._cast(self.linears[0].weight))
         for linear, part in zip(self.linears[1:], parts[1:], strict=True):
-            out.addmm_(part, self._cast(linear.weight))
+            by.addmm(out, part, self._cast(linear.weight), out=out)
         for linear, part in zip(self.linears, parts, strict=True):
             if found.wants(linear.weight):
-                found.add(linear.weight, torch.mm(part.T, x))
+                found.add(linear.weight, by.mm(part.T, x))
             if found.wants(linear.bias):
                 found.add(linear.bias, part.sum(0))
         for bundle in reversed(self.bundles):
             low, kept, dropped = pop(tape), tape.pop(), pop(tape)
             part, (*_, scale, rate) = grad if bundle.columns is None else grad[:, bundle.columns], bundle.adapters[0]
-            low_grad = torch.mm(part, bundle.weights.b)
-            bundle.gradients.b.addmm_(part.T, low, beta=0, alpha=scale)
-            bundle.gradients.a.addmm_(low_grad.T, dropped, beta=0, alpha=scale)
+            low_grad = by.mm(part, bundle.weights.b)
+            by.addmm(bundle.gradients.b, part.T, low, beta=0, alpha=scale, out=bundle.gradients.b)
+            by.addmm(bundle.gradients.a, low_grad.T, dropped, beta=0, alpha=scale, out=bundle.gradients.a)
             if kept is None:
-                out.addmm_(low_grad, bundle.weights.a, alpha=scale)
+                by.addmm(out, low_grad, bundle.weights.a, alpha=scale, out=out)
             else:
-                out.addcmul_(torch.mm(low_grad, bundle.weights.a), kept, value=scale / (1 - rate))
+                out.addcmul_(by.mm(low_grad, bundle.weights.a), kept, value=scale / (1 - rate))
         return out
 
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.partials import finish_sums
 from patchkit.kernels.layers.tiling import as_rows, ceil_div, multiprocessors, row_tile
@@ -159,7 +160,7 @@ def forward(
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     rows, tile = x.shape[0] * group, _forward_tile(width, norm.centred)
     pointers = x, x.stride(0), residual, total, norm.weight, norm.bias, out
-    norm_forward_kernel[(ceil_div(rows, tile["ROWS"]),)](
+    launcher(norm_forward_kernel, ceil_div(rows, tile["ROWS"]))(
         *pointers, rows, norm.eps, norm.offset, gain, width, group, norm.centred, **tile
     )
     return out, x if total is None else total
@@ -177,7 +178,9 @@ def backward(
     count = len(found)
     sums = x.new_empty(programs, count, width, dtype=torch.float32) if trained else None
     pointers = grad, x, x.stride(0), norm.weight, carried, out, out.stride(0), sums
-    norm_backward_kernel[(programs,)](*pointers, rows, norm.eps, norm.offset, width, group, norm.centred, count, **tile)
+    launcher(norm_backward_kernel, programs)(
+        *pointers, rows, norm.eps, norm.offset, width, group, norm.centred, count, **tile
+    )
     if sums is not None:
         finish_sums(sums, found)
     return out, found

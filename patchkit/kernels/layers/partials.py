@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.layers.tiling import ceil_div
 
 LAUNCH = {"ROWS": 256, "BLOCK": 32, "num_warps": 8}
@@ -46,4 +47,4 @@ def finish_sums(sums: Tensor, outs: list[Tensor], scalars: Tensor | None = None,
     rows, count, width = sums.shape
     grid = ceil_div(width, LAUNCH["BLOCK"]) + (scalars is not None), count
     scalar_count = 0 if scalars is None else scalars.numel()
-    finish_sums_kernel[grid](sums, rows, tuple(outs), scalars, scalar_count, scalar, width, **LAUNCH)
+    launcher(finish_sums_kernel, *grid)(sums, rows, tuple(outs), scalars, scalar_count, scalar, width, **LAUNCH)

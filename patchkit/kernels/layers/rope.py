@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.layers.tiling import ceil_div, row_tile
 
 TILE = {"elements": 1024, "per_thread": 16}  # of each half
@@ -104,7 +105,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out:
     k_heads, half, tokens = k.shape[-2], cos.shape[-1] // 2, length * (q.shape[0] if q.ndim == 4 else 1)
     tile, rest = row_tile(half, **TILE), 1 << max(size - 2 * half - 1, 0).bit_length()
     programs = ceil_div(tokens * q_heads, tile["ROWS"]) + ceil_div(tokens * k_heads, tile["ROWS"])
-    rope_kernel[(programs,)](
+    launcher(rope_kernel, programs)(
         *(q, _strides(q), q_out, _strides(q_out), k, _strides(k), k_out, _strides(k_out)),
         *(cos, sin, length * 2 * half if cos.shape[0] > 1 else 0, tokens, length),
         *(q_heads, k_heads, size, half, rest, backward),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.paired import row_units
@@ -262,7 +263,7 @@ def _side(tile: Tensor, model: Projection) -> tuple[Any, ...]:
 
 def _normalisers(tile: Tensor, model: Projection, temperature: float, width: int) -> Tensor:
     found = tile.new_empty(len(tile), 2, dtype=torch.float32)
-    normalise_kernel[(len(tile),)](*_side(tile, model), found, 1 / temperature, width, **NORMALISE_LAUNCH)
+    launcher(normalise_kernel, len(tile))(*_side(tile, model), found, 1 / temperature, width, **NORMALISE_LAUNCH)
     return found
 
 
@@ -290,7 +291,7 @@ def compare(
             *(1 / mixture.temperature, mixture.minor_share, mixture.minor_share > 0, mixture.student_is_major),
             *(shared, width),
         )
-        divergence_kernel[(rows,)](*arguments, terms, **DIVERGENCE_LAUNCH)
+        launcher(divergence_kernel, rows)(*arguments, terms, **DIVERGENCE_LAUNCH)
         if not training:
             return None
 
@@ -299,5 +300,5 @@ def compare(
         if tile.dtype == torch.float16:  # no |q (h - centre)| exceeds 1 + centre
             units = row_units(abs(soft_factor) * (1 + centres.abs()) + abs(hard_factor))
         grid = (rows * triton.cdiv(width, GRADIENT_LAUNCH["BLOCK"]),)
-        divergence_gradient_kernel[grid](*arguments, soft_factor, hard_factor, units, **GRADIENT_LAUNCH)
+        launcher(divergence_gradient_kernel, *grid)(*arguments, soft_factor, hard_factor, units, **GRADIENT_LAUNCH)
         return units

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.head import layout
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.losses.rows import Scoring, logits_gradient, saved_by, summarised
 from patchkit.kernels.second_order import first_order_only
 
@@ -271,7 +272,7 @@ def _evaluate(
     by_sequence, advantages = options["importance_sampling_level"] == "sequence", _strided(inputs.advantages)
     gain = kind if kind in ("cispo", "sapo", "vespo") else "clip"
     with torch.cuda.device_of(summary):
-        grpo_sequences_kernel[(batch,)](
+        launcher(grpo_sequences_kernel, batch)(
             summary,
             length,
             *advantages,
@@ -294,7 +295,7 @@ def _evaluate(
             reduce and kind in ("grpo", "sapo"),
             **LAUNCH,
         )
-        grpo_batch_kernel[(batch,)](
+        launcher(grpo_batch_kernel, batch)(
             totals,
             batch,
             length,

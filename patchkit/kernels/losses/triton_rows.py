@@ -7,6 +7,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.triton_tiles import differentiate_block, level_arguments, summarise_row
+from patchkit.kernels.launching import launcher
 from patchkit.kernels.losses.rows import Scoring
 
 _SCORED = tl.constexpr(layout.SCORED)
@@ -161,7 +162,7 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
     summary = logits.new_empty((*targets.shape, layout.COLUMNS), dtype=torch.float32)
     objective = scoring.objective
     with torch.cuda.device_of(logits):
-        summarise_logits_kernel[(targets.numel(),)](
+        launcher(summarise_logits_kernel, targets.numel())(
             logits,
             *logits.stride()[:2],
             targets.shape[1],
@@ -194,7 +195,7 @@ def differentiate(
     (batch, positions, width), objective = logits.shape, scoring.objective
     launch = DIFFERENTIATE_LAUNCH if _aligned(logits) else UNALIGNED_DIFFERENTIATE_LAUNCH
     with torch.cuda.device_of(logits):
-        differentiate_logits_kernel[(batch * positions * -(-width // launch["BLOCK"]),)](
+        launcher(differentiate_logits_kernel, batch * positions * -(-width // launch["BLOCK"]))(
             logits,
             *logits.stride()[:2],
             out,

@@ -1,0 +1,106 @@
+"""The lean layer's products and copies where an operand passes 2**31 elements."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from patchkit.kernels.head import products
+
+from .reference import DEVICE, error
+
+pytest.importorskip("triton")
+
+from patchkit.kernels import copying
+from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears
+
+
+class Operands(TorchDispatchMode):
+    """The furthest that a product's operand or result has reached from its first element."""
+
+    reach = 0
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if "mm" in function.name():
+            for x in filter(torch.is_tensor, (*args, result)):
+                last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+                self.reach = max(self.reach, last + 1)
+        return result
+
+
+def group(width, sizes, dtype, dropout=0.0):
+    """The first has a bias."""
+    torch.manual_seed(0)
+
+    def new(*shape):
+        return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(dtype)
+
+    return [
+        Linear(new(size, width), None if i else new(size), Adapter(new(8, width), new(size, 8), 0.5, dropout))
+        for i, size in enumerate(sizes)
+    ]
+
+
+def tensors(linears):
+    return [x for weight, bias, adapter in linears for x in (weight, bias, *adapter[:2]) if x is not None]
+
+
+def by_hand(linears, x, upstream):
+    """The output, and the gradients of x and of the `tensors`."""
+    torch.manual_seed(1)
+    joined, tape, found = Linears(0, linears, x.dtype), [], Gradients(tensors(linears))
+    adapters = Adapters([joined])
+    adapters.load()
+    out, grad = joined.forward(x, tape), joined.backward(upstream, tape, found)
+    adapters.collect(found)
+    return out, grad, *map(found.take, tensors(linears))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "sizes"),
+    [(700, 32, (96, 64)), (700, 160, (32,)), (9, 160, (96, 64))],
+    ids=["outputs", "inputs", "weights"],
+)
+def test_no_operand_passes_a_lowered_limit(tokens, width, sizes, dtype, tolerance, dropout, monkeypatch):
+    linears, limit = group(width, sizes, dtype, dropout), 64 * 160
+    x, upstream = (torch.randn(tokens, size, device=DEVICE).to(dtype) for size in (width, sum(sizes)))
+    with Operands() as whole:
+        expected = by_hand(linears, x, upstream)
+    monkeypatch.setattr(products, "_MOST_ELEMENTS", limit)
+    with Operands() as cut:
+        actual = by_hand(linears, x, upstream)
+    assert 0 < cut.reach <= limit < whole.reach
+    assert max(error(ours, theirs.double()) for ours, theirs in zip(actual, expected, strict=True)) <= tolerance
+
+
+def test_a_copy_that_is_too_long_for_the_kernel_goes_to_torch(monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_ELEMENTS", 14)
+    monkeypatch.delattr(copying, "copy_kernel")
+    sources, whole = [torch.randn(rows, 5, device=DEVICE) for rows in (3, 1)], torch.zeros(4, 7, device=DEVICE).half()
+    copying.copy_all(sources, whole[:, :5].split(3), matrices=True)
+    assert torch.equal(whole[:, :5], torch.cat(sources).half()) and not whole[:, 5:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "sizes"), [(256, (8192, 8192)), (16384, (256,))], ids=["outputs", "inputs"])
+def test_every_token_past_two_to_the_31(width, sizes):
+    """Against float32 autograd, on a few thousand tokens at a time."""
+    linears, tokens = group(width, sizes, torch.bfloat16), 2**17 + 4096
+    x, upstream = (torch.randn(tokens, size, device=DEVICE, dtype=torch.bfloat16) for size in (width, sum(sizes)))
+    with Operands() as seen:
+        out, grad, *found = by_hand(linears, x, upstream)
+    assert seen.reach < 2**31 < max(x.numel(), out.numel())
+
+    exact = {id(tensor): tensor.float().requires_grad_() for tensor in tensors(linears)}
+    for rows in products.blocks(tokens, 4096):
+        states = x[rows].float().requires_grad_()
+        parts = [
+            torch.nn.functional.linear(states, exact[id(weight)], exact.get(id(bias)))
+            + scale * states @ exact[id(a)].T @ exact[id(b)].T
+            for weight, bias, (a, b, scale, _) in linears
+        ]
+        (expected := torch.cat(parts, 1)).backward(upstream[rows].float())
+        assert max(error(out[rows], expected.double()), error(grad[rows], states.grad.double())) <= 1e-2
+    assert max(error(ours, leaf.grad.double()) for ours, leaf in zip(found, exact.values(), strict=True)) <= 1e-2
