@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -143,6 +144,25 @@ def is_displaced(module: ModuleType, name: str, value: object) -> bool:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that it uses."""
     return {name for part in nested_code(code) for name in part.co_names}
+
+
+def foreign_names(value: object) -> set[str]:
+    """The names and strings in its foreign code, and in the foreign helpers and methods that this calls."""
+    names, queue, seen = set[str](), [value], set[FunctionType]()
+    for each in queue:
+        owner = each.__self__ if isinstance(each, MethodType) else each
+        for function in set(functions_of(each)) - seen:
+            seen.add(function)
+            if not is_known(function):
+                names |= (own := names_in(function.__code__)) | strings_in(function.__code__)
+                queue += (function.__globals__.get(name) for name in own)
+                queue += (getattr(owner, name) for name in own if _has_routine(owner, name))
+                queue += closure_of(function)
+    return names
+
+
+def _has_routine(owner: object, name: str) -> bool:
+    return _is_routine(inspect.getattr_static(owner, name, None))
 
 
 def strings_in(code: CodeType) -> set[str]:

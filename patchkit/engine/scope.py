@@ -76,6 +76,10 @@ def costs_the_plan(found: list[Foreign]) -> str:
     return _reason(found, "gets the padded batch: no packing, shared prompts, skipped rows or lean layers")
 
 
+def costs_regrouping(found: list[Foreign]) -> str:
+    return _reason(found, "sees each micro-batch's gradient, so rows stay in the micro-batches that stock gives them")
+
+
 def _reason(found: list[Foreign], loss: str) -> str:
     first = min(found, key=lambda each: each.vouchable)
     others = f" (and {len(found) - 1} more)" if len(found) > 1 else ""

@@ -62,6 +62,7 @@ def _record(
     stream: torch.cuda.Stream,
     pool: "torch.cuda._POOL_HANDLE | None",
     generator: torch.Generator,
+    draws: bool = False,
 ) -> Sequence[Tensor]:
     """As `torch.cuda.graph`, but it neither waits for the whole device nor empties the allocator's cache.
 
@@ -76,6 +77,8 @@ def _record(
     try:
         with torch.cuda.stream(stream):
             graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # other threads may pin memory meanwhile
+            if not draws:  # or sample
+                default.graphsafe_set_state(shared)
             try:
                 return work()
             finally:
@@ -89,7 +92,7 @@ def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: b
     """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
     graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device), torch.Generator(device)
     torch.cuda.current_blas_handle()  # a thread's first call allocates
-    results = _record(graph, work, pool.stream, pool.anchor.pool(), generator)
+    results = _record(graph, work, pool.stream, pool.anchor.pool(), generator, draws)
     default = torch.cuda.default_generators[device.index]
 
     def replay() -> Sequence[Tensor]:

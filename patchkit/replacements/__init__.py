@@ -59,7 +59,7 @@ _FUNCTIONS = {
     "loops.grpo": "grpo_accumulated_loss",
     "planning.zero_rows": "score_policy",
     "planning.regroup": "regroup_rows count_micro_batch",
-    "planning.origins": "least_width token_mean sampled_mean token_sums token_or_row_sums",
+    "planning.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
     "scoring.rewards": "score_rewards",
     "trainer_loop.steps": """
         start_training modules_of modules_that_may_have parameters_of drop_gradients size_without_embeddings finite_or

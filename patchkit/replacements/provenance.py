@@ -20,6 +20,7 @@ _REDUCTIONS = """
     _chunked_cross_entropy_loss F torch nn functional cross_entropy log_softmax
 """
 _BYPASSED = tuple(_REDUCTIONS.split())
+_ABOUT_GRADIENTS = re.compile("grad(?!ient_accumulation|ient_checkpointing)|hook|backward|^step$")
 _NEAR_THE_LOSS = re.compile("loss|logp|log_prob|forward|training_step|_prepare_inputs|_generate_and_score")
 
 
@@ -50,6 +51,15 @@ def reads_captures(trainer: Any, vouched: list[Foreign]) -> Foreign | None:
     for _, override in loss_overrides(trainer) if vouched else ():
         if not is_vouched(override):
             return replace(vouched[0], name=f"{origins.label(override)}, which may read from {vouched[0].name},")
+    return None
+
+
+def micro_batch_watcher(trainer: Any) -> Foreign | None:
+    """A callback that runs between a step's micro-batches, and whose source has to do with gradients or hooks."""
+    for callback in trainer.callback_handler.callbacks:
+        event = getattr(callback, "on_substep_end", None)
+        if not is_vouched(event) and any(map(_ABOUT_GRADIENTS.search, origins.foreign_names(event))):
+            return Foreign(f"the callback {origins.label(event)}")
     return None
 
 

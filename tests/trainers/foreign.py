@@ -143,6 +143,8 @@ def activation_hook(site):
 @kind(PLAN)
 def mask_hook(site):
     def hook(_module, args, kwargs):
+        if kwargs.get("attention_mask") is None:  # as in sampling
+            return None
         site.note(mask := kwargs["attention_mask"].clone())
         mask[:, 11:12] = 0
         return args, kwargs | {"attention_mask": mask}
@@ -362,6 +364,7 @@ def micro_batch_callback(site):
 def swapped_layer(site):
     layers = site.model.model.layers
     site.set(layers, "1", copy.deepcopy(layers[0]))
+    layers[1].self_attn.layer_idx = 1
 
 
 @kind(None)

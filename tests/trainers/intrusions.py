@@ -7,7 +7,7 @@ from tests.trainers.foreign import KINDS, REGROUPING, Intrusion
 from tests.trainers.scenarios import NEW, OLD, SCENARIOS
 
 BASES = "grpo-plain-on-policy", "grpo-plain-on-policy-lora", "grpo", "rloo-plain", "dpo", "dpo-lora", "sft", "trainer"
-SINGLE, VOUCHED, MIXED, OLDER = [], [], [], []
+SINGLE, VOUCHED, LATE, MIXED, OLDER = [], [], [], [], []
 
 
 def add(names, base, label, *intrusions, release=NEW):
@@ -23,6 +23,8 @@ for number, (kind, install) in enumerate(KINDS.items()):
         add(VOUCHED, BASES[number % 2], f"vouched-{kind}", Intrusion(kind, seed=number, vouched=True))
 for base, kind in ("grpo-plain", "patched_reduction"), ("dpo", "patched_reduction"), ("sft", "mask_hook"):
     add(OLDER, base, f"older-{kind}", Intrusion(kind), release=OLD)
+for base, kind in ("grpo-plain", "gradient_hook"), ("grpo-plain-long-generation-batch", "forward_hook"):
+    add(LATE, base, f"late-{kind}", Intrusion(kind, step=1))
 
 for seed in range(96):
     rng, intrusions = random.Random(seed), []

@@ -9,7 +9,7 @@ from tests.support import extended
 
 from .contract import Workers, assert_same_training, assert_savings, paths_of, whole
 from .foreign import ALL, KINDS, PLAN, REGROUPING
-from .intrusions import MIXED, OLDER, SINGLE, VOUCHED
+from .intrusions import LATE, MIXED, OLDER, SINGLE, VOUCHED
 from .scenarios import SCENARIOS
 
 
@@ -70,6 +70,14 @@ def test_code_that_is_vouched_for_keeps_every_saving(runs, release, name):
     assert_same_training(patched, stock)
     assert_savings(patched, SCENARIOS[name])
     assert patched["seen"] and not patched["warnings"]
+
+
+@pytest.mark.parametrize(("release", "name"), LATE)
+def test_rows_that_are_already_regrouped_go_back_to_stocks_micro_batches(runs, release, name):
+    patched, stock, _ = runs(release, name)
+    assert_same_training(patched, stock)
+    assert_shown_the_same(patched, stock)
+    assert "ran" in statuses(patched, "shared-prompt", "regrouping") and patched["warnings"]
 
 
 @pytest.mark.parametrize(("release", "name"), [*MIXED[:24], *(extended(*case) for case in MIXED[24:])])

@@ -8,6 +8,7 @@ import inspect
 from types import CodeType
 from typing import Any
 
+from patchkit.engine.reach import foreign_behind
 from patchkit.patcher.graft import nested_code
 from patchkit.replacements.outcomes import Decline
 from patchkit.replacements.planning import trial
@@ -69,6 +70,9 @@ def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Decline |
     for method in *_LOSS_METHODS, *sorted(_HELPERS):
         if hasattr(trainer, method) and not is_trls_own(trainer, method):
             return Decline(f"{method} is overridden")
+    trls = next(cls for cls in type(trainer).__mro__ if cls.__module__ in (GRPO, RLOO))
+    if helper := foreign_behind(trls, _LOSS_METHODS):
+        return Decline(f"the loss calls {helper.name}, which patchkit does not know")
     if getattr(trainer, "loss_type", "grpo") not in _LOSS_TYPES:
         return Decline(f"patchkit does not know loss_type={trainer.loss_type!r}")
     for method in _LOSS_METHODS:

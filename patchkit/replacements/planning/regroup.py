@@ -1,34 +1,52 @@
 """Bring a prompt's completions, which GRPO and RLOO have shuffled apart, back into the same micro-batch."""
 
 import math
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.trainer_utils import has_length
 
+from patchkit.engine.hooks import gradient_watcher
+from patchkit.engine.scope import costs_regrouping
 from patchkit.replacements.models.eligibility import find_parts
 from patchkit.replacements.outcomes import Decline, record
+from patchkit.replacements.planning.census import Census, census_of, remember, rows_of, take_census
 from patchkit.replacements.planning.decoder import decoder_of
 from patchkit.replacements.planning.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.planning.noise import pins_rows
-from patchkit.replacements.planning.origins import Origins, remember, take_census
 from patchkit.replacements.planning.trial import keeps_means
+from patchkit.replacements.provenance import micro_batch_watcher
 
-# For each trainer: its state and optimizer step when it last took a micro-batch, and how many that step has taken.
-_TAKEN: weakref.WeakKeyDictionary[Any, tuple[Any, int, int]] = weakref.WeakKeyDictionary()
+
+class _Taken(NamedTuple):
+    """The trainer's state and optimizer step when it last took a micro-batch, and how many that step has taken."""
+
+    state: Any = None
+    step: int = 0
+    micro_batches: int = 0
 
 
 def _taken_in_this_step(trainer: Any) -> int:
-    state, step, count = _TAKEN.get(trainer, (None, 0, 0))
+    state, step, count = getattr(trainer, "_patchkit_taken", _Taken())
     return count if state is trainer.state and step == trainer.state.global_step else 0
 
 
 def count_micro_batch(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
-    """The trainer's own counter drifts from the optimizer's steps after a short step or an interrupted run."""
-    _TAKEN[trainer] = trainer.state, trainer.state.global_step, _taken_in_this_step(trainer) + 1
-    return batch
+    """The trainer's own counter drifts from the optimizer's steps after a short step or an interrupted run.
+
+    A generation batch may last for several steps. If one of them may no longer be regrouped, it gets stock's rows.
+    """
+    taken, census = _taken_in_this_step(trainer), census_of(trainer)
+    trainer._patchkit_taken = _Taken(trainer.state, trainer.state.global_step, taken + 1)
+    if taken or census is None or census.step == trainer.state.global_step:
+        return batch
+    if (obstacle := _obstacle(trainer, census.batch)) is None:
+        return batch
+    record("shared-prompt", trainer, "regrouping", obstacle)
+    remember(trainer, None)
+    trainer._buffered_inputs = census.stocks_micro_batches()
+    return trainer._buffered_inputs[trainer._step % trainer.args.steps_per_generation]
 
 
 def _block(trainer: Any) -> int:
@@ -47,13 +65,20 @@ def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
         return Decline("the rows stay padded", expected=True)
     if decoder.length_dependent:
         return Decline("RoPE's scaling depends on each micro-batch's width", expected=True)
-    if _block(trainer) == 1 < trainer.args.steps_per_generation:
-        return Decline("the micro-batches belong to different optimizer steps", expected=True)
+    trained = (parameter for parameter in parts.description.parameters if parameter.requires_grad)
+    if watcher := gradient_watcher(trained) or micro_batch_watcher(trainer):
+        return Decline(costs_regrouping([watcher]))
     return depends_on_grouping(trainer, batch)
 
 
-def _moves_means(trainer: Any, origins: Origins) -> Decline | None:
-    if not origins.can_be_weighted:
+def _spans_steps(trainer: Any) -> Decline | None:
+    if _block(trainer) == 1:
+        return Decline("the micro-batches belong to different optimizer steps", expected=True)
+    return None
+
+
+def _moves_means(trainer: Any, census: Census) -> Decline | None:
+    if not census.can_be_weighted:
         return Decline("only this rank's completions are all one token long", expected=True)
     if not keeps_means(trainer):
         return Decline("tried on a small batch, a logged mean depends on which rows share a micro-batch")
@@ -68,8 +93,8 @@ def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) 
     remember(trainer, None)
     if trainer.args.steps_per_generation == 1:
         return batch
-    origins = take_census(trainer, batch, trainer.args.steps_per_generation, trimmed=trimmed)
-    obstacle = _obstacle(trainer, batch) or _moves_means(trainer, origins)
+    census = take_census(trainer, batch, trainer.args.steps_per_generation, trimmed=trimmed)
+    obstacle = _spans_steps(trainer) or _obstacle(trainer, batch) or _moves_means(trainer, census)
     record("shared-prompt", trainer, "regrouping", obstacle or "by prompt")
     if obstacle:
         return batch
@@ -78,8 +103,8 @@ def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) 
     size = len(prompts) // trainer.args.steps_per_generation * _block(trainer)
     blocks = torch.cat([live.to(prompts), prompts], dim=1).cpu().split(size)
     order = [i * size + row for i, block in enumerate(blocks) for row in _by_prompt(block[:, 1:], block[:, 0])]
-    remember(trainer, origins.after(order))
-    return {name: _permuted(column, order) for name, column in batch.items()}
+    remember(trainer, census.after(order))
+    return rows_of(batch, order)
 
 
 def _by_prompt(prompts: Tensor, live: Tensor) -> list[int]:
@@ -88,9 +113,3 @@ def _by_prompt(prompts: Tensor, live: Tensor) -> list[int]:
     for row, prompt in enumerate(prompts.numpy()):
         groups.setdefault(prompt.tobytes(), []).append(row)
     return [row for rows in sorted(groups.values(), key=lambda rows: not live[rows].any()) for row in rows]
-
-
-def _permuted(column: Any, order: list[int]) -> Any:
-    if isinstance(column, Tensor):
-        return column[order] if column.ndim else column
-    return None if column is None else [column[row] for row in order]

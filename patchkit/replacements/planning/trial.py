@@ -6,7 +6,6 @@ The allow-lists in `losses` notice a new option. This notices a new term that ha
 import collections
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,9 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.second_order import own_graph
-from patchkit.replacements.planning.origins import remember, take_census
+from patchkit.replacements.planning.census import remember, take_census
 
 _LENGTHS, _ADVANTAGES = (4, 1, 3, 2), (0.7, 0.0, -1.2, 0.4)
-_RESULTS: weakref.WeakKeyDictionary[Any, dict[object, bool]] = weakref.WeakKeyDictionary()
 
 
 class _Alone:
@@ -103,8 +101,8 @@ def _once(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
     @functools.wraps(test)
     def holds(trainer: Any) -> bool:
-        known = _RESULTS.setdefault(trainer, {})
-        key = test, trainer.model.training, getattr(trainer, "loss_type", None)
+        known = vars(trainer).setdefault("_patchkit_trials", {})
+        key = test.__name__, trainer.model.training, getattr(trainer, "loss_type", None)
         if key not in known:
             try:
                 with torch.inference_mode(False), own_graph():

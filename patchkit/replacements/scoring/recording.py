@@ -9,7 +9,7 @@ from patchkit.replacements import ACTIVE, JOURNAL
 from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.models.eligibility import without_adapter
 from patchkit.replacements.outcomes import Decline, record
-from patchkit.replacements.planning.origins import added_padding
+from patchkit.replacements.planning.census import added_padding
 from patchkit.replacements.rules import DISTILLATION, GKD
 
 if TYPE_CHECKING:

@@ -20,28 +20,52 @@ _TOKENS, _SAMPLED, _TOKENS_OR_ROWS = range(3)
 
 
 @dataclass(frozen=True)
-class Origins:
+class Census:
     """Stock's micro-batches of one generation batch. Each tensor's first dimension is the kind of mean."""
 
+    batch: dict[str, Any]  # in stock's order
+    step: int  # the optimizer step in which it was made
     counted: Tensor  # [kinds, micro-batches, rows, positions], in the order in which the rows are trained on
     homes: Tensor  # [micro-batches, rows]: stock's micro-batch for each
     counts: Tensor  # [kinds, micro-batches], on this rank
     totals: Tensor  # the same over all ranks
-    widths: list[int] | None  # of the completions, if this release trims each micro-batch
+    widths: list[int]  # of each one's completions
 
-    def after(self, order: list[int]) -> "Origins":
+    def after(self, order: list[int]) -> "Census":
         """Once the rows are in that order."""
         index = torch.tensor(order[: self.homes.numel()], device=self.homes.device).view_as(self.homes)
         return replace(self, counted=self.counted.flatten(1, 2)[:, index], homes=self.homes.flatten()[index])
+
+    def stocks_micro_batches(self) -> list[dict[str, Any]]:
+        rows, full = self.homes.shape[1], self.counted.shape[-1]
+
+        def trimmed(name: str, column: Any, width: int) -> Any:
+            is_per_token = isinstance(column, Tensor) and column.shape[1:2] == (full,) and not name.startswith("prompt")
+            return column[:, :width] if is_per_token else column
+
+        parts = (rows_of(self.batch, list(range(i * rows, (i + 1) * rows))) for i in range(len(self.widths)))
+        return [
+            {name: trimmed(name, column, width) for name, column in part.items()}
+            for part, width in zip(parts, self.widths, strict=True)
+        ]
 
     @property
     def can_be_weighted(self) -> bool:
         """GRPO takes a batch one token wide for one value a row, which gets no weight."""
         totals = self.totals[_TOKENS_OR_ROWS]
-        return self.counted.shape[-1] > 1 or bool((totals == totals[0]).all())
+        return max(self.widths) > 1 or bool((totals == totals[0]).all())
 
 
-def take_census(trainer: Any, batch: dict[str, Any], parts: int, *, trimmed: bool) -> Origins:
+def rows_of(batch: dict[str, Any], rows: list[int]) -> dict[str, Any]:
+    def picked(column: Any) -> Any:
+        if isinstance(column, Tensor):
+            return column[rows] if column.ndim else column
+        return None if column is None else [column[row] for row in rows]
+
+    return {name: picked(column) for name, column in batch.items()}
+
+
+def take_census(trainer: Any, batch: dict[str, Any], parts: int, *, trimmed: bool) -> Census:
     """Before `batch` is cut into that many parts. Every rank must call this, whether or not it will regroup."""
     device = trainer.accelerator.device
     if not isinstance(present := batch.get("completion_mask"), Tensor):  # a subclass may have columns of its own
@@ -64,61 +88,60 @@ def take_census(trainer: Any, batch: dict[str, Any], parts: int, *, trimmed: boo
     counts = counted.sum((2, 3))
     homes = torch.arange(parts, device=device)[:, None].expand(parts, rows)
     totals = trainer.accelerator.reduce(counts, reduction="sum")
-    return Origins(counted, homes, counts, totals, widths.tolist() if trimmed else None)
+    return Census(batch, trainer.state.global_step, counted, homes, counts, totals, widths.tolist())
 
 
-def remember(trainer: Any, origins: Origins | None) -> None:
+def remember(trainer: Any, census: Census | None) -> None:
     """For the micro-batches that the trainer is about to buffer. None if they are stock's."""
-    trainer._patchkit_origins = origins
+    trainer._patchkit_census = census
 
 
-def _origins_of(trainer: Any) -> Origins | None:
-    return getattr(trainer, "_patchkit_origins", None)
+def census_of(trainer: Any) -> Census | None:
+    return getattr(trainer, "_patchkit_census", None)
 
 
 def least_width(trainer: Any) -> int:
-    """To which a micro-batch may be trimmed. At 1, GRPO would take its tokens for rows."""
-    return 1 if _origins_of(trainer) is None else 2
+    """To which a micro-batch may be trimmed. At 1 GRPO would count rows, which is right only if stock always does."""
+    return 1 if (census := census_of(trainer)) is None else min(2, max(census.widths))
 
 
 def added_padding(trainer: Any) -> int:
     """How many more positions the micro-batch in training has than stock's."""
-    if (origins := _origins_of(trainer)) is None or origins.widths is None or not trainer._buffered_inputs:
+    if (census := census_of(trainer)) is None or not trainer._buffered_inputs:
         return 0
-    index = trainer._step % len(origins.widths)
+    index = trainer._step % len(census.widths)
     rows, width = trainer._buffered_inputs[index]["completion_ids"].shape
-    return int(rows * (width - origins.widths[index]))
+    return int(rows * (width - census.widths[index]))
 
 
 class _Place(NamedTuple):
-    origins: Origins
+    census: Census
     number: int
 
     def mean(self, values: Tensor, kind: int, sizes: Tensor) -> Tensor:
-        counted = self.origins.counted[kind, self.number, :, : values.shape[1]]
+        counted = self.census.counted[kind, self.number, :, : values.shape[1]]
         sums = values.detach().where(counted, 0).sum(1, dtype=torch.float32)
-        return (sums / sizes[kind, self.origins.homes[self.number]].clamp(min=1)).sum()
+        return (sums / sizes[kind, self.census.homes[self.number]].clamp(min=1)).sum()
 
 
 def _place_of(trainer: Any, inputs: dict[str, Any]) -> _Place | None:
     """None unless this is a regrouped micro-batch."""
-    if (origins := _origins_of(trainer)) is None:
+    if (census := census_of(trainer)) is None:
         return None
-    return next((_Place(origins, i) for i, batch in enumerate(trainer._buffered_inputs or ()) if batch is inputs), None)
+    return next((_Place(census, i) for i, batch in enumerate(trainer._buffered_inputs or ()) if batch is inputs), None)
 
 
 def _local(kind: int, trainer: Any, inputs: dict[str, Any], stock: Tensor, values: Tensor) -> Tensor:
     place = _place_of(trainer, inputs)
-    return stock if place is None else place.mean(values, kind, place.origins.counts).to(stock.dtype)
+    return stock if place is None else place.mean(values, kind, place.census.counts).to(stock.dtype)
 
 
 def _pooled(kind: int, trainer: Any, inputs: dict[str, Any], values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     if (place := _place_of(trainer, inputs)) is None:
         return (values * mask).sum(), mask.sum().float()
-    counts, totals = place.origins.counts, place.origins.totals
-    return place.mean(values, kind, totals) * totals[kind, place.number].clamp(min=1), counts[
-        kind, place.number
-    ].float()
+    counts, totals = place.census.counts, place.census.totals
+    total = place.mean(values, kind, totals) * totals[kind, place.number].clamp(min=1)
+    return total, counts[kind, place.number].float()
 
 
 def token_mean(trainer: Any, inputs: dict[str, Any], stock: Tensor, values: Tensor) -> Tensor:
