@@ -84,9 +84,9 @@ def is_idle(hook: object) -> bool:
     return _is_among(hook, _UNSEEN[1:2])
 
 
-def computes(hook: object) -> bool:
-    """Whether it is a known hook that the forward's values depend on."""
-    return _is_among(hook, _COMPUTING)
+def is_for_twins(hook: object) -> bool:
+    """Whether it is a known hook that the forward's outputs depend on."""
+    return _is_among(hook, _COMPUTING) or is_idle(hook)
 
 
 def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:

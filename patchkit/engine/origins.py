@@ -50,7 +50,16 @@ def package_of(module: str) -> str:
 
 def is_known(function: FunctionType) -> bool:
     package = package_of(home_of(function))
-    return package in KNOWN or package in sys.stdlib_module_names
+    return package in KNOWN or package in sys.stdlib_module_names or _is_hub_kernel(function)
+
+
+def _is_hub_kernel(function: FunctionType) -> bool:
+    """One of Hugging Face's own, which recent releases of transformers put into a model by default."""
+    package = package_of(function.__globals__.get("__name__") or "")
+    return any(
+        loaded.module.__name__ == package and getattr(loaded.repo_info, "repo_id", "").startswith("kernels-community/")
+        for loaded in getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
+    )
 
 
 def is_foreign(value: object) -> bool:
@@ -102,7 +111,7 @@ def _behind(value: Any) -> list[Any]:
         return list(filter(_is_routine, closure_of(value))) if is_known(value) else []
     if isinstance(value, type | BuiltinFunctionType) or not callable(value):
         return []
-    entry = type(value).forward if isinstance(value, nn.Module) else type(value).__call__
+    entry = value.forward if isinstance(value, nn.Module) else type(value).__call__
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
     return [each for each in (entry, wrapped) if each is not None]
 

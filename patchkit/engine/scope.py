@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from patchkit.engine.description import Description, parameters_in
 from patchkit.engine.origins import Foreign, is_foreign
+from patchkit.engine.survey import attends
 from patchkit.engine.vouch import is_vouched
 from patchkit.engine.walk import walk
 
@@ -45,11 +46,10 @@ def _scope(description: Description, model: PreTrainedModel, head: nn.Module | N
     around, inside, vouched, seen = list[Foreign](), list[Foreign](), list[Foreign](), set[object]()
     for module, entry in entries.items():
         for found in entry.foreign:
-            if module in outer and (
-                module is head or found not in entry.in_class
-            ):  # it gets logits, and there are none
+            gets_logits = module in outer and (module is head or found not in entry.in_class)
+            if gets_logits:  # and there are none
                 found = replace(found, vouched=False, vouchable=False)
-            elif found.vouched and found.checkpoints and any(hasattr(m, "is_causal") for m in walk(module)):
+            elif found.vouched and found.checkpoints and attends(module):
                 found = Foreign(f"{found.name}, which checkpoints attention by hand,", vouchable=False)
             if (found, module in outer) not in seen:
                 seen.add((found, module in outer))

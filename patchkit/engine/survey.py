@@ -1,6 +1,6 @@
 """Go through a model's modules and configs once: the foreign code in each, and the settings that its form rests on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -56,7 +56,8 @@ class Survey:
             if self._reach.names <= self.names:
                 self.entries = {module: self._entry(module) for module in modules}
         called = [module for module in modules if type(module) not in _CONTAINERS]  # half, with LoRA
-        self._of_modules, self._of_configs = Fingerprint(called, self.names), Fingerprint(configs)
+        kernels = [each for module in called for each in _kernel_functions(module)]
+        self._of_modules, self._of_configs = Fingerprint(called, self.names), Fingerprint(configs + kernels)
         self._types = list(map(type, modules))
 
     def changes(self) -> dict[nn.Module, Entry] | None:
@@ -88,10 +89,14 @@ class Survey:
         kinds = (bool, str) if in_class else SCALARS
         settings = {name: value for name, value in named.items() if type(value) in kinds}
         settings |= {name: id(named[name]) for name in ("config", "forward") if name in named}
-        in_attributes = tuple(found for item in named.items() for found in self._of_attribute(module, *item))
+        kernels = [("kernel", vars(each)["forward"]) for each in _kernel_functions(module) if "forward" in vars(each)]
+        in_attributes = tuple(found for item in kernels for found in self._reach.of_value(*item, type(module)))
+        in_attributes += tuple(found for item in named.items() for found in self._of_attribute(module, *item))
+        if _compiles_attention(module):  # packed attention cannot be traced
+            in_attributes += (Foreign("compiled attention", vouchable=False),)
         has_hooks = not all(hooks.is_idle(hook) for _, hook in hooks.hooks_on(module))
         is_replaced = any(callable(value) and hasattr(type(module), name) for name, value in named.items())
-        is_altered = bool(in_class or in_attributes) or is_replaced
+        is_altered = bool(in_class or in_attributes or kernels) or is_replaced
         return Entry(in_class, in_attributes, hooks.foreign_hooks(module), settings, is_altered, has_hooks)
 
     def _of_attribute(self, module: nn.Module, name: str, value: Any) -> Iterator[Foreign]:
@@ -110,6 +115,21 @@ class Survey:
             yield from self._of_class(type(value), module in self._covered)
             if name == "_hf_hook":
                 yield from self._of_attribute(module, name, getattr(value, "hooks", None))
+
+
+def _kernel_functions(module: nn.Module) -> Iterable[nn.Module]:
+    """Where the `kernels` package puts a module's replacements for functions, such as RoPE."""
+    return vars(module).get("_kernel_funcs", {}).values()
+
+
+def _compiles_attention(module: nn.Module) -> bool:
+    calls = vars(module).get("forward"), vars(module).get("_compiled_call_impl"), type(module).forward
+    is_compiled = any(origins.uncompiled(c) is not c and not hasattr(c, "_torchdynamo_disable") for c in calls)
+    return is_compiled and attends(module)
+
+
+def attends(module: nn.Module) -> bool:
+    return any(hasattr(inner, "is_causal") for inner in walk(module))
 
 
 def _configs(modules: list[nn.Module]) -> list[PretrainedConfig]:

@@ -3,9 +3,10 @@
 So a probe leaves nothing on the model, no hook of the user's sees it, and no other thread meets it.
 """
 
+import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -19,10 +20,21 @@ _LARGEST_STATISTIC = 2**16  # a larger buffer is a table or a quantised weight
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
-def twins_of(root: nn.Module, stubs: Mapping[nn.Module, nn.Module], training: bool) -> dict[nn.Module, Any]:
+@contextlib.contextmanager
+def twins_of(root: nn.Module, stubs: Mapping[nn.Module, nn.Module], training: bool) -> Iterator[dict[nn.Module, Any]]:
     """Each module's twin, or its stub. Unless `training`, all are in evaluation mode and so draw no random numbers."""
     modules = walk(root, but=stubs)
     twins: dict[nn.Module, Any] = {module: object.__new__(type(module)) for module in modules} | dict(stubs)
+    try:
+        _fill(twins, modules, training)
+        yield twins
+    finally:
+        for module in modules:  # a finaliser would release what the model still uses, as PEFT's OSF does its hooks
+            if hasattr(type(module), "__del__"):
+                object.__setattr__(twins[module], "__class__", nn.Module)
+
+
+def _fill(twins: dict[nn.Module, Any], modules: list[nn.Module], training: bool) -> None:
     for module in modules:
         state = vars(twins[module])
         for name, value in vars(module).items():
@@ -35,13 +47,12 @@ def twins_of(root: nn.Module, stubs: Mapping[nn.Module, nn.Module], training: bo
             if buffer is not None and buffer.numel() <= _LARGEST_STATISTIC:
                 state["_buffers"][name] = buffer.detach().clone()
         for kind in filter(state.get, hooks.KINDS):
-            state[kind] = OrderedDict((key, hook) for key, hook in state[kind].items() if hooks.computes(hook))
+            state[kind] = OrderedDict((key, hook) for key, hook in state[kind].items() if hooks.is_for_twins(hook))
         state["training"] = module.training and training
         if state.get("gradient_checkpointing") is True:
             state["gradient_checkpointing"] = False
         if isinstance(module, nn.Embedding):  # it would rescale the rows that a probe looks up
             state["max_norm"] = None
-    return twins
 
 
 def _rebound(value: Any, twins: Mapping[nn.Module, Any], made: dict[int, Any]) -> Any:

@@ -82,30 +82,25 @@ def test_any_strides_and_any_upstream_again_and_again(recompute):
 
 
 @both_ways
-def test_gradients_add_up_with_and_without_autograd(recompute, monkeypatch):
-    layer, layout, direct, add = build(), layout_of([(3, 0)]), [], torch._foreach_add_
-    monkeypatch.setattr(torch, "_foreach_add_", lambda *args: (direct.append(1), add(*args)))
+def test_gradients_add_up_through_autograd(recompute):
+    layer, layout, seen = build(), layout_of([(3, 0)]), []
     inputs, (first, *_) = states(layout), layer.tensors
     x = inputs[0].clone().requires_grad_()
     total = lean(layer, layout, x, *inputs[1:], recompute).sum()
     _, _, *once = exact(layer, layout, inputs, torch.ones_like(inputs[0]))
 
-    def assert_totals(times, directly):
+    def assert_totals(times):
         assert max(error(p.grad, times * one) for p, one in zip(layer.tensors, once, strict=True)) <= 1e-5
-        assert len(direct) == directly
 
-    total.backward(retain_graph=True)
-    assert_totals(1, directly=0)
-    total.backward(retain_graph=True)
-    assert_totals(2, directly=1)
+    accumulator = torch.autograd.graph.get_gradient_edge(first).node
+    accumulator.register_prehook(seen.extend)
+    for times in 1, 2:
+        total.backward(retain_graph=True)
+        assert_totals(times)
+    assert len(seen) == 2 and error(seen[1], once[0]) <= 1e-5
     assert error(torch.autograd.grad(total, first, retain_graph=True)[0], once[0]) <= 1e-5
-    total.backward(inputs=[x], retain_graph=True)
-    assert_totals(2, directly=1)
-    seen = []
-    with first.register_hook(seen.append):
-        total.backward()
-    assert_totals(3, directly=1)
-    assert error(seen[0], once[0]) <= 1e-5
+    total.backward(inputs=[x])
+    assert_totals(2)
 
 
 def test_a_weight_that_is_frozen_after_forward_gets_nothing_more():

@@ -36,6 +36,11 @@ def kind(cost, vouchable=False):
     return register
 
 
+def _remove(holder, name):
+    with contextlib.suppress(AttributeError):  # `eval()` drops the `forward` of a layer that could have a Hub kernel
+        delattr(holder, name)
+
+
 class Site:
     """One intrusion's view of a trainer."""
 
@@ -75,7 +80,7 @@ class Site:
         if name in vars(holder) or name in getattr(holder, "_modules", ()) or name == "__class__":
             self.undo.callback(setattr, holder, name, getattr(holder, name))
         else:
-            self.undo.callback(delattr, holder, name)
+            self.undo.callback(_remove, holder, name)
         setattr(holder, name, value)
 
     def wrap(self, holder, name, change=None):

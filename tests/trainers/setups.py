@@ -25,7 +25,7 @@ for name in TUNED[1::2]:
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
 set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("OptimizedModule"))
 for name in "sft", "dpo":
-    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("activation_offloading"))
+    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("the head has hooks"))
 set_up("sft-offloading", "no-checkpointing", {"gradient_checkpointing": False})
 set_up("reward-no-checkpointing", "offloading", {"activation_offloading": True})
 set_up("sft-packed", "flex", attention="flex_attention", model="wide-heads")

@@ -41,7 +41,7 @@ def with_unknown_backend():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (with_unknown_layer, "mix tokens outside attention"),
+        (with_unknown_layer, "Running.forward .* on model.layers.1.mlp"),
         (with_unknown_backend, "back end 'mine'"),
         (functools.partial(tiny_models.build, "qwen3_5_text"), "layers of type linear_attention"),
         (functools.partial(tiny_models.build, "llama4_text"), "layers of type chunked_attention"),
@@ -67,11 +67,16 @@ def test_a_model_that_no_code_names_is_packed(name, journal):
     assert outcomes(journal, "packing") == {("ran", "")}
 
 
+def as_its_own(module, source):
+    """What the source defines, as if another release of that module had it."""
+    exec(compile(source, module.__file__, "exec"), vars(module), made := {})
+    return made.popitem()[1]
+
+
 def test_a_softcap_is_dropped_where_stocks_back_end_drops_it(monkeypatch, journal):
-    sdpa = transformers.AttentionInterface()["sdpa"]
-    monkeypatch.setitem(
-        transformers.AttentionInterface._global_mapping, "sdpa", lambda *args, softcap, **rest: sdpa(*args, **rest)
-    )
+    source = "def sdpa_without_cap(*args, softcap, **rest): return sdpa_attention_forward(*args, **rest)"
+    sdpa = as_its_own(transformers.integrations.sdpa_attention, source)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", sdpa)
     model = tiny.model("softcapped", "eager").to(DEVICE)
     for backend in "eager", "sdpa":
         model.config._attn_implementation = backend
@@ -122,9 +127,11 @@ def test_rows_stay_in_their_optimizer_step_when_generation_starts_within_one(tra
 
 
 def as_a_later_trl(trainer, monkeypatch, statement):
-    module = vars(trl.trainer.grpo_trainer) | {"as_now": trl.GRPOTrainer._compute_loss}
-    exec(f"def _compute_loss(self, model, inputs):\n    {statement}\n    return as_now(self, model, inputs)", module)
-    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", module["_compute_loss"])
+    home = trl.trainer.grpo_trainer
+    monkeypatch.setattr(home, "as_now", trl.GRPOTrainer._compute_loss, raising=False)
+    body = f" def _compute_loss(self, model, inputs):\n  {statement}\n  return as_now(self, model, inputs)"
+    later = as_its_own(home, f"class GRPOTrainer:\n{body}")
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", later._compute_loss)
 
 
 @pytest.mark.parametrize("statement", ["self.z_coef", "self.args.z_coef", "inputs.get('z_coef')"])
@@ -154,6 +161,37 @@ def test_an_unknown_loss_is_neither_regrouped_nor_skipped(trainer, name, value, 
         assert order(trainer) == "abcdefgh"
 
 
+def test_a_helper_of_the_loss_that_is_replaced_is_never_tried(trainer, monkeypatch):
+    calls = []
+    monkeypatch.setattr(trl.trainer.grpo_trainer, "nanmin", lambda x: calls.append(x) or x.min())
+    with pytest.warns(patchkit.PatchkitWarning, match="the loss calls .* as trl.trainer.grpo_trainer.nanmin"):
+        assert order(trainer) == "abcdefgh"
+    assert not calls
+
+
+class Counter(transformers.TrainerCallback):
+    substeps = 0
+
+    def on_substep_end(self, args, state, control, **_):
+        self.substeps = self.more(state.global_step * args.gradient_accumulation_steps)
+
+    def more(self, count):
+        return count + 1
+
+
+class Clipper(Counter):
+    def more(self, count):
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1)
+
+
+def test_only_a_callback_that_may_touch_gradients_keeps_the_rows_in_place(trainer):
+    trainer.add_callback(Counter)
+    assert order(trainer) == "agchdfbe"
+    trainer.add_callback(Clipper)
+    with pytest.warns(patchkit.PatchkitWarning, match="the callback Counter.on_substep_end"):
+        assert order(trainer) == "abcdefgh"
+
+
 def test_under_dropout_only_a_sum_over_rows_shares_its_prompt(trainer, journal):
     model, ids = tiny.model("dropout").to(DEVICE).train(), torch.arange(3, 9, device=DEVICE).repeat(2, 1)
     trainer.model_wrapped = model
@@ -161,13 +199,6 @@ def test_under_dropout_only_a_sum_over_rows_shares_its_prompt(trainer, journal):
         trainer.top_entropy_quantile = quantile
         scores = seam.score(trainer, model, seam.Request({"input_ids": ids}, next_tokens(ids))).tokens.logprobs
         assert torch.allclose(*scores, atol=1e-5) == shared
-
-
-def test_a_hook_never_meets_the_probes_nan(journal):
-    model = tiny.model("llama").to(DEVICE)
-    model.model.layers[0].register_forward_hook(lambda _module, _args, out: torch._assert(out.isfinite().all(), "NaN"))
-    assert_like_padded(model, *random_batch(5))
-    assert outcomes(journal, "packing") == {("ran", "")}
 
 
 def steer_the_last_columns(layer):
@@ -181,7 +212,7 @@ def checkpoint_attention(layer):
 
 @pytest.mark.parametrize(
     ("attach", "reason"),
-    [(steer_the_last_columns, "mixes tokens outside attention"), (checkpoint_attention, "forward has been replaced")],
+    [(steer_the_last_columns, "the forward hook .* on model.layers.0"), (checkpoint_attention, "as its forward")],
 )
 def test_what_is_attached_after_the_first_batch_is_noticed(attach, reason):
     model = tiny.model("llama").to(DEVICE)
@@ -193,13 +224,14 @@ def test_what_is_attached_after_the_first_batch_is_noticed(attach, reason):
 
 def test_an_overridden_loss_may_read_a_hooks_rows_so_they_stay_padded(trainer):
     model, seen, (inputs, targets, _) = trainer.model.to(DEVICE), [], random_batch(5)
-    model.model.layers[0].register_forward_hook(lambda _module, _args, out: seen.append(out))
+    model.model.layers[0].register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: seen.append(out)))
     trainer.compute_loss = lambda *_: 0
-    with pytest.warns(patchkit.PatchkitWarning, match="may read the padded layout"), torch.no_grad():
+    with pytest.warns(patchkit.PatchkitWarning, match="which may read from the forward hook"), torch.no_grad():
         seam.score(trainer, model, seam.Request(inputs, targets))
     assert seen[-1].shape[:2] == targets.shape
 
 
+@patchkit.tokenwise
 class Counting(torch.nn.SiLU):
     """As a quantiser's observer keeps statistics."""
 

@@ -18,7 +18,8 @@ from tests.support import extended
 from tools import tiny_models
 
 from . import tiny
-from .test_planner import DEVICE, padded, planned, random_batch
+from .test_allow_lists import Counting
+from .test_planner import DEVICE, outcomes, padded, planned, random_batch
 
 pytestmark = pytest.mark.usefixtures("planner")
 KERNELS = {"rms_norm", "rope", "glu"}
@@ -170,9 +171,11 @@ def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpoint
     results = []
     for hooked in False, True:
         for layer in model.get_decoder().layers if hooked else ():
-            layer.mlp.register_forward_pre_hook(lambda *_: None)
+            layer.mlp.register_forward_pre_hook(patchkit.tokenwise(lambda *_: None))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.nn.functional, "dropout", lambda x, p, on, *_: torch.native_dropout(x, p, on)[0])
+            if hooked:
+                native = patchkit.tokenwise(lambda x, p, on, *_: torch.native_dropout(x, p, on)[0])
+                patch.setattr(torch.nn.functional, "dropout", native)
             torch.manual_seed(0)
             scores = planned(model, inputs, targets)
             results.append((scores, gradients(model, scores, idle), torch.rand(3, device=DEVICE)))
@@ -181,6 +184,7 @@ def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpoint
     assert not torch.allclose(scores, planned(model.eval(), inputs, targets), atol=1e-2)
 
 
+@patchkit.tokenwise
 class Subclassed(torch.nn.Linear):
     """As bitsandbytes' quantised layers are."""
 
@@ -198,7 +202,7 @@ def quantised():
 def hooked(find):
     model = build("llama", lora={})
     for layer in model.get_decoder().layers:
-        find(layer).register_forward_hook(lambda _module, _args, out: out * 1.5)
+        find(layer).register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: out * 1.5))
     return model
 
 
@@ -211,7 +215,7 @@ def merged():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (quantised, "Subclassed, not a plain nn.Linear"),
+        (quantised, "Subclassed has hooks, or code that is not its library's"),
         (lambda: build("llama", lora={"use_dora": True}), "variant Dora"),
         (lambda: hooked(lambda layer: layer.input_layernorm), "LlamaRMSNorm has hooks"),
         (lambda: hooked(lambda layer: layer.mlp.up_proj.lora_A["default"]), "Linear has hooks"),
@@ -278,14 +282,72 @@ def test_a_subclass_that_overrides_a_norms_helper_is_left_alone(journal):
 def test_layers_that_another_library_owns_are_named(journal):
     model = build("llama")
 
+    @patchkit.tokenwise
     def forward(x):
         return x * 0.5
 
     forward.__module__ = "liger_kernel.transformers.rms_norm"
     model.model.layers[0].input_layernorm.forward = forward
-    model.model.layers[1].mlp.forward, model.model.layers[1].mlp.kernel_layer_name = torch.sin, "MLP"
+    model.model.layers[1].mlp.forward, model.model.layers[1].mlp.kernel_layer_name = (
+        patchkit.tokenwise(lambda x: x.sin()),
+        "MLP",
+    )
     assert_like_stock(model, seeds=[5])
     assert {"Liger runs LlamaRMSNorm", "a Hub kernel runs LlamaMLP"} < details(journal)
+
+
+def test_a_hook_that_leaves_before_the_recomputation_changes_no_saved_tensor(journal):
+    model, ids = build("llama"), torch.arange(3, 9, device=DEVICE)[None]
+    found = []
+    for context in contextlib.nullcontext, stock_code:
+        with context():
+            with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+                logits = model(ids, use_cache=False).logits
+            found.append(torch.autograd.grad(logits.sum(), model.model.embed_tokens.weight))
+    torch.testing.assert_close(*found)
+
+
+def test_trained_rotary_angles_get_their_gradient(journal):
+    model = build("llama")
+
+    @patchkit.tokenwise
+    class Scaled(type(model.model.rotary_emb)):
+        def forward(self, *args, **options):
+            return tuple(self.gain * angles for angles in super().forward(*args, **options))
+
+    model.model.rotary_emb.__class__ = Scaled
+    model.model.rotary_emb.gain = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    assert_like_stock(model, seeds=[5])
+    assert "its rotary angles are trained" in str(details(journal))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.parametrize("part", ["input_layernorm", "mlp"])
+def test_a_rewritten_module_can_be_scripted(part):
+    module, x = getattr(build("llama").model.layers[0], part), torch.randn(2, 3, 32, device=DEVICE)
+    torch.testing.assert_close(torch.jit.script(module)(x), module(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["in-place", "wrapped", "forward"])
+def test_compiled_attention_gets_the_padded_batch(how, journal):
+    model = build("llama", checkpointing=False)
+    layers = model.model.layers
+    if how == "in-place":
+        layers[0].compile(backend="eager")
+    elif how == "wrapped":
+        layers[0] = torch.compile(layers[0], backend="eager", fullgraph=True)
+    else:
+        layers[0].forward = torch.compile(layers[0].forward, backend="eager")
+    with pytest.warns(patchkit.PatchkitWarning, match="compiled attention on model.layers.0"):
+        assert_like_stock(model, seeds=[5])
+    assert outcomes(journal, "head") == {("ran", "")}
+
+
+def test_a_marked_activation_is_called_as_often_as_in_stock(journal):
+    model = build("llama", checkpointing=False)
+    counter = model.model.layers[0].mlp.act_fn = Counting().to(DEVICE)
+    planned(model, *random_batch(5)[:2])
+    assert counter.calls == 1 and "lean layer" in details(journal)
 
 
 def test_generate_runs_stock_code(journal):

@@ -81,8 +81,8 @@ def test_a_reward_that_is_pooled_at_a_masked_position(journal):
 
 def test_a_reward_model_that_pools_in_another_way_runs_as_stock(journal):
     model = tiny.model("llama", reward=True).to(DEVICE)
-    model.score.register_forward_hook(lambda _module, _args, scores: scores.cumsum(1).flip(1))
-    with pytest.warns(patchkit.PatchkitWarning, match="reads the states of padding"):
+    hook = model.score.register_forward_hook(lambda _module, _args, scores: scores.cumsum(1).flip(1))
+    with hook, pytest.warns(patchkit.PatchkitWarning, match="the forward hook .* on score"):
         rewards(model)
 
     class Subclass(type(model)):
@@ -90,7 +90,7 @@ def test_a_reward_model_that_pools_in_another_way_runs_as_stock(journal):
             return super().forward(**inputs)
 
     model.__class__ = Subclass
-    with pytest.warns(patchkit.PatchkitWarning, match="forward is not transformers' own"):
+    with pytest.warns(patchkit.PatchkitWarning, match="Subclass.forward"):
         rewards(model)
     assert not journal.tokens
 

@@ -102,8 +102,18 @@ def test_a_forward_or_a_column_that_may_add_to_the_loss_is_left_alone(build, jou
     trainer.compute_loss(trainer.model, BATCH | {"weights": torch.ones(4)})
     assert statuses(journal) == {"not-needed"}
     trainer = build(Regularised(trainer.model.config).train())
-    with pytest.warns(patchkit.PatchkitWarning, match="may add to its loss"):
+    with pytest.warns(patchkit.PatchkitWarning, match="Regularised.forward .* may see the logits"):
         torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(BATCH)), trainer.model(**BATCH).loss)
+
+
+def test_a_loss_that_goes_round_every_rewrite_has_a_row_in_the_report(build, journal):
+    class OnLogits(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["input_ids"]).logits.square().mean()
+
+    build(kind=OnLogits, options={"max_steps": 1}).train()
+    ((status, reason),) = [(path.status, path.reason) for path in journal.paths() if path.feature == "head"]
+    assert status == "not-needed" and "OnLogits.compute_loss" in reason
 
 
 def test_a_classifier_is_no_news(build, journal):
@@ -132,8 +142,8 @@ def test_a_loss_that_is_not_finite_is_logged_as_stock_logs_it(filtered, build):
 
 
 def test_train_is_called_unless_it_would_change_nothing(monkeypatch):
-    model, calls, train = tiny.model("llama").train(), [], transformers.PreTrainedModel.train
-    monkeypatch.setattr(transformers.PreTrainedModel, "train", lambda *args: (calls.append(1), train(*args))[1])
+    model, calls, children = tiny.model("llama").train(), [], torch.nn.Module.children
+    monkeypatch.setattr(torch.nn.Module, "children", lambda self: (calls.append(1), children(self))[1])
     start_training(model)
     assert not calls
     model.model.layers[1].mlp.eval()

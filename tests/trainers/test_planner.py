@@ -18,6 +18,7 @@ from . import tiny
 pytestmark = pytest.mark.usefixtures("planner")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRAINER = types.SimpleNamespace()
+DESCRIPTION = "_engine_description"  # the one thing that a model is left with
 MODELS = [("llama", "sdpa"), ("windowed", "sdpa"), ("softcapped", "eager"), ("absolute", "eager"), ("longrope", "sdpa")]
 
 
@@ -103,8 +104,7 @@ def test_idle_rows_are_split_off_where_rows_stay_padded(journal):
 def test_each_distinct_prefix_runs_once_and_nothing_else_does(journal):
     model, seen = tiny.model("llama").to(DEVICE).train(), []
     model.gradient_checkpointing_enable()
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
-    planned(model, *random_batch(1)[:2], torch.ones(len(random_batch(1)[1]), dtype=torch.bool))  # the probes
+    model.model.layers[0].mlp.register_forward_pre_hook(patchkit.tokenwise(lambda _, x: seen.append(x[0].shape[1])))
     for seed in range(60):
         inputs, targets, idle = random_batch(seed)
         live, every = set(), set()
@@ -239,7 +239,9 @@ def test_the_model_is_left_as_it_was():
     model = model_for("moe", "sdpa")
 
     def state():
-        modules = [(dict(vars(m)).keys(), vars(m).get("_gradient_checkpointing_func")) for m in model.modules()]
+        modules = [
+            (vars(m).keys() - {DESCRIPTION}, vars(m).get("_gradient_checkpointing_func")) for m in model.modules()
+        ]
         return modules, dict(vars(model.config)), [len(m._forward_pre_hooks) for m in model.modules()]
 
     inputs, targets, idle = random_batch(5)

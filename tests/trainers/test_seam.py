@@ -11,6 +11,7 @@ from patchkit.replacements.planning.passes import IGNORED, next_tokens
 from patchkit.replacements.scoring import seam
 
 from . import tiny
+from .test_planner import DESCRIPTION
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRAINER = types.SimpleNamespace()
@@ -23,14 +24,15 @@ def request(**options):
 
 def with_tail(tail):
     model = tiny.model("llama").to(DEVICE)
-    forward = model.forward
 
-    def altered(**inputs):
-        outputs = forward(**inputs)
-        outputs.logits = tail(outputs.logits)
-        return outputs
+    @patchkit.tokenwise
+    class Altered(type(model)):
+        def forward(self, **inputs):
+            outputs = super().forward(**inputs)
+            outputs.logits = tail(outputs.logits)
+            return outputs
 
-    model.forward = altered
+    model.__class__ = Altered
     return model
 
 
@@ -80,7 +82,7 @@ def test_an_unknown_transform_declines(tail, reason):
         (torch.nn.DataParallel, "wrapped in DataParallel"),
         (lambda model: torch.compile(model, backend="eager"), "wrapped in OptimizedModule"),
         (lambda model: (setattr(model.lm_head, "forward", torch.relu), model)[1], "forward has been replaced"),
-        (lambda model: (model.register_forward_hook(print), model)[1], "the model has forward hooks"),
+        (lambda model: (model.register_forward_hook(print), model)[1], "the forward hook print on the model"),
         (lambda model: (torch.nn.utils.parametrizations.weight_norm(model.lm_head), model)[1], "or computed"),
     ],
 )
@@ -117,7 +119,7 @@ def test_the_model_is_left_as_it_was_even_after_an_error(monkeypatch):
     model.transformer.h[0].eval()
 
     def state():
-        return [(m.training, set(vars(m)), len(m._forward_hooks)) for m in model.modules()]
+        return [(m.training, set(vars(m)) - {DESCRIPTION}, len(m._forward_hooks)) for m in model.modules()]
 
     model(**request().inputs)
     before = state()

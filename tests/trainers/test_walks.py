@@ -6,13 +6,14 @@ import weakref
 import peft
 import pytest
 import torch
-from patchkit.replacements.models.walking import all_modules
 from torch import nn
 
+from patchkit.engine.description import all_modules
 from patchkit.replacements.trainer_loop import steps
 from patchkit.replacements.trainer_loop.adapters import without_adapters
 
 from . import tiny
+from .test_planner import DESCRIPTION
 
 
 def adapted():
@@ -80,12 +81,16 @@ def test_adapters_are_switched_as_peft_switches_them(disabled, monkeypatch):
             layer.enable_adapters(False)
 
         def state():
-            return [x.disable_adapters for x in layers], [p.requires_grad for p in model.parameters()], set(vars(model))
+            return (
+                [x.disable_adapters for x in layers],
+                [p.requires_grad for p in model.parameters()],
+                set(vars(model)) - {DESCRIPTION},
+            )
 
         with context(model):
             inside = state()
         return inside, state()
 
-    expected, reports, report = states(peft.PeftModel.disable_adapter), [], peft.PeftModel.get_model_status
-    monkeypatch.setattr(peft.PeftModel, "get_model_status", lambda model: (reports.append(1), report(model))[1])
+    expected, reports, report = states(peft.PeftModel.disable_adapter), [], peft.peft_model.get_model_status
+    monkeypatch.setattr(peft.peft_model, "get_model_status", lambda model: (reports.append(1), report(model))[1])
     assert states(without_adapters) == expected and len(reports) == bool(disabled)

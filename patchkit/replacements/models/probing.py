@@ -38,14 +38,14 @@ def twin_of(
     parts: B, stubs: Mapping[nn.Module, nn.Module] | None = None, training: bool = False
 ) -> Iterator[tuple[B, dict[nn.Module, Any]]]:
     """The twin's parts, and each module's twin. It goes round DDP and FSDP, since one rank may probe alone."""
-    twins = twins_of(parts.root, stubs or {}, training)
-    make_up_weights(parts.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
-    own = {name: twins[module] for name, module in vars(parts).items() if isinstance(module, nn.Module)}
-    try:
-        yield replace(parts, **own), twins
-    finally:
-        # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
-        torch.clear_autocast_cache()
+    with twins_of(parts.root, stubs or {}, training) as twins:
+        make_up_weights(parts.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
+        own = {name: twins[module] for name, module in vars(parts).items() if isinstance(module, nn.Module)}
+        try:
+            yield replace(parts, **own), twins
+        finally:
+            # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
+            torch.clear_autocast_cache()
 
 
 def ordinary_ids(parts: Body, rows: int, width: int) -> Tensor:
