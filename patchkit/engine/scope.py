@@ -37,6 +37,8 @@ def scope_of(description: Description, model: PreTrainedModel, head: nn.Module |
 
 def _scope(description: Description, model: PreTrainedModel, head: nn.Module | None) -> Scope:
     survey, decoder = description.survey, model.get_decoder()
+    if decoder is head:  # ModernBERT's head has that name
+        decoder = model.base_model
     bodies = [child for child in model.children() if child is model.base_model or decoder in walk(child)]
     unused = [child for name, child in model.named_children() if name not in survey.names and child not in bodies]
     outer = dict.fromkeys(walk(description.root, but={*bodies, *unused} - {head}))

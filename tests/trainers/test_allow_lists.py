@@ -14,7 +14,7 @@ from patchkit.replacements.scoring import seam
 from tools import tiny_models
 
 from . import tiny
-from .test_planner import DEVICE, TRAINER, assert_like_padded, outcomes, random_batch
+from .test_planner import DEVICE, TRAINER, assert_like_padded, outcomes, planned, random_batch
 
 pytestmark = pytest.mark.usefixtures("planner")
 
@@ -61,7 +61,10 @@ def test_a_model_that_cannot_be_packed_keeps_the_head(build, reason, journal):
     assert outcomes(journal, "head") == {("ran", "")}
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3", "gpt_neox", "mixtral", "olmo3", "opt", "smollm3"])
+@pytest.mark.parametrize(
+    "name",
+    ["deepseek_v3", "gemma3", "gpt_neox", "hrm_text", "mixtral", "modernbert-decoder", "olmo3", "opt", "smollm3"],
+)
 def test_a_model_that_no_code_names_is_packed(name, journal):
     assert_like_padded(tiny_models.build(name).to(DEVICE).eval(), *random_batch(5))
     assert outcomes(journal, "packing") == {("ran", "")}
@@ -249,6 +252,18 @@ def test_the_probes_leave_a_models_statistics_alone(journal):
     counter = model.model.layers[0].mlp.act_fn = Counting()
     seam.score(TRAINER, model.to(DEVICE).train(), seam.Request(*random_batch(5)[:2]))
     assert counter.calls == 1 and outcomes(journal, "packing") == {("ran", "")}
+
+
+def test_spectral_normalisation_takes_one_step_in_a_call(journal):
+    models = [tiny.model("llama").to(DEVICE).train() for _ in range(2)]
+    for model in models:
+        torch.manual_seed(0)
+        torch.nn.utils.parametrizations.spectral_norm(model.model.layers[0].mlp.up_proj)
+    inputs, targets, idle = random_batch(5)
+    planned(models[0], inputs, targets, torch.arange(len(idle)) == 0)
+    models[1](**inputs)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+    assert "spectral normalisation" in str(outcomes(journal, "packing"))
 
 
 def test_a_router_that_samples_keeps_its_rows_in_place(journal):

@@ -25,7 +25,7 @@ class Stub(nn.Module):
         vars(self).update(_body=body, _parts=parts, _shape=shape)
         self.given: list[Tensor] | None = None  # the tensors of its last call
         for name, child in body.named_children():
-            if child is parts.language_model.get_decoder():
+            if child is parts.scope.decoder:
                 self.add_module(name, Stub(child, parts, shape))
 
     def __getattr__(self, name: str) -> Any:

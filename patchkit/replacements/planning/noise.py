@@ -45,6 +45,8 @@ def _counts_rows(parts: Body) -> Decline | None:
             return Decline("NEFTune's noise depends on the padded batch", expected=True)
         if state.get("layerdrop"):
             return Decline("LayerDrop leaves out the same layers for a whole batch", expected=True)
+        if "n_power_iterations" in state:
+            return Decline("spectral normalisation takes a step in every pass", expected=True)
         if "padding_idx" in state and any(map(state.get, ("sparse", "scale_grad_by_freq", "max_norm"))):
             return Decline("an embedding's gradient or weights depend on which ids the batch has", expected=True)
     return None

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from patchkit.engine.overrides import Function, wrapped
 
@@ -66,6 +66,10 @@ AttentionMaskInterface.register(_BACKEND, _build_mask)
 AttentionInterface.register(_BACKEND, _attention)
 
 
+def _owner_of_the_setting(config: object) -> type:
+    return next(cls for cls in type(config).__mro__ if "_attn_implementation" in vars(cls))
+
+
 @dataclass(frozen=True)
 class Switches:
     """The places in a decoder that say how it attends."""
@@ -78,7 +82,7 @@ class Switches:
         modules = list(decoder.modules())
         configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
         layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
-        return cls([config for config in configs.values() if hasattr(config, "_attn_implementation")], layers)
+        return cls([config for config in configs.values() if hasattr(type(config), "_attn_implementation")], layers)
 
     @contextlib.contextmanager
     def redirected(self, attend: Attend) -> Iterator[None]:
@@ -92,7 +96,9 @@ class Switches:
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
-        with wrapped(PretrainedConfig, "_attn_implementation", self._backend):
+        with contextlib.ExitStack() as stack:
+            for owner in set(map(_owner_of_the_setting, self.configs)):
+                stack.enter_context(wrapped(owner, "_attn_implementation", self._backend))
             yield
 
     def _backend(self, stock: Function, config: Any) -> str:
