@@ -58,7 +58,7 @@ def compare(tmp_path, monkeypatch):
     monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
     accelerate.PartialState(cpu=True)
     monkeypatch.setattr(outcomes, "JOURNAL", journal := Journal())
-    monkeypatch.setattr(journal, "complain", lambda message: None)
+    monkeypatch.setattr(journal, "complain", lambda message, cause="": None)
 
     def execute(text, kind, masks, scope, subclass, change):
         (path := tmp_path / f"{hash(text)}.py").write_text(text)

@@ -73,7 +73,7 @@ def assert_like_padded(model, inputs, targets, idle=None):
     weights = (weights if idle is None else weights * ~idle[:, None]).to(DEVICE)
     ours, theirs = planned(model, inputs, targets, idle), padded(model, inputs, targets)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = [torch.autograd.grad(x, parameters, weights, materialize_grads=True) for x in (ours, theirs)]
     floor = 1e-6 * torch.nn.utils.get_total_norm(gradients[1])
     for mine, stock in zip(*gradients, strict=True):
