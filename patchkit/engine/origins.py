@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from patchkit.engine.vouch import is_vouched
@@ -49,8 +50,13 @@ def package_of(module: str) -> str:
 
 
 def is_known(function: FunctionType) -> bool:
-    package = package_of(home_of(function))
-    return package in KNOWN or package in sys.stdlib_module_names or _is_hub_kernel(function)
+    return _is_known_package(package_of(home_of(function))) or _is_hub_kernel(function)
+
+
+def _is_known_package(name: str) -> bool:
+    if name == "kernels":  # a name that users give their own files too
+        return hasattr(sys.modules.get(name), "kernelize")
+    return name in KNOWN or (name in sys.stdlib_module_names and name != "unittest")  # a mock stands for anything
 
 
 def _is_hub_kernel(function: FunctionType) -> bool:
@@ -99,6 +105,9 @@ def marked_functions_of(value: object) -> Iterator[tuple[FunctionType, bool]]:
 
 
 def _behind(value: Any) -> list[Any]:
+    owner = value.__self__ if isinstance(value, MethodType) else None
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):  # its `apply`
+        return [owner.forward, owner.setup_context, owner.backward]
     if isinstance(value, MethodType | staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, property):
@@ -109,11 +118,31 @@ def _behind(value: Any) -> list[Any]:
         return [value.func, *filter(_is_routine, (*value.args, *value.keywords.values()))]
     if isinstance(value, FunctionType):
         return list(filter(_is_routine, closure_of(value))) if is_known(value) else []
-    if isinstance(value, type | BuiltinFunctionType) or not callable(value):
+    if isinstance(value, type) or not callable(value):
         return []
+    if name := _compiled_name(value):
+        package = package_of(name)
+        is_listed = _is_known_package(package) if isinstance(value, BuiltinFunctionType) else package in KNOWN
+        return [] if is_listed else [_unreadable(name)]
     entry = value.forward if isinstance(value, nn.Module) else type(value).__call__
-    wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
-    return [each for each in (entry, wrapped) if each is not None]
+    return [entry, *filter(_is_routine, getattr(value, "__dict__", {}).values())]
+
+
+def _compiled_name(value: Any) -> str | None:
+    """The full name of a callable that has no Python code."""
+    if isinstance(value, BuiltinFunctionType):
+        return f"{value.__module__ or 'builtins'}.{value.__name__}"
+    if isinstance(value, torch.jit.ScriptFunction):
+        return value.qualified_name.removeprefix("__torch__.")
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return re.sub(r"^(aten|prims?)\.", "torch.", str(value))
+    return None
+
+
+@functools.cache
+def _unreadable(name: str) -> FunctionType:
+    """A foreign function to stand for such a callable."""
+    return FunctionType((lambda: None).__code__.replace(co_qualname=name, co_filename="compiled", co_firstlineno=0), {})
 
 
 def _is_routine(value: object) -> bool:
@@ -134,15 +163,21 @@ def _is_source(path: str) -> bool:
     return path.endswith(".py") and os.path.isfile(path)
 
 
+def is_installed(function: FunctionType) -> bool:
+    return "-packages" in function.__code__.co_filename
+
+
 def is_dependency(function: FunctionType, module: ModuleType) -> bool:
     """Whether it is from an installed package that this module imports, as some models do einops."""
-    return "-packages" in function.__code__.co_filename and package_of(home_of(function)) in _source_of(module)[1]
+    return is_installed(function) and package_of(home_of(function)) in _source_of(module)[1]
 
 
 def is_displaced(module: ModuleType, name: str, value: object) -> bool:
     """Whether the module defines a function of this qualified name, and `value` has come to stand in its place."""
     if not isinstance(value, FunctionType | BuiltinFunctionType | MethodType | functools.partial):
         return False
+    if isinstance(value, functools.partial) and module in (torch, nn.functional):  # most of theirs have no source
+        return True
     if package_of(module.__name__) not in KNOWN or name not in _source_of(module)[0]:
         return False
     functions = [] if isinstance(value, functools.partial) else list(functions_of(value))
@@ -153,25 +188,6 @@ def is_displaced(module: ModuleType, name: str, value: object) -> bool:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that it uses."""
     return {name for part in nested_code(code) for name in part.co_names}
-
-
-def foreign_names(value: object) -> set[str]:
-    """The names and strings in its foreign code, and in the foreign helpers and methods that this calls."""
-    names, queue, seen = set[str](), [value], set[FunctionType]()
-    for each in queue:
-        owner = each.__self__ if isinstance(each, MethodType) else each
-        for function in set(functions_of(each)) - seen:
-            seen.add(function)
-            if not is_known(function):
-                names |= (own := names_in(function.__code__)) | strings_in(function.__code__)
-                queue += (function.__globals__.get(name) for name in own)
-                queue += (getattr(owner, name) for name in own if _has_routine(owner, name))
-                queue += closure_of(function)
-    return names
-
-
-def _has_routine(owner: object, name: str) -> bool:
-    return _is_routine(inspect.getattr_static(owner, name, None))
 
 
 def strings_in(code: CodeType) -> set[str]:
@@ -186,4 +202,5 @@ def label(value: object) -> str:
     if not functions:
         return getattr(value, "__qualname__", type(value).__qualname__)
     code = next((function for function in functions if not is_known(function)), functions[-1]).__code__
-    return f"{code.co_qualname.rpartition('<locals>.')[2]} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    place = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code.co_firstlineno else ""
+    return code.co_qualname.rpartition("<locals>.")[2] + place

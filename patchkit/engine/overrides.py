@@ -4,8 +4,8 @@ Another thread may call the model meanwhile, to serve or to evaluate it, and get
 """
 
 import contextlib
-import copy
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,8 +32,9 @@ class _Switch:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _CHOSEN.functions.get(id(self), self.__wrapped__)(*args, **kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Function:
-        return copy.deepcopy(self.__wrapped__, memo)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle that is made meanwhile gets the function."""
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def _switch_in(holder: Any, name: str) -> _Switch | None:

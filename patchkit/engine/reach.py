@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.generic import GeneralInterface
 
 from patchkit.engine import origins, vouch
 from patchkit.engine.origins import Foreign, home_of, is_known, label
 
 CALLS = frozenset({"forward", "__call__", "_call_impl", "_wrapped_call_impl", "__getattr__", "__getattribute__"})
+CALLS |= {"__iter__", "__getitem__", "__len__"}  # of a list of layers
+_ARITHMETIC = "add", "sub", "mul", "truediv", "matmul", "pow"
+_OPERATORS = {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")}
+_OPERATORS |= {"__neg__", "__getitem__", "__setitem__"}
 # A model's code says `x.to(...)` of tensors, not of modules. The loss is followed only by a trainer that uses it.
 _NOT_METHODS = frozenset({*dir(Tensor), *dir(nn.Module), "loss_function", "_loss_function"}) - CALLS
 # Code that computes a model's outputs. Of the rest it is enough that it is itself in place.
@@ -70,7 +75,8 @@ class Reach:
 
     def of_class(self, kind: type, trusted: bool = False, names: Iterable[str] | None = None) -> tuple[Foreign, ...]:
         """From those of its methods that any code so far names. If `trusted`, the user has vouched for the class."""
-        return self._follow(self._methods(kind, self.names if names is None else names, trusted))
+        methods = self._methods(kind, self.names if names is None else names, trusted)
+        return self._follow([*methods, *self._tensor_methods(_OPERATORS if issubclass(kind, nn.Module) else set())])
 
     def of_value(self, name: str, value: object, owner: type) -> tuple[Foreign, ...]:
         """From a callable that an instance of `owner` holds."""
@@ -115,14 +121,24 @@ class Reach:
                 elif isinstance(value, dict | GeneralInterface):
                     yield from self._entries(name, value, each, attends)
                 elif isinstance(value, type):
-                    operations = ("forward", "backward") if issubclass(value, torch.autograd.Function) else ()
-                    yield from (link._replace(attends=attends) for link in self._methods(value, operations, False))
+                    yield from (link._replace(attends=attends) for link in self._operations(value))
                 elif callable(value):
                     displaced = origins.is_displaced(each, name, value)
                     yield _Link(f"{each.__name__}.{name}", value, each, displaced, attends)
+        yield from self._tensor_methods(names)
+
+    def _tensor_methods(self, names: set[str]) -> Iterator[_Link]:
         self._sizes[Tensor] = len(vars(Tensor))
         for name in sorted(names.intersection(vars(Tensor))):
             yield _Link(f"Tensor.{name}", self._read(Tensor, vars(Tensor).get, name), None)
+
+    def _operations(self, kind: type) -> Iterator[_Link]:
+        """The methods of a class that see a pass's tensors. Stock may fill a cache in training, and we do not."""
+        if issubclass(kind, torch.autograd.Function):
+            yield from self._methods(kind, ("forward", "backward"), False)
+        if issubclass(kind, DynamicCache):
+            for cache in kind, DynamicLayer, DynamicSlidingWindowLayer:
+                yield from (link._replace(attends=True) for link in self._methods(cache, ("update",), False))
 
     def _entries(self, name: str, registry: Mapping[str, Any], module: ModuleType, attends: bool) -> Iterator[_Link]:
         if isinstance(registry, dict) and not (name.isupper() and any(map(callable, registry.values()))):

@@ -113,7 +113,8 @@ class Sweeper:
         if first.lineno == function.node.lineno:
             return
         call = patterns.fill(form.step.new, found.bindings, ast.unparse, resolved.aliases)
-        if function.calls_method and function.owner:  # which a subclass could override
+        reads = any(isinstance(node, ast.Attribute) for nodes in found.bindings.values() for node in nodes)
+        if function.owner and (function.calls_method or reads):  # a subclass could override it, or make it a property
             call = f'{call} if type(self).__qualname__ == "{function.owner.name}" else None'
         assert isinstance(resolved.rule, Sweep)
         lines = f"{_RESULT} = {call}", f"if {_RESULT} is not None:", f"    return {_RESULT}"

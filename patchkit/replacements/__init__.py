@@ -66,7 +66,9 @@ _FUNCTIONS = {
     """,
     "trainer_loop.adapters": "without_adapters",
     "trainer_loop.redaction": "substitute",
-    "layers.operations": "fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu",
+    "layers.operations": """
+        fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
+    """,
 }
 _RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]
 _RULES += [online_dpo, distillation, sft_logits, chunked_loss, log_softmax, plain_trainer]

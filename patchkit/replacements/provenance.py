@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from patchkit.engine import origins
 from patchkit.engine.origins import Foreign
 from patchkit.engine.reach import foreign_behind
+from patchkit.engine.surroundings import surroundings_of
 from patchkit.engine.vouch import is_vouched
 from patchkit.replacements.rules import GRPO, RLOO, UTILS
 
@@ -20,7 +23,6 @@ _REDUCTIONS = """
     _chunked_cross_entropy_loss F torch nn functional cross_entropy log_softmax
 """
 _BYPASSED = tuple(_REDUCTIONS.split())
-_ABOUT_GRADIENTS = re.compile("grad(?!ient_accumulation|ient_checkpointing)|hook|backward|^step$")
 _NEAR_THE_LOSS = re.compile("loss|logp|log_prob|forward|training_step|_prepare_inputs|_generate_and_score")
 
 
@@ -55,18 +57,22 @@ def reads_captures(trainer: Any, vouched: list[Foreign]) -> Foreign | None:
 
 
 def micro_batch_watcher(trainer: Any) -> Foreign | None:
-    """A callback that runs between a step's micro-batches, and whose source has to do with gradients or hooks."""
+    """Foreign code that runs around each micro-batch, and can get at the model."""
+    contexts = trainer.compute_loss_context_manager, trainer.autocast_smart_context_manager
+    for code in *contexts, trainer.accelerator.backward, torch.Tensor.backward, torch.autograd.backward:
+        if origins.is_foreign(code) and not is_vouched(code):
+            return Foreign(origins.label(code))
     for callback in trainer.callback_handler.callbacks:
-        event = getattr(callback, "on_substep_end", None)
-        if not is_vouched(event) and any(map(_ABOUT_GRADIENTS.search, origins.foreign_names(event))):
-            return Foreign(f"the callback {origins.label(event)}")
+        if origins.is_foreign(event := getattr(callback, "on_substep_end", None)) and not is_vouched(event):
+            around = surroundings_of(event)
+            if around.has_weights or not around.words.isdisjoint(("model", "optimizer")):
+                return Foreign(f"the callback {origins.label(event)}")
     return None
 
 
 def differentiates_twice(trainer: Any) -> Foreign | None:
     """The fused head and the lean layer have no second derivative."""
     for name in "training_step", "compute_loss", "_compute_loss":
-        for function in origins.functions_of(getattr(trainer, name, None)):
-            if not origins.is_known(function) and "create_graph" in origins.strings_in(function.__code__):
-                return Foreign(origins.label(function))
+        if origins.is_foreign(code := getattr(trainer, name, None)) and "create_graph" in surroundings_of(code).words:
+            return Foreign(origins.label(code))
     return None

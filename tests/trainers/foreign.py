@@ -189,6 +189,51 @@ def patched_torch(site):
     site.wrap(nn.functional, site.rng.choice(["silu", "scaled_dot_product_attention"]))
 
 
+@kind(ALL)
+def patched_operator(site):
+    site.wrap(torch.Tensor, "__neg__", lambda x: site.bend(x) if x.ndim == 4 else x)
+
+
+@kind(PLAN)
+def autograd_function(site):
+    class Bent(torch.autograd.Function):
+        forward = staticmethod(lambda _context, x: x.clone())
+        backward = staticmethod(lambda _context, gradient: site.bend(gradient))
+
+    site.set(site.source, "rotate_half", Bent.apply)
+
+
+@kind(PLAN)
+def hooks_in_order(site):
+    """One keeps a mask that the next uses."""
+    mlp, masks = site.layer.mlp, []
+    site.hook(mlp.act_fn.register_forward_hook, lambda _module, _args, out: masks.append(out > 0))
+    site.hook(mlp.up_proj.register_forward_hook, lambda _module, _args, out: site.bend(out) * masks.pop())
+
+
+@kind(PLAN)
+def computed_weight(site):
+    norm = site.model.model.norm
+
+    class Computed(type(norm)):
+        @property
+        def weight(self):
+            site.note(weight := self._parameters["weight"])
+            return 1.2 * weight
+
+    site.set(norm, "__class__", Computed)
+
+
+@kind(PLAN)
+def own_layer_list(site):
+    class Reversed(nn.ModuleList):
+        def __iter__(self):
+            site.note(torch.ones(len(self)))
+            return reversed(list(super().__iter__()))
+
+    site.set(site.model.model.layers, "__class__", Reversed)
+
+
 @kind(PLAN)
 def another_models_helper(site):
     """Known code, but not where its library bound it."""
@@ -360,6 +405,12 @@ def micro_batch_callback(site):
 
     site.trainer.callback_handler.callbacks = [*site.trainer.callback_handler.callbacks, Clipping()]
     site.undo.callback(site.trainer.remove_callback, Clipping)
+
+
+@kind(REGROUPING)
+def patched_backward(site):
+    parameter = _trained(site)
+    site.wrap(site.trainer.accelerator, "backward", lambda _: _clipped(site, parameter.grad))
 
 
 # Changes with no foreign code in them, and the usual scripts. These cost nothing.

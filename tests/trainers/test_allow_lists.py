@@ -1,6 +1,7 @@
 """What the planner does not know, it leaves alone, and it says why."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -184,13 +185,15 @@ class Counter(transformers.TrainerCallback):
 
 class Clipper(Counter):
     def more(self, count):
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1)
+        self.helper.clip()
 
 
-def test_only_a_callback_that_may_touch_gradients_keeps_the_rows_in_place(trainer):
+def test_only_a_callback_that_can_get_at_the_model_keeps_the_rows_in_place(trainer):
     trainer.add_callback(Counter)
     assert order(trainer) == "agchdfbe"
-    trainer.add_callback(Clipper)
+    clipper, weights = Clipper(), list(trainer.model.parameters())
+    clipper.helper = types.SimpleNamespace(clip=lambda: torch.nn.utils.clip_grad_norm_(weights, 1))
+    trainer.add_callback(clipper)
     with pytest.warns(patchkit.PatchkitWarning, match="the callback Counter.on_substep_end"):
         assert order(trainer) == "abcdefgh"
 

@@ -3,10 +3,12 @@
 import copy
 import functools
 import gc
+import pickle
 import threading
 import types
 import warnings
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +16,7 @@ import torch
 from torch import nn
 
 import patchkit
+from patchkit.engine.origins import is_foreign
 from patchkit.engine.vouch import is_vouched
 from patchkit.replacements.scoring import seam
 from tests.support import installed, python, runnable
@@ -122,9 +125,12 @@ def test_a_hook_that_adds_positions_sends_the_call_to_stock():
 
 
 def test_a_loss_that_differentiates_twice_runs_as_stock():
+    def penalty(loss, weights):
+        return torch.autograd.grad(loss, weights, create_graph=True)
+
     class Penalised:
-        def compute_loss(self, loss, weights):
-            return torch.autograd.grad(loss, weights, create_graph=True)
+        def compute_loss(self, *args):
+            return penalty(*args)
 
     with pytest.warns(patchkit.PatchkitWarning, match="Penalised.compute_loss"):
         assert seam.score(Penalised(), llama(), seam.Request(*random_batch(5)[:2])) is None
@@ -145,6 +151,25 @@ def test_the_usual_preparations_cost_nothing(journal):
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
     planned(model.train(), *random_batch(5))
     assert all(outcomes(journal, feature) == RAN for feature in ("head", "packing", "shared-prompt", "skip-zero"))
+
+
+def running(x: torch.Tensor) -> torch.Tensor:
+    return x.cumsum(1)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_code_that_cannot_be_read_is_foreign_unless_it_is_torchs():
+    operator = torch.library.custom_op("tests::running", running, mutates_args=())
+    assert all(map(is_foreign, (torch.jit.script(running), operator, torch.ops.tests.running, mock.Mock())))
+    assert not any(map(is_foreign, (torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.relu, print, nn.SiLU())))
+
+
+def test_a_pickle_that_is_made_in_mid_pass_does_not_name_patchkit():
+    model, pickles = llama(), []
+    model.model.norm.register_forward_hook(patchkit.tokenwise(lambda *_: pickles.append(pickle.dumps(model.lm_head))))
+    planned(model, *random_batch(5)[:2])
+    assert b"patchkit" not in pickles[0]
+    assert pickle.loads(pickles[0])(torch.ones(32, device=DEVICE)).shape == (tiny.VOCABULARY,)
 
 
 HUB_KERNEL = """

@@ -49,6 +49,10 @@ def _is_plain(module: nn.Module) -> bool:
     return not _as_in_forward(module, is_watched)
 
 
+def _is_all_watched() -> bool:
+    return _as_in_forward(_EVERYWHERE, hooks.global_watcher() is not None)
+
+
 def _has_foreign_helpers() -> bool:
     """Whether the rewritten function, below its early return, calls a helper that is no longer its library's."""
     frame: FrameType | None = sys._getframe(2)
@@ -88,7 +92,7 @@ def suits_triton(states: Tensor, *others: Tensor) -> bool:
         return False
     if _is_transformed() or not states.ndim or not states.numel():
         return False
-    if _as_in_forward(_EVERYWHERE, hooks.global_watcher() is not None):
+    if _is_all_watched() or hooks.saved_tensor_watcher():
         return False
     return all(
         type(x) in (Tensor, nn.Parameter) and x.dtype in FLOAT_DTYPES and x.device == states.device and not x.is_nested
@@ -159,13 +163,22 @@ def fused_rope(
     return (q[0], k[0]) if unbatched else (q, k)
 
 
+def fusable_activation(act: Any) -> bool:
+    """Whether nothing could tell that it was not called, or was called after the projection that it gates."""
+    if _activation_of(act) is None or vars(act).get("inplace"):
+        return False
+    return TRACER.get() is not None or (_is_plain(act) and not _is_all_watched())
+
+
+def _activation_of(act: Any) -> Any:
+    return _ACTIVATIONS.get(f"{type(act).__module__}.{type(act).__qualname__}")
+
+
 def fused_glu(act: Any, gate: Tensor, up: Tensor) -> Tensor | None:
-    activation = _ACTIVATIONS.get(f"{type(act).__module__}.{type(act).__qualname__}")
-    if activation is None or vars(act).get("inplace"):
-        return None
+    activation = _activation_of(act)
     if tracer := TRACER.get():
         return tracer.glu(gate, up, activation)
-    if not suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype or not _is_plain(act):
+    if not suits_triton(gate, up) or gate.shape != up.shape or gate.dtype != up.dtype:
         return None
     _ran("glu")
     return kernels.glu(gate, up, activation)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from patchkit.kernels.second_order import own_graph
 from patchkit.replacements.planning.census import remember, take_census
@@ -105,7 +106,12 @@ def _once(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
         key = test.__name__, trainer.model.training, getattr(trainer, "loss_type", None)
         if key not in known:
             try:
-                with torch.inference_mode(False), own_graph():
+                with (
+                    torch._C.DisableTorchFunction(),
+                    _disable_current_modes(),
+                    torch.inference_mode(False),
+                    own_graph(),
+                ):
                     known[key] = test(trainer)
             except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
                 known[key] = False

@@ -30,10 +30,11 @@ CALLS = """
 
 
 def _sweep(name: str, forms: dict[str, str], matches: tuple[str, ...], near_misses: tuple[str, ...]) -> Sweep:
-    """`forms` maps the lines that match to the one that is new."""
+    """`forms` maps the lines that match to the one that is new, in which STOCK stands for the old expression."""
 
     def scriptable(old: str, new: str) -> str:
-        return new if "- return" in old else f"({old.rpartition('- ')[2]} if patchkit_scripting() else {new})"
+        stock = old.rpartition("- ")[2]
+        return new if "- return" in old else f"({stock} if patchkit_scripting() else {new.replace('STOCK', stock)})"
 
     patch = "\n\n".join(f"{old}\n+ {scriptable(old, new)}" for old, new in forms.items())
     return Sweep(
@@ -63,6 +64,10 @@ def _rotated(x: str, cos: str = "$cos.unsqueeze($dim)", sin: str = "$sin.unsquee
 def _partly_rotated(x: str) -> str:
     size = "$cos.unsqueeze($dim).shape[-1]"
     return f"torch.cat([{_rotated(f'{x}[..., :{size}]')}, {x}[..., {size} :]], dim=-1)"
+
+
+def _if_fusable(act: str) -> str:
+    return f'if patchkit_fused("fusable_activation", self.{act}) else STOCK'
 
 
 def _both(form: str) -> str:
@@ -122,11 +127,11 @@ def forward(self, h):
 _GATED = _sweep(
     "gated-mlp",
     {
-        f"- self.{act}($gate) * $up": f"patchkit_gated(self.{act}, $gate, $up)"
+        f"- self.{act}($gate) * $up": f"patchkit_gated(self.{act}, $gate, $up) {_if_fusable(act)}"
         for act in ("act_fn", "activation_fn", "act", "activation")
     }
     | {
-        f"- $up * self.{act}($gate)": f"patchkit_gated(up=$up, act=self.{act}, gate=$gate)"
+        f"- $up * self.{act}($gate)": f"patchkit_gated(up=$up, act=self.{act}, gate=$gate) {_if_fusable(act)}"
         for act in ("act_fn", "activation_fn")
     },
     (_GATED_CASE, _GATED_CASE.replace("self.act_fn(self.gate(h)) * self.up(h)", "up * self.activation_fn(gate)")),
