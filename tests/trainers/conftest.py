@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -7,6 +9,9 @@ from patchkit.replacements import outcomes
 from patchkit.replacements.layers import operations
 from patchkit.replacements.scoring import recording
 
+from .contract import Workers
+from .scenarios import SCENARIOS, float32_twin
+
 
 @pytest.fixture(autouse=True)
 def journal(monkeypatch):
@@ -14,6 +19,22 @@ def journal(monkeypatch):
     for module in outcomes, recording, operations:
         monkeypatch.setattr(module, "JOURNAL", fresh)
     return fresh
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, request):
+    """Workers by release and mode, for the scenarios that the selected tests name and those they are compared with."""
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for release in {params["release"] for params in selected}:
+            names = dict.fromkeys(params["name"] for params in selected if params["release"] == release)
+            baselines = [SCENARIOS[name].differs_from or float32_twin(name) for name in names]
+            for mode, wanted in ("patched", names), ("stock", names | dict.fromkeys(baselines)):
+                workers[release, mode] = stack.enter_context(
+                    Workers(tmp_path_factory.mktemp(mode), release, mode, wanted)
+                )
+        yield workers
 
 
 @pytest.fixture

@@ -367,7 +367,7 @@ def patched_reduction(site):
         site.undo.callback(setattr, utils._ChunkedLogProbFunction, "forward", staticmethod(old))
         utils._ChunkedLogProbFunction.forward = new
     else:
-        site.wrap(home, "selective_log_softmax", lambda x: site.bend(x[..., None])[..., 0])
+        site.wrap(home, "selective_log_softmax", lambda x: 1.1 * site.bend(x[..., None])[..., 0])
 
 
 def _trained(site):
@@ -431,7 +431,8 @@ def changed_settings(site):
 
 @kind(None)
 def frozen_layer(site):
-    for parameter in site.layer.mlp.parameters():
+    """Not its adapters, which PEFT thaws again between a forward pass and its recomputation."""
+    for parameter in (each for name, each in site.layer.mlp.named_parameters() if "lora_" not in name):
         site.undo.callback(parameter.requires_grad_, parameter.requires_grad)
         parameter.requires_grad_(False)
 

@@ -23,6 +23,7 @@ for number, (kind, install) in enumerate(KINDS.items()):
         add(VOUCHED, BASES[number % 2], f"vouched-{kind}", Intrusion(kind, seed=number, vouched=True))
 for base, kind in ("grpo-plain", "patched_reduction"), ("dpo", "patched_reduction"), ("sft", "mask_hook"):
     add(OLDER, base, f"older-{kind}", Intrusion(kind), release=OLD)
+add(SINGLE, BASES[0], "patched_reduction-regrouped", Intrusion("patched_reduction"))
 for base, kind in ("grpo-plain", "gradient_hook"), ("grpo-plain-long-generation-batch", "forward_hook"):
     add(LATE, base, f"late-{kind}", Intrusion(kind, step=1))
 

@@ -1,36 +1,21 @@
 """Users' own code, put into a run at any place and step, against the same code in a stock process."""
 
-import contextlib
 
 import pytest
 import torch
 
 from tests.support import extended
 
-from .contract import Workers, assert_same_training, assert_savings, paths_of, whole
+from .contract import assert_same_training, assert_savings, paths_of, whole
 from .foreign import ALL, KINDS, PLAN, REGROUPING
 from .intrusions import LATE, MIXED, OLDER, SINGLE, VOUCHED
 from .scenarios import SCENARIOS
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, request):
+def results(runs, release, name):
     """The patched and the stock result of a scenario, and stock's without the code."""
-    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
-    with contextlib.ExitStack() as stack:
-        workers = {}
-        for release in {params["release"] for params in selected}:
-            names = [params["name"] for params in selected if params["release"] == release]
-            bases = dict.fromkeys(SCENARIOS[name].differs_from for name in names)
-            for mode, wanted in ("patched", names), ("stock", [*bases, *names]):
-                folder = tmp_path_factory.mktemp(mode)
-                workers[release, mode] = stack.enter_context(Workers(folder, release, mode, wanted))
-
-        def results(release, name):
-            wanted = ("patched", name), ("stock", name), ("stock", SCENARIOS[name].differs_from)
-            return [workers[release, mode].result(each) for mode, each in wanted]
-
-        yield results
+    wanted = ("patched", name), ("stock", name), ("stock", SCENARIOS[name].differs_from)
+    return [runs[release, mode].result(each) for mode, each in wanted]
 
 
 def assert_shown_the_same(patched, stock):
@@ -45,7 +30,7 @@ def statuses(patched, feature, stage="training"):
 
 @pytest.mark.parametrize(("release", "name"), [*SINGLE, *(extended(*case) for case in OLDER)])
 def test_each_kind_trains_as_in_stock_and_costs_only_what_it_can_see(runs, release, name):
-    (patched, stock, plain), scenario = runs(release, name), SCENARIOS[name]
+    (patched, stock, plain), scenario = results(runs, release, name), SCENARIOS[name]
     kind = scenario.intrusions[0].kind
     assert_same_training(patched, stock)
     assert_shown_the_same(patched, stock)
@@ -66,7 +51,7 @@ def test_each_kind_trains_as_in_stock_and_costs_only_what_it_can_see(runs, relea
 
 @pytest.mark.parametrize(("release", "name"), VOUCHED)
 def test_code_that_is_vouched_for_keeps_every_saving(runs, release, name):
-    patched, stock, _ = runs(release, name)
+    patched, stock, _ = results(runs, release, name)
     assert_same_training(patched, stock)
     assert_savings(patched, SCENARIOS[name])
     assert patched["seen"] and not patched["warnings"]
@@ -74,7 +59,7 @@ def test_code_that_is_vouched_for_keeps_every_saving(runs, release, name):
 
 @pytest.mark.parametrize(("release", "name"), LATE)
 def test_rows_that_are_already_regrouped_go_back_to_stocks_micro_batches(runs, release, name):
-    patched, stock, _ = runs(release, name)
+    patched, stock, _ = results(runs, release, name)
     assert_same_training(patched, stock)
     assert_shown_the_same(patched, stock)
     assert "ran" in statuses(patched, "shared-prompt", "regrouping") and patched["warnings"]
@@ -82,7 +67,7 @@ def test_rows_that_are_already_regrouped_go_back_to_stocks_micro_batches(runs, r
 
 @pytest.mark.parametrize(("release", "name"), [*MIXED[:24], *(extended(*case) for case in MIXED[24:])])
 def test_random_code_at_a_random_place_and_step(runs, release, name):
-    (patched, stock, _), intrusions = runs(release, name), SCENARIOS[name].intrusions
+    (patched, stock, _), intrusions = results(runs, release, name), SCENARIOS[name].intrusions
     assert_same_training(patched, stock)
     if not any(each.vouched for each in intrusions):
         assert_shown_the_same(patched, stock)

@@ -1,6 +1,5 @@
 """Patched trainers against stock ones, each in a process of its own, on one TRL release of each era."""
 
-import contextlib
 
 import pytest
 import torch
@@ -34,22 +33,6 @@ def cases(wanted):
         for name, s in SCENARIOS.items()
         if release in s.releases and wanted(s)
     ]
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory, request):
-    """Workers by release and mode, for the scenarios that the selected tests name and those they are compared with."""
-    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
-    with contextlib.ExitStack() as stack:
-        workers = {}
-        for release in {params["release"] for params in selected}:
-            names = dict.fromkeys(params["name"] for params in selected if params["release"] == release)
-            baselines = [SCENARIOS[name].differs_from or float32_twin(name) for name in names]
-            for mode, wanted in ("patched", names), ("stock", names | dict.fromkeys(baselines)):
-                workers[release, mode] = stack.enter_context(
-                    Workers(tmp_path_factory.mktemp(mode), release, mode, wanted)
-                )
-        yield workers
 
 
 @pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None and not scenario.fails))

@@ -71,7 +71,7 @@ def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Decline |
         if hasattr(trainer, method) and not is_trls_own(trainer, method):
             return Decline(f"{method} is overridden")
     trls = next(cls for cls in type(trainer).__mro__ if cls.__module__ in (GRPO, RLOO))
-    if helper := foreign_behind(trls, _LOSS_METHODS):
+    if helper := foreign_behind(trls, (*_LOSS_METHODS, *sorted(_HELPERS))):
         return Decline(f"the loss calls {helper.name}, which patchkit does not know")
     if getattr(trainer, "loss_type", "grpo") not in _LOSS_TYPES:
         return Decline(f"patchkit does not know loss_type={trainer.loss_type!r}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.trainer_utils import has_length
 
 from patchkit.engine.hooks import gradient_watcher
-from patchkit.engine.scope import costs_regrouping
+from patchkit.engine.scope import costs_everything, costs_regrouping
 from patchkit.replacements.models.eligibility import find_parts
 from patchkit.replacements.outcomes import Decline, record
 from patchkit.replacements.planning.census import Census, census_of, remember, rows_of, take_census
@@ -16,7 +16,7 @@ from patchkit.replacements.planning.decoder import decoder_of
 from patchkit.replacements.planning.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.planning.noise import pins_rows
 from patchkit.replacements.planning.trial import keeps_means
-from patchkit.replacements.provenance import micro_batch_watcher
+from patchkit.replacements.provenance import micro_batch_watcher, replaced_reduction
 
 
 class _Taken(NamedTuple):
@@ -63,6 +63,8 @@ def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
     decoder = parts if isinstance(parts, Decline) else decoder_of(parts, trainer)
     if isinstance(parts, Decline) or isinstance(decoder, Decline) or has_other_inputs(batch) or pins_rows(parts):
         return Decline("the rows stay padded", expected=True)
+    if replaced := replaced_reduction(trainer):
+        return Decline(costs_everything([replaced]))
     if decoder.length_dependent:
         return Decline("RoPE's scaling depends on each micro-batch's width", expected=True)
     trained = (parameter for parameter in parts.description.parameters if parameter.requires_grad)
