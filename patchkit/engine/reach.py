@@ -83,7 +83,7 @@ class Reach:
         return self._follow([_Link(name, value, sys.modules.get(owner.__module__))])
 
     def of_globals(self, module: ModuleType, names: Iterable[str]) -> tuple[Foreign, ...]:
-        return self._follow(self._globals(module, set(names)))
+        return self._follow([*self._globals(module, set(names)), *self._tensor_methods(_OPERATORS)])
 
     def _read(self, holder: object, reader: Callable[[Any], Any], key: object) -> Any:
         if (id(holder), key) not in self._seen:

@@ -45,6 +45,8 @@ def _refusal() -> str | None:
             return f"{target.backend} {target.arch}: {failure}"
         _ = trial.compiled(target).run  # which loads it, as a driver that is older than the assembler may not
     except _REFUSALS as error:
+        if "out of memory" in str(error):  # which says nothing of the target
+            raise
         return _gist(str(error)) or type(error).__name__
     return None
 

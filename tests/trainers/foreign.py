@@ -151,7 +151,7 @@ def mask_hook(site):
         if kwargs.get("attention_mask") is None:  # as in sampling
             return None
         site.note(mask := kwargs["attention_mask"].clone())
-        mask[:, 11:12] = 0
+        mask[:, -3:-2] = 0
         return args, kwargs | {"attention_mask": mask}
 
     site.hook(site.model.model.register_forward_pre_hook, hook, with_kwargs=True)
@@ -346,7 +346,7 @@ def function_mode(site):
 def model_pre_hook(site):
     def hook(_module, args, kwargs):
         site.note(ids := kwargs["input_ids"].clone())
-        ids[:, 10:11] = 5
+        ids[:, -3:-2] = 5
         return args, kwargs | {"input_ids": ids}
 
     site.hook(site.trainer.model.register_forward_pre_hook, hook, with_kwargs=True)

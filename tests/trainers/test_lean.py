@@ -350,6 +350,13 @@ def test_a_marked_activation_is_called_as_often_as_in_stock(journal):
     assert counter.calls == 1 and "lean layer" in details(journal)
 
 
+def test_a_kernel_gives_way_to_a_patched_operator(monkeypatch, journal):
+    model, ids = build("llama"), torch.arange(3, 9, device=DEVICE)[None]
+    monkeypatch.setattr(torch.Tensor, "__neg__", lambda x: x * -2)
+    model(ids, use_cache=False)
+    assert not details(journal)
+
+
 def test_generate_runs_stock_code(journal):
     model, ids = build("gemma3").eval(), torch.arange(3, 9, device=DEVICE)[None]
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
