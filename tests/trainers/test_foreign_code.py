@@ -1,6 +1,5 @@
 """Users' own code, put into a run at any place and step, against the same code in a stock process."""
 
-
 import pytest
 import torch
 

@@ -1,6 +1,5 @@
 """Patched trainers against stock ones, each in a process of its own, on one TRL release of each era."""
 
-
 import pytest
 import torch
 
