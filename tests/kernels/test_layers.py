@@ -10,6 +10,7 @@ from patchkit import kernels
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.copying import copy_all
 from patchkit.kernels.layers import api
+from tests.support import extended
 
 from .reference import far_apart
 
@@ -79,10 +80,18 @@ def rotate(q, k, cos, sin):
 ACTIVATIONS = {"silu": functional.silu, "gelu": functional.gelu}
 ACTIVATIONS["gelu_tanh"] = functools.partial(functional.gelu, approximate="tanh")
 SHAPES = [(7,), (3, 5, 80), (2, 45, 4, 16), (5, 5000)]
+shapes_and_dtypes = pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        extended(shape, dtype) if shape == SHAPES[-1] and dtype != torch.float32 and DEVICE == "cpu" else (shape, dtype)
+        for shape in SHAPES
+        for dtype in dtypes.args[1]
+    ],
+    ids=str,
+)
 
 
-@dtypes
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@shapes_and_dtypes
 def test_norms(path, shape, dtype):
     x, residual, weight, bias = drawn(dtype, shape, shape, shape[-1:], shape[-1:])
     for offset in 0.0, 1.0:
@@ -94,8 +103,7 @@ def test_norms(path, shape, dtype):
         assert_matches(functools.partial(kernels.layer_norm, eps=1e-3), layer, inputs)
 
 
-@dtypes
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@shapes_and_dtypes
 def test_dynamic_tanh(path, shape, dtype):
     x, weight, bias = drawn(dtype, shape, shape[-1:], shape[-1:])
     for scale, inputs in (3, [weight, bias]), (1e-3, [weight]):

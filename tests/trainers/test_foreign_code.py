@@ -64,7 +64,7 @@ def test_rows_that_are_already_regrouped_go_back_to_stocks_micro_batches(runs, r
     assert "ran" in statuses(patched, "shared-prompt", "regrouping") and patched["warnings"]
 
 
-@pytest.mark.parametrize(("release", "name"), [*MIXED[:24], *(extended(*case) for case in MIXED[24:])])
+@pytest.mark.parametrize(("release", "name"), [*MIXED[:16], *(extended(*case) for case in MIXED[16:])])
 def test_random_code_at_a_random_place_and_step(runs, release, name):
     (patched, stock, _), intrusions = results(runs, release, name), SCENARIOS[name].intrusions
     assert_same_training(patched, stock)
