@@ -180,9 +180,11 @@ def is_displaced(module: ModuleType, name: str, value: object) -> bool:
         return True
     if package_of(module.__name__) not in KNOWN or name not in _source_of(module)[0]:
         return False
-    functions = [] if isinstance(value, functools.partial) else list(functions_of(value))
-    is_own = any(f.__globals__ is vars(module) and f.__code__.co_qualname == name for f in functions)
-    return not is_own and COMPANIONS.isdisjoint(package_of(home_of(f)) for f in functions_of(value))
+    functions = list(functions_of(value))
+    is_own = not isinstance(value, functools.partial) and any(
+        f.__globals__ is vars(module) and f.__code__.co_qualname == name for f in functions
+    )
+    return not is_own and COMPANIONS.isdisjoint(package_of(home_of(f)) for f in functions)
 
 
 def names_in(code: CodeType) -> set[str]:

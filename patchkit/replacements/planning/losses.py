@@ -8,6 +8,7 @@ import inspect
 from types import CodeType
 from typing import Any
 
+from patchkit.engine.origins import names_in
 from patchkit.engine.reach import foreign_behind
 from patchkit.patcher.graft import nested_code
 from patchkit.replacements.outcomes import Decline
@@ -55,7 +56,7 @@ def has_other_inputs(batch: dict[str, Any]) -> bool:
 @functools.cache
 def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The attributes that a function reads, among its other names, and its strings."""
-    names = frozenset(name for part in nested_code(code) for name in part.co_names)
+    names = frozenset(names_in(code))
     return names, frozenset(word for part in nested_code(code) for word in part.co_consts if isinstance(word, str))
 
 
