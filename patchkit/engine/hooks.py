@@ -1,7 +1,7 @@
 """Hooks of every kind: on modules, on parameters, and on everything at once."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -126,21 +126,27 @@ def saved_tensor_watcher() -> Foreign | None:
     return hook and Foreign(f"the saved-tensor hook {label(hook)}", vouchable=False)
 
 
-def gradient_watcher(parameters: Iterable[nn.Parameter]) -> Foreign | None:
+def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
     """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
-    for parameter in parameters:
-        for table in parameter._backward_hooks, parameter._post_accumulate_grad_hooks, *_accumulator_hooks(parameter):
-            for hook in table.values() if table else ():
-                if not (found := _foreign("gradient hook", hook)).vouched:
-                    return found
-    return None
+    tables = [table for each in parameters for table in (each._backward_hooks, each._post_accumulate_grad_hooks)]
+    tables += _accumulator_hooks([each for each in parameters if type(each) is nn.Parameter])
+    found = (_foreign("gradient hook", hook) for table in tables if table for hook in table.values())
+    return next((each for each in found if not each.vouched), None)
 
 
-def _accumulator_hooks(parameter: nn.Parameter) -> Iterator[Any]:
-    """Torch shows the hooks of an `AccumulateGrad` node only to one who adds another."""
-    if type(parameter) is nn.Parameter:
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-        for register in node.register_prehook, node.register_hook:
-            handle = register(print)
-            handle.remove()
-            yield handle.hooks_dict_ref()
+class _Edges(torch.autograd.Function):
+    """Its node leads to the `AccumulateGrad` node of each parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, *_: nn.Parameter) -> torch.Tensor:
+        return torch.empty(0)
+
+
+@torch.enable_grad()
+def _accumulator_hooks(parameters: list[nn.Parameter]) -> list[Any]:
+    """Torch shows the hooks of such a node only to one who adds another."""
+    nodes = [node for node, _ in _Edges.apply(*parameters).grad_fn.next_functions] if parameters else []
+    handles = [register(print) for node in nodes for register in (node.register_prehook, node.register_hook)]
+    for handle in handles:
+        handle.remove()
+    return [handle.hooks_dict_ref() for handle in handles]

@@ -132,11 +132,10 @@ class Graph:
 
 
 def keep(results: Sequence[Tensor]) -> list[Tensor]:
-    """Copies. All but the first are made in one launch if they are of one dtype."""
-    first, *rest = results
-    if copies := list(map(torch.empty_like, rest)):
-        torch._foreach_copy_(copies, rest)
-    return [first.clone(), *copies]
+    """Copies, made in one launch."""
+    copies = list(map(torch.empty_like, results))
+    copy_all(results, copies)
+    return copies
 
 
 def try_graph(function: Function, examples: Sequence[Tensor], draws: bool) -> Graph | None:

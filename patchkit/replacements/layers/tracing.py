@@ -118,7 +118,7 @@ def trace(layer: nn.Module, call: LayerCall, projections: list[nn.Module], switc
             stack.enter_context(overridden(module, "forward", functools.partial(tracer.linear, module)))
         try:
             with tracer:
-                out = layer.forward(x, **arguments | {"position_embeddings": tracer.angles})
+                out = type(layer).forward(layer, x, **arguments | {"position_embeddings": tracer.angles})
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             raise NotDense(f"it cannot be traced: {error}") from None
     if not isinstance(out, Tensor):

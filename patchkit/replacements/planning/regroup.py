@@ -67,7 +67,7 @@ def _obstacle(trainer: Any, batch: dict[str, Any]) -> Decline | None:
         return Decline(costs_everything([replaced]))
     if decoder.length_dependent:
         return Decline("RoPE's scaling depends on each micro-batch's width", expected=True)
-    trained = (parameter for parameter in parts.description.parameters if parameter.requires_grad)
+    trained = [parameter for parameter in parts.description.parameters if parameter.requires_grad]
     if watcher := gradient_watcher(trained) or micro_batch_watcher(trainer):
         return Decline(costs_regrouping([watcher]))
     return depends_on_grouping(trainer, batch)
