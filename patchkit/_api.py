@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from patchkit.patcher.cache import Cache, chosen_folder
 from patchkit.patcher.errors import PatchkitWarning
-from patchkit.patcher.report import Report
+from patchkit.patcher.report import JOURNAL, Report
 from patchkit.patcher.session import Session
-from patchkit.replacements import ACTIVE, FEATURES, JOURNAL, NEEDS, RL_REPLACEMENTS, named_features
+from patchkit.replacements import ACTIVE, FEATURES, NEEDS, RL_REPLACEMENTS, named_features
 
 _SESSION = Session(RL_REPLACEMENTS, JOURNAL)
 

@@ -16,9 +16,9 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
-ERAS = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # the last is newer in a nightly run
+TRAINED = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # the last is newer in a nightly run
 # The two that get every case, the older mostly as extended ones. The other eras get those that touch code of their own.
-RELEASES = (ERAS[-1], "1.9.2")
+RELEASES = (TRAINED[-1], "1.9.2")
 
 
 def extended(*values):
@@ -46,7 +46,7 @@ def trl_release(version):
 
 def runnable(version):
     """The folders from which that release of TRL runs. All share the installed torch."""
-    if version == ERAS[-1]:
+    if version == TRAINED[-1]:
         return ()
     is_older = Version(version) < Version(PINNED["older"]["before"])
     return trl_release(version), *([installed(*PINNED["older"]["packages"])] if is_older else [])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ERAS, ROOT, run, runnable
+from tests.support import ROOT, TRAINED, run, runnable
 
 pytest.importorskip("triton")
 LEAN = {"llama", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3", "phi3", "granite"}
@@ -28,5 +28,5 @@ def test_the_named_families_match_stock_and_the_docs():
 
 def test_on_transformers_4():
     """There PaliGemma's attention mask depends on whether it is given labels, so its head must stay stock's."""
-    found = rows(run([ROOT / "tools" / "check_models.py", "paligemma", "llama"], *runnable(ERAS[0])).stdout)
+    found = rows(run([ROOT / "tools" / "check_models.py", "paligemma", "llama"], *runnable(TRAINED[0])).stdout)
     assert {name: head for name, (_, head, *_) in found.items()} == {"paligemma": "", "llama": "yes"}

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from setting import announce
+from machine import announce
 from tabulate import tabulate
 from torch import Tensor
 

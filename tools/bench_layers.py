@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from setting import announce
+from machine import announce
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn import functional

@@ -24,7 +24,7 @@ from typing import Any
 import bench_head
 import torch
 from bench_layers import PASSES, REPEATS, copy_bytes_per_microsecond, peak_mib, timed
-from setting import announce
+from machine import announce
 from tabulate import tabulate
 from torch import Tensor
 

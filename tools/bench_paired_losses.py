@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 from bench_head import Head, Problem, median_milliseconds, peak_gib, step
-from setting import announce
+from machine import announce
 from tabulate import tabulate
 from torch import Tensor
 

@@ -20,7 +20,7 @@ import json
 import sys
 from pathlib import Path
 
-from steps import running, showing, studies
+from steps import figures, processes, studies
 
 
 def arguments() -> argparse.Namespace:
@@ -51,18 +51,18 @@ def main() -> None:
     names = [] if options.show else studies.STUDIES if "all" in options.studies else options.studies
     chosen = {name: getattr(options, name) for name in ("jobs", "tunes", "stacks", "model", "steps")}
     comparisons = [cases for name in names for cases in studies.comparisons(name, **chosen)]
-    for new in running.run(comparisons, options.unsloth, options.profile):
+    for new in processes.run(comparisons, options.unsloth, options.profile):
         for record in new:
-            label = " ".join((*showing.key_of(record), record["stack"]))
+            label = " ".join((*figures.key_of(record), record["stack"]))
             print(f"{label}: {record.get('error') or record.get('each_s') or record['longest']}", file=sys.stderr)
         failed |= any("error" in record for record in new)
         if measured := [record for record in new if "error" not in record]:
-            records = [old for old in records if showing.key_of(old) != showing.key_of(new[0])] + measured
+            records = [old for old in records if figures.key_of(old) != figures.key_of(new[0])] + measured
         if options.data:
             options.data.write_text("[\n" + ",\n".join(map(json.dumps, records)) + "\n]\n")
-    print(*showing.sections(records), sep="\n\n")
+    print(*figures.sections(records), sep="\n\n")
     if options.plot:
-        showing.plot(records, options.plot)
+        figures.plot(records, options.plot)
     sys.exit(failed)
 
 

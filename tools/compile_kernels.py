@@ -18,7 +18,7 @@ from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.attention.tiled import Tiling
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.kernels.copying import copy_all
+from patchkit.kernels.copies import copy_all
 
 TARGETS = {
     **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 90, 100, 120)},

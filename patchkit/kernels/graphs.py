@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.copying import copy_all
+from patchkit.kernels.copies import copy_all
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from patchkit.patcher import pruning
+from patchkit.patcher import eviction
 from patchkit.patcher.entries import Entry, Files, digest, is_private
 from patchkit.patcher.errors import PatchkitWarning
 from patchkit.patcher.registry import Resolved
@@ -36,7 +36,7 @@ def _entry_name(rules: list[Resolved], files: Files, blocked: Mapping[str, Obsta
     paths = {module: file and file.path for module, file in files.items()}
     settings = (_PATCHER, sys.implementation.cache_tag, rules, paths, sorted(blocked.items()))
     contents = (file.content for file in files.values() if file is not None)
-    return pruning.entry_name(digest(repr(settings).encode(), *contents))
+    return eviction.entry_name(digest(repr(settings).encode(), *contents))
 
 
 def chosen_folder(folder: str | os.PathLike[str] | None = None) -> Path | None:
@@ -75,7 +75,7 @@ class Cache:
             entry = Entry(folder / name)
             if (cached := entry.read(files)) is not None:
                 return cached, entry
-            pruning.prune_once(folder)  # first, in case the disk is full
+            eviction.prune_once(folder)  # first, in case the disk is full
             entry.create()
             if not is_repeatable(compute()):
                 return compute(), in_memory
@@ -100,7 +100,7 @@ class Cache:
         return result
 
     def entries(self) -> list[Path]:
-        return pruning.entries(self.folder) if self.folder else []
+        return eviction.entries(self.folder) if self.folder else []
 
     def clear(self) -> None:
         """Remove the entries, and nothing else that the folder may hold."""

@@ -22,8 +22,8 @@ from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import CodeType
 
-from patchkit.patcher.building import Built
-from patchkit.patcher.pruning import MANIFEST, UNFINISHED, mark_used
+from patchkit.patcher.builder import Built
+from patchkit.patcher.eviction import MANIFEST, UNFINISHED, mark_used
 from patchkit.patcher.rewrite import Rewrite, Verdict
 from patchkit.patcher.sources import SourceFile, no_compiler_warnings
 

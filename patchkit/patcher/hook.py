@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
-from patchkit.patcher.showing import Substitute, show
+from patchkit.patcher.source_lines import Substitute, show
 
 
 class Listener(Protocol):

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from patchkit.patcher.errors import PatchkitError, PatchkitWarning
+from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Rule
 from patchkit.patcher.rewrite import Status, Verdict
 from patchkit.patcher.sources import package_of
@@ -41,6 +42,7 @@ class PathOutcome:
     stage: str
     status: PathStatus
     backend: str
+    code: str
     reason: str
     calls: int
 
@@ -95,15 +97,21 @@ class Journal:
     def __init__(self) -> None:
         self.strict = False
         self.tokens: Counter[str] = Counter()
-        self._calls: Counter[tuple[str, str, str, PathStatus, str, str]] = Counter()
+        self.swaps: set[tuple[Any, str]] = set()  # each kind of swap that was made, with its target
+        self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str]] = Counter()
         self._warned: set[str] = set()
 
-    def record(
-        self, feature: str, trainer: str, stage: str, status: PathStatus, *, backend: str = "", reason: str = ""
-    ) -> None:
-        self._calls[feature, trainer, stage, status, backend, reason] += 1
+    def record(self, feature: str, trainer: str, stage: str, outcome: Reason | str) -> None:
+        """`outcome` is why the feature did not run, or else how it did."""
+        if isinstance(outcome, str):
+            self._calls[feature, trainer, stage, "ran", outcome, "", ""] += 1
+            return
+        status: PathStatus = "not-needed" if outcome.expected else "declined"
+        self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text] += 1
         if status == "declined":
-            self.complain(f"feature {feature} does not apply to {trainer}: {reason}", cause=f"{trainer}: {reason}")
+            self.complain(
+                f"feature {feature} does not apply to {trainer}: {outcome.text}", f"{trainer}: {outcome.text}"
+            )
 
     def count(self, feature: str, trainer: str) -> int:
         return sum(calls for key, calls in self._calls.items() if key[:2] == (feature, trainer))
@@ -121,3 +129,6 @@ class Journal:
 
     def paths(self) -> tuple[PathOutcome, ...]:
         return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())
+
+
+JOURNAL = Journal()

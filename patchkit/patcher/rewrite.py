@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from patchkit.patcher.building import Built, Change, ParsedModule, build
+from patchkit.patcher.builder import Built, Change, ParsedModule, build
 from patchkit.patcher.errors import Mismatch
-from patchkit.patcher.matching import FunctionMatcher, find_function
+from patchkit.patcher.matcher import FunctionMatcher, find_function
 from patchkit.patcher.registry import EraRule, Resolved, Rule, Sweep, rules_for
 from patchkit.patcher.sources import SourceFile, no_compiler_warnings
 from patchkit.patcher.steps import parse_patch, parse_pattern
-from patchkit.patcher.sweeping import Sweeper
+from patchkit.patcher.sweeps import Sweeper
 
 Status = Literal["applied", "not-needed", "declined"]
 _OUT_OF_STACK = "rewriting it reached Python's recursion limit"

@@ -10,13 +10,13 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 
 from patchkit.patcher import graft
-from patchkit.patcher.building import Built
+from patchkit.patcher.builder import Built
 from patchkit.patcher.cache import Cache
 from patchkit.patcher.hook import Finder, SubstituteLoader, foreign_loader, is_running, loaded_spec
 from patchkit.patcher.registry import Registry, Rule, Sweep, resolve, rules_for
 from patchkit.patcher.report import Journal, Report, RuleOutcome
 from patchkit.patcher.rewrite import Obstacle, Verdict, linked_rules
-from patchkit.patcher.showing import Substitute
+from patchkit.patcher.source_lines import Substitute
 from patchkit.patcher.sources import SourceFile, SourceTree, no_compiler_warnings, package_of
 from patchkit.patcher.watch import Watch
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
-from patchkit.patcher.report import Journal
 from patchkit.replacements.loops import sources
 from patchkit.replacements.rules import (
     chunked_loss,
@@ -37,7 +36,6 @@ NEEDS = {"packing": ("head",), "shared-prompt": ("head", "packing"), "skip-zero"
 
 FIRST_PROCESS = os.getpid()  # any other that has this module is a fork
 ACTIVE: set[str] = set()  # those of FEATURES that are on
-JOURNAL = Journal()
 RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 
 # Functions, by the module that holds them.

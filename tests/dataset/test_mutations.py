@@ -15,13 +15,13 @@ from trl.trainer import sft_trainer
 from trl.trainer.utils import remove_none_values
 
 from patchkit import RL_REPLACEMENTS
-from patchkit.patcher.matching import find_function
+from patchkit.patcher.matcher import find_function
 from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import Journal
 from patchkit.patcher.rewrite import rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree
 from patchkit.replacements import outcomes
-from patchkit.replacements.dataset import tokenizing
+from patchkit.replacements.dataset import token_batches
 from patchkit.replacements.rules import SFT, sft_dataset
 from tests.dataset.cases import ARRAYS, BATCHES, CHAT, TOKENIZED, data, fast
 from tests.dataset.worker import observe
@@ -175,14 +175,14 @@ def test_a_shadowed_builtin_is_not_taken_for_the_real_one(source, compare):
 @pytest.mark.parametrize(("kind", "masks", "texts"), [("chat", False, 1), ("chat", True, 1), ("chat-pairs", True, 2)])
 def test_each_text_is_rendered_once_and_encoded_with_others(source, compare, monkeypatch, kind, masks, texts):
     scope, renders, batches = type(fast()).apply_chat_template.__globals__, [], []
-    render, encode = scope["render_jinja_template"], tokenizing._Memory._encode
+    render, encode = scope["render_jinja_template"], token_batches._Memory._encode
     monkeypatch.setitem(scope, "render_jinja_template", lambda **options: renders.append(1) or render(**options))
 
     def encode_together(self, texts, options):
         batches.append((len(texts), options.offsets))
         return encode(self, texts, options)
 
-    monkeypatch.setattr(tokenizing._Memory, "_encode", encode_together)
+    monkeypatch.setattr(token_batches._Memory, "_encode", encode_together)
     compare(source, kind, masks)
     assert len(renders) == 2 * 20 * texts
     assert batches == [(19, False), (19, masks)][-texts:]

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tests.dataset.eras import cases_of
-from tests.support import ERAS, ROOT, environment, extended, runnable
+from tests.dataset.releases import cases_of
+from tests.support import ROOT, TRAINED, environment, extended, runnable
 
-NEW = ERAS[-1]
+NEW = TRAINED[-1]
 
 
 def on(release, *values):
@@ -40,7 +40,7 @@ def results(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize(("release", "name"), [on(release, name) for release in ERAS for name in cases_of(release)])
+@pytest.mark.parametrize(("release", "name"), [on(release, name) for release in TRAINED for name in cases_of(release)])
 def test_a_user_sees_what_stock_shows(results, release, name):
     case = cases_of(release)[name]
     (stock, _), (patched, paths) = results(release, "stock")[name], results(release, "patched")[name]
@@ -55,7 +55,7 @@ def test_a_user_sees_what_stock_shows(results, release, name):
     assert all(expected in detail for expected, (_, detail) in zip(case.passes, paths, strict=True)), paths
 
 
-@pytest.mark.parametrize("release", [*map(on, ERAS)])
+@pytest.mark.parametrize("release", [*map(on, TRAINED)])
 def test_the_cache_serves_what_has_not_changed(results, release):
     stock, patched = (results(release, mode)["caching"] for mode in ("stock", "patched"))
     assert {name: run[1:] for name, run in patched.items()} == {name: run[1:] for name, run in stock.items()}
@@ -65,7 +65,7 @@ def test_the_cache_serves_what_has_not_changed(results, release):
     assert len({fingerprint for fingerprint, *_ in patched.values()}) == 4
 
 
-@pytest.mark.parametrize("release", [*map(on, ERAS)])
+@pytest.mark.parametrize("release", [*map(on, TRAINED)])
 def test_forks_are_as_quiet_as_under_stock(results, release):
     assert results(release, "patched")["forks"] == results(release, "stock")["forks"]
 

@@ -87,12 +87,18 @@ def prepare(case, folder, dataset=None):
     return trainer.train_dataset
 
 
+def status_of(outcome):
+    if isinstance(outcome, str):
+        return "ran", outcome
+    return "not-needed" if outcome.expected else "declined", outcome.text
+
+
 def run(case, folder):
-    from patchkit.replacements import JOURNAL
+    from patchkit.patcher.report import JOURNAL
 
     with mock.patch.object(JOURNAL, "record", wraps=JOURNAL.record) as record:
         seen = observe(lambda: prepare(case, folder))
-    return seen, [(call.args[3], *call.kwargs.values()) for call in record.call_args_list]
+    return seen, [status_of(call.args[3]) for call in record.call_args_list]
 
 
 def caching(folder):
@@ -128,13 +134,15 @@ def main(mode, folder):
     import multiprocess
     import trl
 
-    from tests.dataset.eras import cases_of
-    from tests.support import ERAS
+    from tests.dataset.releases import cases_of
+    from tests.support import TRAINED
 
     assert trl.SFTTrainer
     gc.freeze()
     results = {"trl": trl.__version__, "caching": caching(folder)}
-    spawns = mode == ("patched" if trl.__version__ == ERAS[0] else "again")  # the oldest gets no sequel, to save time
+    spawns = mode == (
+        "patched" if trl.__version__ == TRAINED[0] else "again"
+    )  # the oldest gets no sequel, to save time
     for name, case in cases_of(trl.__version__).items():
         multiprocess.set_start_method("spawn" if spawns and name == "spawned" else "fork", force=True)
         if mode != "again" or name == "spawned":

@@ -1,6 +1,6 @@
 import pytest
 
-from patchkit.kernels.head import chunking, products
+from patchkit.kernels.head import chunks, products
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -23,15 +23,15 @@ def torch_path(monkeypatch):
 def small_tiles(monkeypatch):
     """Cut a 13-token, 300-word problem into several tiles along both axes, the last ones ragged."""
     monkeypatch.setattr(products, "TILE_BYTES", dict.fromkeys(products.TILE_BYTES, 3000))
-    monkeypatch.setattr(chunking, "VOCABULARY_SLICE", 128)
+    monkeypatch.setattr(chunks, "VOCABULARY_SLICE", 128)
     monkeypatch.setattr(products, "_MOST_ELEMENTS", 192 * 24)
 
 
 @pytest.fixture
 def recomputations(monkeypatch):
     """A list that grows whenever backward builds the logits again."""
-    recompute, calls = chunking._recompute, []
-    monkeypatch.setattr(chunking, "_recompute", lambda *args: (calls.append(1), recompute(*args))[1])
+    recompute, calls = chunks._recompute, []
+    monkeypatch.setattr(chunks, "_recompute", lambda *args: (calls.append(1), recompute(*args))[1])
     return calls
 
 

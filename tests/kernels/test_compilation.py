@@ -27,7 +27,7 @@ def test_every_kernel_compiles(target, tmp_path):
 
 
 def test_every_launch_says_whether_to_fuse(monkeypatch):
-    from patchkit.kernels.copying import copy_kernel
+    from patchkit.kernels.copies import copy_kernel
     from tools.compile_kernels import launch_everything
 
     seen = set()
@@ -45,8 +45,8 @@ def test_a_rehearsal_compiles_what_the_launches_then_find(tmp_path):
     code = """
         import threading, torch, triton
         from compile_kernels import Driver
-        from patchkit.kernels.copying import copy_all
-        from patchkit.kernels.rehearsal import rehearsal
+        from patchkit.kernels.copies import copy_all
+        from patchkit.kernels.precompile import precompiling
 
         if not (on_gpu := torch.cuda.is_available()):
             triton.runtime.driver.set_active(Driver("sm_90"))
@@ -61,7 +61,7 @@ def test_a_rehearsal_compiles_what_the_launches_then_find(tmp_path):
             for matrices in True, False, False:
                 copy_all([ones], [zeros], matrices)
 
-        with rehearsal():
+        with precompiling():
             work()
         assert seen == [(False, False)] * 2 and not zeros.any(), seen
         work()

@@ -10,7 +10,7 @@ from .reference import DEVICE, error
 
 pytest.importorskip("triton")
 
-from patchkit.kernels import copying
+from patchkit.kernels import copies
 from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears
 
 
@@ -76,10 +76,10 @@ def test_no_operand_passes_a_lowered_limit(tokens, width, sizes, dtype, toleranc
 
 
 def test_a_copy_that_is_too_long_for_the_kernel_goes_to_torch(monkeypatch):
-    monkeypatch.setattr(copying, "_MOST_ELEMENTS", 14)
-    monkeypatch.delattr(copying, "copy_kernel")
+    monkeypatch.setattr(copies, "_MOST_ELEMENTS", 14)
+    monkeypatch.delattr(copies, "copy_kernel")
     sources, whole = [torch.randn(rows, 5, device=DEVICE) for rows in (3, 1)], torch.zeros(4, 7, device=DEVICE).half()
-    copying.copy_all(sources, whole[:, :5].split(3), matrices=True)
+    copies.copy_all(sources, whole[:, :5].split(3), matrices=True)
     assert torch.equal(whole[:, :5], torch.cat(sources).half()) and not whole[:, 5:].any()
 
 

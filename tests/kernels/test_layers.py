@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from patchkit import kernels
 from patchkit.kernels.attention.sums import sum_repeats
-from patchkit.kernels.copying import copy_all
+from patchkit.kernels.copies import copy_all
 from patchkit.kernels.layers import api
 from tests.support import extended
 

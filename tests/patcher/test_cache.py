@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.patcher import pruning
+from patchkit.patcher import eviction
 from patchkit.patcher.cache import Cache
 from tests.patcher.toy import TOY, WORKS, Toy
 from tests.support import ROOT
@@ -89,7 +89,7 @@ def test_an_unusable_cache_warns_once_and_still_patches(toy, fault):
 
 def test_the_key_covers_the_patcher_itself(toy, tmp_path):
     copy = shutil.copytree(ROOT / "patchkit", tmp_path / "upgraded" / "patchkit")
-    with open(copy / "patcher" / "editing.py", "a") as file:
+    with open(copy / "patcher" / "editor.py", "a") as file:
         file.write("# the same version\n")
     toy(WORKS)
     toy(WORKS, cwd=copy.parent)
@@ -103,7 +103,7 @@ def test_it_is_private_whatever_the_umask(toy):
 
 def test_a_file_that_others_could_have_written_or_that_is_a_pipe_is_replaced(toy):
     toy("""
-        import pathlib, patchkit.patcher.editing
+        import pathlib, patchkit.patcher.editor
         def run():
             patch_all()
             assert values() == PATCHED
@@ -119,7 +119,7 @@ def test_a_file_that_others_could_have_written_or_that_is_a_pipe_is_replaced(toy
 
 # Forks of a process that has imported libcst, but has not touched the cache.
 RANK = """
-        import signal, patchkit.patcher.editing
+        import signal, patchkit.patcher.editor
         def rank(cache, dies_at=None, start=None):
             renames, replace = iter(range(9)), os.replace
             def last_rename(source, target):
@@ -172,7 +172,7 @@ def test_a_writer_killed_at_any_file_leaves_nothing_in_the_way(toy):
 @pytest.mark.parametrize("first", ["", "values()"], ids=["on import", "grafted"])
 def test_on_a_full_disk_the_source_is_served_from_memory(toy, first):
     said = toy(f"""
-        import resource, patchkit.patcher.editing
+        import resource, patchkit.patcher.editor
         {first}
         sys.dont_write_bytecode = True
         resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))
@@ -205,13 +205,13 @@ def test_an_ordinary_user_with_nowhere_to_write_gets_a_private_temporary_folder(
         folder.mkdir()
         folder.chmod(0o777)
     code = f"""
-        import multiprocessing.popen_fork, pathlib, pwd, patchkit.patcher.editing
+        import multiprocessing.popen_fork, pathlib, pwd, patchkit.patcher.editor
         if os.getuid() == 0:  # whom no mode stops
             os.setuid(54321)
         def run(is_cold):
             {WORKS}
             patch_all()
-            assert shows_its_source() and ("patchkit.patcher.editing" in sys.modules) == is_cold
+            assert shows_its_source() and ("patchkit.patcher.editor" in sys.modules) == is_cold
         cache = pathlib.Path(os.environ["PATCHKIT_CACHE_DIR"])
         if "entry" in {fault!r}:
             assert status_of(fork(run, True)) == 0
@@ -224,7 +224,7 @@ def test_an_ordinary_user_with_nowhere_to_write_gets_a_private_temporary_folder(
             pwd.getpwuid = {{}}.__getitem__
         warnings.simplefilter("always")
         assert status_of(fork(run, True)) == 0
-        del sys.modules["patchkit.patcher.editing"]
+        del sys.modules["patchkit.patcher.editor"]
         assert status_of(fork(run, "entry" in {fault!r})) == 0
     """
     home.chmod(0o555)
@@ -264,7 +264,7 @@ def aged(path, days):
 
 
 def entry(folder, number, days):
-    (path := folder / pruning.entry_name(f"{number:040x}")).mkdir()
+    (path := folder / eviction.entry_name(f"{number:040x}")).mkdir()
     return aged(path, days)
 
 
@@ -278,11 +278,11 @@ def test_only_a_cold_start_prunes_and_use_keeps_an_entry_young(toy):
     assert used.exists() and not unused.exists()
 
 
-@pytest.mark.parametrize(("days", "kept"), [(2, pruning.MOST_ENTRIES), (0.5, 300)])
+@pytest.mark.parametrize(("days", "kept"), [(2, eviction.MOST_ENTRIES), (0.5, 300)])
 def test_the_least_recently_used_go_unless_they_were_used_today(tmp_path, days, kept):
     made = [entry(tmp_path, number, days + number / 1000) for number in range(300)]
-    pruning.prune_once(tmp_path)
-    assert pruning.entries(tmp_path) == made[:kept]
+    eviction.prune_once(tmp_path)
+    assert eviction.entries(tmp_path) == made[:kept]
 
 
 def test_what_a_killed_writer_left_is_pruned(tmp_path):
@@ -290,18 +290,18 @@ def test_what_a_killed_writer_left_is_pruned(tmp_path):
     for name, days in ("old.tmp", 2), ("being-written.tmp", 0):
         (folder / name).touch()
         aged(folder / name, days)
-    pruning.prune_once(tmp_path)
+    eviction.prune_once(tmp_path)
     assert [path.name for path in folder.iterdir()] == ["being-written.tmp"]
 
 
-@pytest.mark.parametrize("remove", [pruning.prune_once, lambda folder: Cache(folder).clear()], ids=["prune", "clear"])
+@pytest.mark.parametrize("remove", [eviction.prune_once, lambda folder: Cache(folder).clear()], ids=["prune", "clear"])
 def test_an_earlier_versions_entries_go_too_and_nothing_else_does(tmp_path, remove):
     manifests = {"a" * 64: {"checksum": "0" * 64, "modules": {}}, "b" * 64: {"layers": []}, "patchkit-notes": {}}
     for name, manifest in manifests.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "manifest.json").write_text(json.dumps(manifest))
     (tmp_path / ("c" * 64)).mkdir()
-    (tmp_path / pruning.entry_name("d" * 40)).symlink_to("patchkit-notes")
+    (tmp_path / eviction.entry_name("d" * 40)).symlink_to("patchkit-notes")
     before = {aged(path, 99).name for path in tmp_path.iterdir()}
     remove(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == before - {"a" * 64}

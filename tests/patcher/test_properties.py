@@ -9,9 +9,9 @@ import warnings
 import libcst
 import pytest
 
-from patchkit.patcher import editing, limits
+from patchkit.patcher import editor, limits
 from tests.patcher.programs import program
-from tests.patcher.test_rewriting import decide, function, rule
+from tests.patcher.test_patch_language import decide, function, rule
 
 SEEDS = range(120)
 EVERY = "@ *\n- slow($x)\n+ fast($x)"
@@ -164,8 +164,8 @@ def test_source_that_cannot_be_rewritten_faithfully_is_declined(source, reason):
 
 
 def test_an_edit_that_strays_beyond_its_match_is_declined(monkeypatch):
-    edit = editing.edit_function
-    monkeypatch.setattr(editing, "edit_function", lambda *arguments: edit(*arguments).replace("+", "-"))
+    edit = editor.edit_function
+    monkeypatch.setattr(editor, "edit_function", lambda *arguments: edit(*arguments).replace("+", "-"))
     assert "would change more" in outcome("- g()\n+ h()", function("return g() + 1"))[1]
 
 

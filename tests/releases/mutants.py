@@ -4,7 +4,7 @@ import ast
 import symtable
 
 from patchkit import RL_REPLACEMENTS
-from patchkit.patcher.matching import find_function
+from patchkit.patcher.matcher import find_function
 from patchkit.patcher.registry import resolve
 from patchkit.patcher.rewrite import linked_rules, rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree

@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from patchkit.replacements.coverage import coverage_of
-from tests.support import ERAS, PINNED, ROOT, extended
+from tests.support import PINNED, ROOT, TRAINED, extended
 from tests.trainers.scenarios import SCENARIOS
 from tools import compatibility
 
@@ -43,7 +43,7 @@ def test_the_main_trainers_get_their_features(release):
 
 def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
     def quiet(outcomes, rule):
-        return [replace(o, status="not-needed") if (o.rule, o.version) == (rule, ERAS[-1]) else o for o in outcomes]
+        return [replace(o, status="not-needed") if (o.rule, o.version) == (rule, TRAINED[-1]) else o for o in outcomes]
 
     assert compatibility.departures("trl", quiet(outcomes_of("trl"), "secret-search"))
     newest = on(PINNED["checked"]["trl"][-1]) + newest_transformers
@@ -64,7 +64,7 @@ def test_the_page_is_generated_from_the_table():
     assert compatibility.PAGE.read_text() == compatibility.page_with(compatibility.expected_rows())
 
 
-@pytest.mark.parametrize("release", ERAS)
+@pytest.mark.parametrize("release", TRAINED)
 def test_what_the_page_calls_trained_has_a_scenario(release):
     """One in which every saving must run."""
     applied = {trainer for (trainer, _), cell in coverage_of(on(release)).items() if cell.status == "applied"}

@@ -9,14 +9,14 @@ import sys
 
 import pytest
 
-from tests.support import ERAS, RELEASES, extended, trl_release
+from tests.support import RELEASES, TRAINED, extended, trl_release
 from tests.trainers.contract import Workers, assert_head_ran, assert_same_training, paths_of, whole
 from tests.trainers.scenarios import SCENARIOS
 
 from . import mutants
 
 NEW, OLD = RELEASES
-FIRST, SECOND, _, FOURTH, _ = ERAS
+FIRST, SECOND, _, FOURTH, _ = TRAINED
 HEAD = [rule for rule in mutants.RULES if rule.feature == "head"]
 FUSED = {"grpo", "rloo", "dpo", "sft", "kto"}
 sources = functools.cache(mutants.sources)
@@ -49,7 +49,7 @@ def assert_no_unbound_name(results, folder):
     assert not re.findall(r".*F82\d.*", report)
 
 
-@pytest.mark.parametrize("release", [FIRST, *map(extended, ERAS[1:-1]), NEW])
+@pytest.mark.parametrize("release", [FIRST, *map(extended, TRAINED[1:-1]), NEW])
 def test_comments_formatting_renamed_locals_and_unrelated_statements_do_not_matter(release, tmp_path):
     texts = {module: mutants.disguised(module, text) for module, text in sources(release).items()}
     assert all("_renamed" in text and "# logits =" in text for text in texts.values())
@@ -79,7 +79,7 @@ def new_uses(module, text):
             yield f"{function.name}: {logits}", "".join([*lines[:end], use, *lines[end:]])
 
 
-@pytest.mark.parametrize("release", [*map(extended, ERAS[:-2]), FOURTH])
+@pytest.mark.parametrize("release", [*map(extended, TRAINED[:-2]), FOURTH])
 def test_any_new_use_of_the_logits_declines_the_whole_feature(release):
     tried, survivors = 0, []
     for module, text in sources(release).items():

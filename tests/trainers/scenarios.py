@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tests.support import ERAS, RELEASES
+from tests.support import RELEASES, TRAINED
 
 NEW, OLD = RELEASES
-FIRST, SECOND, _, FOURTH, _ = ERAS
+FIRST, SECOND, _, FOURTH, _ = TRAINED
 DISTILLERS = ("GKD", "Distillation")
 PRECISIONS = ("bf16", "fp16") if torch.cuda.is_available() else ("bf16",)
 
@@ -33,11 +33,11 @@ class Scenario:
     intrusions: tuple = ()  # users' own code, from foreign.py
 
 
-def declined(reason, releases=ERAS, status="declined"):
+def declined(reason, releases=TRAINED, status="declined"):
     return dict.fromkeys(releases, (status, reason))
 
 
-WANTS_LOGITS = declined("logits", ERAS[:-1], "not-needed")  # which the newest release's own head never does
+WANTS_LOGITS = declined("logits", TRAINED[:-1], "not-needed")  # which the newest release's own head never does
 SCENARIOS = {}
 
 
@@ -186,7 +186,7 @@ vary("sft", "packed", {"packing": True, "max_length": 32})
 vary("sft-packed", "windowed", moves=False, model="windowed")
 vary("sft", "padding-free", {"padding_free": True, "max_length": None}, moves=False)
 vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="NEFTune"))
-vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", ERAS[:-1]))
+vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", TRAINED[:-1]))
 vary("sft", "nll", {"loss_type": "nll"}, moves=False)
 vary("sft-nll", "metrics", twist="compute_metrics", moves=False, releases=(OLD,), stock_runs=WANTS_LOGITS)
 vary("sft-nll", "moe", moves=False, model="balanced-moe", releases=(OLD,))

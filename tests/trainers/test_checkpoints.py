@@ -6,14 +6,14 @@ import torch
 from tests.support import run
 
 from .contract import whole
-from .resuming import NAMES
+from .resume import NAMES
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for mode, *resumed in ("stock",), ("patched", "stock"), ("stock", "patched"):
-        run(["-m", "tests.trainers.resuming", mode, mode, *resumed], cwd=folder)
+        run(["-m", "tests.trainers.resume", mode, mode, *resumed], cwd=folder)
     return folder
 
 

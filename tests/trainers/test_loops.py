@@ -6,7 +6,7 @@ import torch
 from patchkit import RL_REPLACEMENTS
 from tests.support import RELEASES, python, trl_release
 
-from .building import build, save_model
+from .factory import build, save_model
 from .scenarios import Scenario
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import ERAS, RELEASES, extended
+from tests.support import RELEASES, TRAINED, extended
 
 from .contract import (
     BACKEND,
@@ -28,7 +28,7 @@ def is_alike_in_both(scenario):
 def cases(wanted):
     return [
         extended(release, name) if release == OLD and is_alike_in_both(s) else (release, name)
-        for release in ERAS
+        for release in TRAINED
         for name, s in SCENARIOS.items()
         if release in s.releases and wanted(s)
     ]

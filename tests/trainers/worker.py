@@ -27,7 +27,7 @@ import transformers
 import trl
 from accelerate.state import AcceleratorState
 
-from tests.trainers.building import ON_GPU, build, on_grid, save_model
+from tests.trainers.factory import ON_GPU, build, on_grid, save_model
 from tests.trainers.foreign import Intruder
 from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
 from tests.trainers.setups import SCENARIOS

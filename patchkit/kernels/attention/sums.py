@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 

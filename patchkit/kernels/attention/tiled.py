@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.attention.layout import Indices, Layout, to_device
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E
 
 # The fastest of some fifty on an H100, for heads of 128. The first two share their tiles.

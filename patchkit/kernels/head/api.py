@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.checks import ID_DTYPES, check_ids, check_linear, check_shape, check_tensor
-from patchkit.kernels.head.chunking import ChunkedHead, Settings
+from patchkit.kernels.head.chunks import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted, checked_transform
 from patchkit.kernels.head.objective import Objective
 

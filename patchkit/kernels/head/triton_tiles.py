@@ -16,7 +16,7 @@ from torch import Tensor
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
 
 _LOGPROB = tl.constexpr(layout.LOGPROB)

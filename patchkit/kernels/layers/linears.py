@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.copying import copy_all
+from patchkit.kernels.copies import copy_all
 from patchkit.kernels.head.products import safe_rows
 from patchkit.kernels.layers import piecewise
 from patchkit.kernels.tape import Tape, pop

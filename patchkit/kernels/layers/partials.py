@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launching import launcher
-from patchkit.kernels.layers.tiling import ceil_div
+from patchkit.kernels.launcher import launcher
+from patchkit.kernels.layers.tiles import ceil_div
 
 LAUNCH = {"ROWS": 256, "BLOCK": 32, "num_warps": 8}
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from patchkit.kernels import graphs
 from patchkit.kernels.attention.by_hand import Attention
 from patchkit.kernels.layers.lean import Computation, Layer
-from patchkit.kernels.rehearsal import rehearsal
+from patchkit.kernels.precompile import precompiling
 from patchkit.kernels.second_order import first_order_only
 from patchkit.kernels.tape import Discard
 
@@ -105,7 +105,7 @@ class Runner:
         if not _is_unobserved(self.attention):
             return
         x, own = inputs[0], layer.tensors
-        with rehearsal(), _drawing_from(_generator(x.device).get_state(), x.device):
+        with precompiling(), _drawing_from(_generator(x.device).get_state(), x.device):
             _forward(layer, self.attention, len(inputs), inputs + own)
             if has_backward:
                 _backward(layer, self.attention, [tensor.requires_grad for tensor in own], [x, *inputs, *own])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.paired import row_units

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.head import layout
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 from patchkit.kernels.losses.rows import Scoring, logits_gradient, saved_by, summarised
 from patchkit.kernels.second_order import first_order_only
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from patchkit.kernels.backend import FLOAT_DTYPES, imported
 from patchkit.kernels.checks import check_tensor
 from patchkit.kernels.head import products
-from patchkit.kernels.head.chunking import outputs_of
+from patchkit.kernels.head.chunks import outputs_of
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
 from patchkit.kernels.second_order import first_order_only

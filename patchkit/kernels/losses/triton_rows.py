@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.triton_tiles import differentiate_block, level_arguments, summarise_row
-from patchkit.kernels.launching import launcher
+from patchkit.kernels.launcher import launcher
 from patchkit.kernels.losses.rows import Scoring
 
 _SCORED = tl.constexpr(layout.SCORED)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from patchkit.patcher.inlining import statements
+from patchkit.patcher.inliner import statements
 
 VOICES = ("logger", "warnings")  # the names through which TRL warns
 _CONSTANTS = (str, int, float, slice, frozenset, type(None))

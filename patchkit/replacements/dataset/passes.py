@@ -7,7 +7,7 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from patchkit.replacements.dataset import columns, threads, tokenizing, transforms
+from patchkit.replacements.dataset import columns, threads, token_batches, transforms
 from patchkit.replacements.dataset.closures import detached
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
 from patchkit.replacements.dataset.rows import row_by_row
@@ -36,9 +36,9 @@ class _Passes:
             if transform is None and (operation := columns.operation_for("map", function)):
                 self._record(options, "arrays")
                 return self._batched(partial(columns.map_columns, operation, function), options)
-            if name := tokenizing.tokenizer_argument(arguments):
-                if not (decline := tokenizing.obstacle(loose, arguments, name)):
-                    return self._tokenized(tokenizing.Tokenize(loose, name, transform), options)
+            if name := token_batches.tokenizer_argument(arguments):
+                if not (decline := token_batches.obstacle(loose, arguments, name)):
+                    return self._tokenized(token_batches.Tokenize(loose, name, transform), options)
             elif foreign := foreign_name(loose, but=VOICES):
                 decline = Decline(f"it uses `{foreign}`, which is not part of TRL", expected=True)
             else:
@@ -72,7 +72,7 @@ class _Passes:
     def _batched(self, function: Any, options: dict[str, Any]) -> Dataset:
         return transforms.map_batches(self.dataset, function, options)
 
-    def _tokenized(self, tokenize: tokenizing.Tokenize, options: dict[str, Any]) -> Dataset:
+    def _tokenized(self, tokenize: token_batches.Tokenize, options: dict[str, Any]) -> Dataset:
         with contextlib.nullcontext() if options.get("num_proc") else threads.as_the_user_set_them():
             result = self._batched(tokenize, options)
         unbatched = Decline("most rows pad their text, or do more with the tokenizer than encode it", expected=True)

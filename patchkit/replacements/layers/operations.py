@@ -13,7 +13,7 @@ from patchkit.engine import hooks
 from patchkit.engine.reach import foreign_behind
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
 from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
-from patchkit.replacements import JOURNAL
+from patchkit.patcher.report import JOURNAL
 
 # While a layer is traced, its operations are noted here and not run.
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
@@ -101,7 +101,7 @@ def suits_triton(states: Tensor, *others: Tensor) -> bool:
 
 
 def _ran(kernel: str) -> None:
-    JOURNAL.record("layers", "any", kernel, "ran", backend="triton")
+    JOURNAL.record("layers", "any", kernel, "triton")
 
 
 def _suits_norm(x: Tensor, *parameters: Tensor) -> bool:

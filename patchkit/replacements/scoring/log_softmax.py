@@ -5,7 +5,8 @@ from torch import Tensor
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.checks import ID_DTYPES
 from patchkit.kernels.losses import logits as kernel
-from patchkit.replacements import JOURNAL, RL_REPLACEMENTS
+from patchkit.patcher.report import JOURNAL
+from patchkit.replacements import RL_REPLACEMENTS
 from patchkit.replacements.layers.operations import suits_triton
 
 
@@ -22,7 +23,7 @@ def fused_log_softmax(logits: Tensor, index: Tensor, *options: object, rounded: 
     one_id_a_row = index.shape == logits.shape[:-1] and index.dtype in ID_DTYPES
     if not (one_id_a_row and index.device == logits.device and suits_triton(logits)):
         return None
-    JOURNAL.record("head", "any", "selective_log_softmax", "ran", backend="triton")
+    JOURNAL.record("head", "any", "selective_log_softmax", "triton")
     logprobs = RL_REPLACEMENTS["selective_log_softmax"](logits, index, *options)
     promoted = logits.is_cuda and autocast_dtype("cuda") is not None
     return logprobs.to(logits.dtype) if rounded and not promoted else logprobs

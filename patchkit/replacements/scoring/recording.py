@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from patchkit.replacements import ACTIVE, JOURNAL
+from patchkit.patcher.report import JOURNAL
+from patchkit.replacements import ACTIVE
 from patchkit.replacements.layers.rivals import owned_elsewhere
 from patchkit.replacements.models.eligibility import without_adapter
 from patchkit.replacements.outcomes import Decline, record

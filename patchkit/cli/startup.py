@@ -1,0 +1,71 @@
+"""Switch patchkit on for a script, and for the workers that it spawns."""
+
+import functools
+import multiprocessing.spawn
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+import patchkit
+from patchkit.cli.rules_file import load
+from patchkit.replacements import named_features
+
+
+@dataclass(frozen=True)
+class Patching:
+    """`options` has those arguments of `patch_all` that the command line gave."""
+
+    options: dict[str, Any]
+    rules_file: Path | None
+
+    def extend_path(self) -> None:
+        """The rules can import what lies beside them, but the script's own folder stays first."""
+        if self.rules_file is not None and str(self.rules_file.parent) not in sys.path:
+            sys.path.insert(1, str(self.rules_file.parent))
+
+    def load_rules(self) -> None:
+        if self.rules_file is not None:
+            load(self.rules_file)
+
+    def check_features(self) -> None:
+        """After `load_rules`, which may add features."""
+        try:
+            for option in "only", "skip":
+                named_features(f"--{option}", self.options.get(option, ()))
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+
+    def switch_on(self) -> None:
+        """The script may call `patch_all` again, but cannot undo an option of the command line."""
+        patch_all, preparation = patchkit.patch_all, multiprocessing.spawn.get_preparation_data
+
+        @functools.wraps(patch_all)
+        def with_options(**arguments: Any) -> None:
+            patch_all(**arguments | self.options)
+
+        def with_patching(name: str) -> dict[str, Any]:
+            return preparation(name) | {"patchkit": _OnArrival(self)}
+
+        if self.options:
+            patchkit.patch_all = with_options
+        multiprocessing.spawn.get_preparation_data = with_patching
+        with_options()
+
+
+@dataclass(frozen=True)
+class _OnArrival:
+    """Unpickling this, which a spawned worker does before it imports the script, patches that worker."""
+
+    patching: Patching
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.patching, sys.path)
+
+
+def _arrive(patching: Patching, path: list[str]) -> None:
+    sys.path[:] = path
+    patching.load_rules()
+    patching.switch_on()

@@ -1,0 +1,65 @@
+"""What a run is told, and what it leaves behind."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchkit.cli.script import Script
+from patchkit.cli.startup import Patching
+
+# The control is stock once more: it tells a script that does not repeat from a patch that is wrong.
+Side = Literal["stock", "patched", "float32", "control"]
+Sketches = dict[str, NDArray[np.float32]]
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Script
+    patching: Patching
+    side: Side
+    steps: int
+    folder: Path
+
+    @property
+    def result(self) -> Path:
+        return self.folder / f"{self.side}.result"
+
+    @property
+    def scratch(self) -> Path:
+        """The script's temporary files, and its `output_dir`."""
+        return self.folder / "tmp"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step. `weights` and `batches` are digests."""
+
+    weights: str
+    batches: str
+    losses: tuple[float, ...]  # one for each backward pass
+    gradients: Sketches  # by parameter, before clipping and without the loss scale
+    overflowed: bool  # under a loss scaler, which skips such a step
+    seconds: float
+    peak_bytes: int | None
+
+
+@dataclass
+class Run:
+    steps: list[Step] = field(default_factory=list)
+    precision: str = "float32"  # the lowest that was seen
+    device: str = "cpu"
+    notes: list[str] = field(default_factory=list)  # what verify changed in the script, or could not check
+    fast_paths: list[str] = field(default_factory=list)  # the features, and the user's own rules, that ran
+    changed_steps: bool = True  # whether any of those acts within a step, so that the times may be compared
+    as_stock: str = ""  # why the training pass ran as stock, where a fast one was asked for
+    report: str = ""
+    diverged: str = ""  # the call at which this run stopped, because stock's had other arguments
+    refused: str = ""  # why this script cannot be verified
+    misuse: str = ""  # what is wrong with the command line, or with the file of rules
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

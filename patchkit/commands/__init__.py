@@ -1,1 +1,0 @@
-"""The commands. Importing them imports no torch."""

@@ -1,0 +1,183 @@
+"""Build a module's new source from matched edits, and refuse any that would not run."""
+
+import ast
+import builtins
+import functools
+import itertools
+import symtable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from patchkit.patcher import limits, patterns
+from patchkit.patcher.edit_check import check_edited
+from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.matcher import Edit, Function, find_function
+from patchkit.patcher.sources import SourceFile, decode, newline_of
+
+
+class ParsedModule:
+    def __init__(self, file: SourceFile) -> None:
+        self._edited: dict[tuple[Edit, ...], str] = {}
+        limits.check_size(file.content)
+        try:
+            self.lines, self.encoding = decode(file.content)
+            self.tree = ast.parse("".join(self.lines))
+        except (SyntaxError, ValueError, LookupError) as error:  # the last for a cookie that names no text encoding
+            raise Mismatch(f"the file cannot be parsed: {error}") from None
+        except (RecursionError, MemoryError):  # the parser's two ways to say so
+            raise Mismatch("the file cannot be parsed: it is nested too deeply for Python") from None
+        limits.check_depth(self.tree)
+        if "".join(self.lines).encode(self.encoding, "replace") != file.content:
+            raise Mismatch(f"the file would not keep its bytes if it were written again as {self.encoding}")
+
+    def count(self, pattern: ast.AST) -> int:
+        kind = patterns.kind_of(pattern)
+        return sum(bool(patterns.match(pattern, node, {})) for node in self._nodes if isinstance(node, kind))
+
+    def edited(self, function: Function, edits: tuple[Edit, ...]) -> str:
+        """Kept, because the module is built again for each feature."""
+        from patchkit.patcher.editor import edit_function  # libcst takes a quarter of a second to import
+
+        if edits not in self._edited:
+            self._edited[edits] = edit_function(function, self.lines, list(edits))
+        return self._edited[edits]
+
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one rule does to a module."""
+
+    function: str
+    edits: list[Edit]
+    preamble: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    content: bytes
+    functions: list[str]  # the outermost functions that changed
+    preamble: str  # the added top-level code, behind enough blank lines to have its real line numbers
+
+
+def build(module: ParsedModule, changes: list[Change]) -> Built:
+    edits = sorted(edit for change in changes for edit in change.edits)
+    for first, second in itertools.pairwise(edits):
+        if second.start < first.end:
+            raise Mismatch(f"two edits overlap at line {second.start[0]}")
+
+    functions = dict(_outermost(module.tree, change.function) for change in changes)
+    lines = list(module.lines)
+    for function in sorted(functions.values(), key=lambda function: -function.lineno):
+        inside = [edit for edit in edits if function.lineno <= edit.start[0] <= (function.end_lineno or 0)]
+        lines[function.lineno - 1 : function.end_lineno] = [module.edited(function, tuple(inside))]
+
+    parts = dict.fromkeys(part for change in changes for part in change.preamble)
+    preamble = "".join(f"{part}\n" for part in parts)
+    top = _end_of_imports(module.tree)
+    lines.insert(top, preamble.replace("\n", newline_of(module.lines)))
+    text = "".join(lines)
+    _check(module, text, preamble, functions)
+    tree = ast.parse(text)
+    for name, function in functions.items():
+        check_edited(function, find_function(tree, name), edits)
+    try:
+        return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
+    except UnicodeEncodeError as error:
+        raise Mismatch(f"the new code does not fit the file's encoding: {error}") from None
+
+
+def _outermost(tree: ast.Module, name: str) -> tuple[str, Function]:
+    prefixes = itertools.accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}")
+    return next((prefix, function) for prefix in prefixes if (function := find_function(tree, prefix)))
+
+
+def _end_of_imports(tree: ast.Module) -> int:
+    """The last line of the docstring and imports with which a module opens."""
+    has_docstring = ast.get_docstring(tree) is not None
+    imports = itertools.takewhile(lambda node: isinstance(node, ast.Import | ast.ImportFrom), tree.body[has_docstring:])
+    opening = [*tree.body[:has_docstring], *imports]
+    if opening:
+        end = opening[-1].end_lineno or 0
+        for statement in tree.body[len(opening) :]:
+            if statement.lineno == end:  # behind a semicolon
+                end = statement.end_lineno or 0
+        return end
+    first = tree.body[0]
+    return min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
+
+
+def _check(module: ParsedModule, new_text: str, preamble: str, functions: Iterable[str]) -> None:
+    old_text = "".join(module.lines)
+    try:
+        compile(new_text, "<rewritten>", "exec", dont_inherit=True)
+        old, new, added = (symtable.symtable(text, "<rewritten>", "exec") for text in (old_text, new_text, preamble))
+    except SyntaxError as error:
+        raise Mismatch(f"the rewritten code does not compile: {error.msg}") from None
+
+    if clashes := _defined(old) & _defined(added) - _shared_imports(module.tree, ast.parse(preamble)):
+        raise Mismatch(f"the module already defines `{min(clashes)}`")
+    known = _defined(new) | set(dir(builtins))
+    if missing := _globals(added) - known:
+        raise Mismatch(f"a source string reads `{min(missing)}`, which nothing defines")
+    for name in functions:
+        before, after = _scope(old, name), _scope(new, name)
+        own = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
+        if hidden := _defined(added) & own:
+            raise Mismatch(f"`{name}` has a `{min(hidden)}` of its own, which would hide the replacement")
+        for symbol in sorted(_globals(after) - _globals(before)):
+            if symbol not in known or symbol in own:
+                raise Mismatch(f"the rewritten `{name}` would read `{symbol}` without assigning it")
+        if _frees(before) != _frees(after):
+            raise Mismatch(f"the rule would change the closure of `{name}`, as adding or removing `super()` does")
+
+
+def _defined(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+
+
+def _shared_imports(*trees: ast.Module) -> set[str]:
+    """The names that all `trees` bind by the same top-level import, which is harmless to repeat."""
+
+    def imports(tree: ast.Module) -> set[tuple[str, str, str | None, int]]:
+        return {
+            ((alias.asname or alias.name).partition(".")[0], alias.name, *_origin(node))
+            for node in tree.body
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        }
+
+    return {name for name, *_ in set.intersection(*map(imports, trees))}
+
+
+def _origin(node: ast.Import | ast.ImportFrom) -> tuple[str | None, int]:
+    return (node.module, node.level) if isinstance(node, ast.ImportFrom) else (None, 0)
+
+
+def _scope(table: symtable.SymbolTable, qualified_name: str) -> symtable.SymbolTable:
+    for name in qualified_name.split("."):
+        table = _child(table, name)
+    return table
+
+
+def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
+    """Type parameters have a scope of the same name, around the function's or the class's own."""
+    child = next(child for child in table.get_children() if child.get_name() == name)
+    return child if child.get_type() in ("function", "class") else _child(child, name)
+
+
+def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from table.get_symbols()
+    for child in table.get_children():
+        yield from _symbols(child)
+
+
+def _globals(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in _symbols(table) if symbol.is_global()}
+
+
+def _frees(table: symtable.SymbolTable) -> set[str]:
+    return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_free()}
