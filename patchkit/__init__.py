@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from patchkit._api import patch_all, report
-from patchkit.engine.vouch import tokenwise
+from patchkit.engine.provenance.vouch import tokenwise
 from patchkit.patcher.errors import PatchkitError, PatchkitWarning
 from patchkit.patcher.registry import Rule
 from patchkit.replacements import RL_REPLACEMENTS

@@ -10,10 +10,10 @@ class Swap(enum.Enum):
     """Its feature, what stands aside, and what runs there."""
 
     HEAD = "head", "the call of the model's output embeddings", "the fused head (engine/head.py)"
-    FORWARD = "head", "nothing: the model and its backbone are wrapped", "code that moves results (engine/passes.py)"
-    ATTENTION = "packing", "the config's attention back end", "packed attention (engine/packed.py)"
-    CHECKPOINT = "packing", "nothing: a layer's checkpoint function is wrapped", "the same swaps (engine/packed.py)"
-    LAYER = "layers", "a decoder layer's forward", "the fused layer (engine/layers/fusion.py)"
+    FORWARD = "head", "the calls of the model and its backbone", "the same, wrapped (engine/run/passes.py)"
+    ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
+    CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
+    LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
     MIXER = "layers", "the forward of a layer's attention or MLP", "its fused parts (engine/layers/fusion.py)"
 
     def __init__(self, feature: str, replaces: str, runs: str) -> None:

@@ -17,7 +17,7 @@ from patchkit.kernels.copies import copy_all
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-_STAND_INS: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+_BUFFERS: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 _WORKSPACE = 32 * 2**20  # cuBLAS's, which comes out of the pool
@@ -106,14 +106,14 @@ def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: b
     return replay
 
 
-def _stand_ins(examples: Sequence[Tensor]) -> list[Tensor]:
+def _buffers_like(examples: Sequence[Tensor]) -> list[Tensor]:
     """Graphs that are alive together share them."""
     found, counts = [], Counter[object]()
     for example in examples:
         kind = example.shape, example.dtype, example.device, torch.is_inference_mode_enabled()
         counts[kind] += 1
-        if (tensor := _STAND_INS.get((kind, counts[kind]))) is None:
-            tensor = _STAND_INS[kind, counts[kind]] = example.new_empty(example.shape)
+        if (tensor := _BUFFERS.get((kind, counts[kind]))) is None:
+            tensor = _BUFFERS[kind, counts[kind]] = example.new_empty(example.shape)
         found.append(tensor)
     return found
 
@@ -122,7 +122,7 @@ class Graph:
     def __init__(self, function: Function, examples: Sequence[Tensor], draws: bool) -> None:
         """`function` must not wait for the device, nor copy from the host. Its results are contiguous."""
         self._function = function  # and so every other tensor that it reads
-        self._arguments = _stand_ins(examples)
+        self._arguments = _buffers_like(examples)
         self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws)
 
     def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:

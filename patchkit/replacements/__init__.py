@@ -31,7 +31,7 @@ from patchkit.replacements.rules import (
 
 PACKAGES = ("trl", "transformers")
 FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
-# The planner's features act behind the seam, which the head's rules put in.
+# The planner's features act in the engine, which the head's rules call.
 NEEDS = {"packing": ("head",), "shared-prompt": ("head", "packing"), "skip-zero": ("head",)}
 
 FIRST_PROCESS = os.getpid()  # any other that has this module is a fork
@@ -44,7 +44,7 @@ _FUNCTIONS = {
     "scoring.completions": "score_completions",
     "scoring.sft_loss": "scoring_model",
     "scoring.model_loss": "model_loss evaluation_loss reported_step",
-    "scoring.reading": """
+    "scoring.reductions": """
         read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
     """,
     "scoring.preferences": "score_pairs score_rolled score_unpaired score_unpaired_columns score_online",
@@ -55,16 +55,13 @@ _FUNCTIONS = {
     "scoring.log_softmax": "selective_log_softmax fused_log_softmax",
     "dataset.passes": "sft_prepare_dataset",
     "loops.grpo": "grpo_accumulated_loss",
-    "planning.zero_rows": "score_policy",
-    "planning.regroup": "regroup_rows count_micro_batch",
-    "planning.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
+    "groups.zero_rows": "score_policy",
+    "groups.regroup": "regroup_rows count_micro_batch",
+    "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
     "scoring.rewards": "score_rewards",
-    "trainer_loop.steps": """
-        start_training modules_of modules_that_may_have parameters_of drop_gradients size_without_embeddings finite_or
-    """,
-    "trainer_loop.adapters": "without_adapters",
-    "trainer_loop.redaction": "substitute",
-    "layers.operations": """
+    "loss_filter": "finite_or",
+    "redaction": "substitute",
+    "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
     """,
 }

@@ -24,7 +24,7 @@ SUBJECTS = {
     "Distillation": (rules.DISTILLATION, _SHARED),
     "Reward": ((rules.REWARD,), _SHARED),
     "helpers": ((rules.UTILS,), ()),
-    "Trainer": ((rules.TRAINER, rules.BASE_MODEL), _PACKED),
+    "Trainer": ((rules.TRAINER,), _PACKED),
     "models": ((rules.MODELING, rules.EXPERTS), ()),
 }
 

@@ -11,9 +11,6 @@ class Decline(Reason):
         super().__init__("declined", reason, expected)
 
 
-LOGITS_WANTED = Decline("the caller asks for the logits", expected=True)
-
-
 def records_of(feature: str, trainer: Any) -> int:
     return JOURNAL.count(feature, type(trainer).__name__)
 

@@ -11,7 +11,7 @@ from .reference import DEVICE, error
 pytest.importorskip("triton")
 
 from patchkit.kernels import copies
-from patchkit.kernels.layers.linears import Adapter, Adapters, Gradients, Linear, Linears
+from patchkit.engine.layers.projection import Adapter, Adapters, Gradients, Linear, Linears
 
 
 class Operands(TorchDispatchMode):

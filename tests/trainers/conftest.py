@@ -41,6 +41,6 @@ def runs(tmp_path_factory, request):
 def planner(monkeypatch):
     """Switches the planner on for direct calls of the seam."""
     features = {"packing", "shared-prompt", "skip-zero"}
-    monkeypatch.setattr("patchkit.replacements.planning.choice.ACTIVE", features | patchkit.replacements.ACTIVE)
+    monkeypatch.setattr("patchkit.engine.plan.planner.ACTIVE", features | patchkit.replacements.ACTIVE)
     if not torch.cuda.is_available():  # the interpreter would take minutes
         monkeypatch.setattr("patchkit.kernels.head.products.backend_for", lambda _: "torch")

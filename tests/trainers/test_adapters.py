@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.replacements.planning.adapters import KINDS
+from patchkit.engine.model.adapters import KINDS
 
 from . import tiny
 from .test_planner import DEVICE, outcomes, padded, planned, random_batch

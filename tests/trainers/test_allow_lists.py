@@ -10,7 +10,7 @@ import trl
 
 import patchkit
 from patchkit.replacements.planning import losses, regroup
-from patchkit.replacements.planning.passes import next_tokens
+from patchkit.engine.plan.passes import next_tokens
 from patchkit.replacements.scoring import seam
 from tools import tiny_models
 

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import patchkit
-from patchkit.engine.origins import is_foreign
-from patchkit.engine.vouch import is_vouched
+from patchkit.engine.provenance.origins import is_foreign
+from patchkit.engine.provenance.vouch import is_vouched
 from patchkit.replacements.scoring import seam
 from tests.support import installed, python, runnable
 

@@ -9,7 +9,7 @@ from trl.experimental.gkd import GKDTrainer
 from trl.experimental.orpo import ORPOTrainer
 
 import patchkit
-from patchkit.replacements.planning.passes import IGNORED
+from patchkit.engine.plan.passes import IGNORED
 from patchkit.replacements.scoring import distillation, labelled
 from patchkit.replacements.scoring.rewards import score_rewards
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from patchkit.replacements.planning.packing import Options, Packing
-from patchkit.replacements.planning.passes import IGNORED, Batch
+from patchkit.engine.plan.packing import Options, Packing
+from patchkit.engine.plan.passes import IGNORED, Batch
 
 SHARING = Options(share=True, counted_positions=False, mark_last_position=False, every_token=False)
 

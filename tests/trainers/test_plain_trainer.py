@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.replacements.trainer_loop.steps import start_training
+from patchkit.replacements.loss_filter import start_training
 
 from . import tiny
 from .test_planner import DEVICE

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.replacements.planning.passes import IGNORED, next_tokens
-from patchkit.replacements.planning.zero_rows import IDLE_ROWS
+from patchkit.engine.plan.passes import IGNORED, next_tokens
+from patchkit.engine.run.idle import IDLE_ROWS
 from patchkit.replacements.scoring import seam
 
 from . import tiny

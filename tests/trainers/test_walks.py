@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from patchkit.engine.description import all_modules
+from patchkit.engine.provenance.description import all_modules
 from patchkit.replacements.trainer_loop import steps
 from patchkit.replacements.trainer_loop.adapters import without_adapters
 

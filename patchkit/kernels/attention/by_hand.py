@@ -1,7 +1,6 @@
 """Packed attention without dropout, for a caller that writes its own backward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,30 +12,31 @@ from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.tape import Tape, pop
 
 
-@dataclass
-class Attention:
-    """Tensors are [tokens, heads, size]. The fields are as for `packed_attention`."""
+class AttentionKernels:
+    """Tensors are [tokens, heads, size]. Make it while no CUDA graph is captured.
 
-    layout: Layout
-    scale: float
-    window: int | None
-    softcap: float | None
-    lent: Tensor | None  # the tokens whose keys and values a later pass needs
-    backend: str = ""  # `ready` chooses it
-    _tiling: tiled.Tiling | None = None
+    `heads` are those of queries, keys and values. The rest is as for `packed_attention`.
+    """
 
-    def ready(self, heads: Sequence[int], size: int, dtype: torch.dtype) -> None:
-        """Call it first, and not while a CUDA graph is captured. `heads` are those of queries, keys and values."""
-        if self.softcap is None and tiled.supports(self.layout, heads, size, dtype, self.scale, self.window):
-            self.backend = "Triton"
-            self._tiling = tiled.Tiling(self.layout, heads[0], heads[1], self.scale, self.window)
-        else:
+    def __init__(
+        self,
+        layout: Layout,
+        heads: Sequence[int],
+        size: int,
+        dtype: torch.dtype,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> None:
+        self.layout, self.scale, self.window, self.softcap = layout, scale, window, softcap
+        self.backend, self._tiling = "dense", None
+        if softcap is None and tiled.supports(layout, heads, size, dtype, scale, window):
+            self.backend, self._tiling = "Triton", tiled.Tiling(layout, heads[0], heads[1], scale, window)
+        elif softcap is None:
             # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
-            q, k, v = (torch.empty(1, n, size, dtype=dtype, device=self.layout.device).requires_grad_() for n in heads)
-            suits = self.softcap is None and flash.supports(q, k, v, self.layout, self.window, 0.0)
-            self.backend = "flash" if suits else "dense"
-        if self.backend == "flash":
-            _ = self.layout.varlen
+            q, k, v = (torch.empty(1, n, size, dtype=dtype, device=layout.device).requires_grad_() for n in heads)
+            if flash.supports(q, k, v, layout, window, 0.0):
+                self.backend, _ = "flash", layout.varlen
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
         if self.backend == "dense":

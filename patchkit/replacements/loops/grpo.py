@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from patchkit.kernels.losses.grpo import GRPOOutput
 from patchkit.replacements import RL_REPLACEMENTS
-from patchkit.replacements.planning.losses import MODEL_COLUMNS
+from patchkit.replacements.groups.losses import MODEL_COLUMNS
 
 _BY_TOKEN_COUNT = ("dapo", "cispo", "vespo")
 _SETTINGS = """

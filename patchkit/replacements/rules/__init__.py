@@ -12,7 +12,6 @@ SFT = "trl.trainer.sft_trainer"
 REWARD = "trl.trainer.reward_trainer"
 UTILS = "trl.trainer.utils"
 TRAINER = "transformers.trainer"
-BASE_MODEL = "transformers.modeling_utils"
 MODELING = "transformers.models.*.modeling_*"
 EXPERTS = "transformers.integrations.moe"
 

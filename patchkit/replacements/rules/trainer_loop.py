@@ -1,13 +1,7 @@
-"""The host's work between micro-batches, in transformers, and so in all of TRL's trainers, and in TRL's helpers."""
+"""The host's work between micro-batches. Each of these saves over 2% of a step, which is the bar for another."""
 
 from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import BASE_MODEL, TRAINER, UTILS
-
-_STEP = """
-def f(self, model, inputs):
-    model.train()
-    return self.compute_loss(model, inputs)
-"""
+from patchkit.replacements.rules import TRAINER, UTILS
 
 _FILTER = """
 def f(self, step):
@@ -24,29 +18,6 @@ def f(rows):
     return list(map(clean, rows))
 """
 
-_SWITCH = """
-def f(self, enable):
-    for part in self.modules():
-        if hasattr(part, "gradient_checkpointing"):
-            part.gradient_checkpointing = enable
-"""
-
-
-def _walk(name: str, module: str, function: str, old: str, new: str) -> Rule:
-    """One call that walks the model, wherever the function still makes it."""
-    return Rule(
-        name=name,
-        feature="layers",
-        module=module,
-        function=function,
-        uses=(new.partition("(")[0],),
-        when=old,
-        patch=f"@ *\n- {old}\n+ {new}",
-        matches=(f"def f(self, model):\n    return {old}\n",),
-        near_misses=(f"def f(self, model):\n    return {old.removesuffix(')')}{'' if '()' in old else ', '}x=1)\n",),
-    )
-
-
 RULES = (
     Rule(
         name="secret-search",
@@ -61,47 +32,6 @@ RULES = (
         """,
         matches=(_REDACT,),
         near_misses=(_REDACT.replace('"", text', '"", text, count=1'),),
-    ),
-    _walk("reference-adapters", UTILS, "use_adapter", "model.disable_adapter()", "without_adapters(model)"),
-    _walk("trainer-clip", TRAINER, "Trainer._clip_grad_norm", "model.parameters()", "parameters_of(model)"),
-    _walk("trainer-zero", TRAINER, "Trainer._run_epoch", "model.zero_grad()", "drop_gradients(model)"),
-    _walk(
-        "trainer-flops",
-        TRAINER,
-        "Trainer.floating_point_ops",
-        "self.model.num_parameters(exclude_embeddings=True)",
-        "size_without_embeddings(self.model)",
-    ),
-    # TRL switches checkpointing off and on around each pass that needs no gradient, which calls these two.
-    _walk(
-        "model-inputs", BASE_MODEL, "PreTrainedModel.enable_input_require_grads", "self.modules()", "modules_of(self)"
-    ),
-    Rule(
-        name="model-checkpointing",
-        feature="layers",
-        module=BASE_MODEL,
-        function="PreTrainedModel._set_gradient_checkpointing",
-        uses=("modules_that_may_have",),
-        when='for $m in self.modules():\n    if hasattr($m, "gradient_checkpointing"):\n        $...',
-        patch="""
-            - self.modules()
-            + modules_that_may_have(self, "gradient_checkpointing")
-        """,
-        matches=(_SWITCH,),
-        near_misses=(_SWITCH + "        part.seen = True\n", _SWITCH + "        else:\n            part.eval()\n"),
-    ),
-    Rule(
-        name="trainer-mode",
-        feature="layers",
-        module=TRAINER,
-        function="Trainer.training_step",
-        uses=("start_training",),
-        patch="""
-            - model.train()
-            + start_training(model)
-        """,
-        matches=(_STEP,),
-        near_misses=(_STEP.replace("train()", "train(mode)"),),
     ),
     Rule(
         name="trainer-filter",

@@ -1,13 +1,12 @@
-"""The seam, for GRPO and RLOO where they build full logits."""
+"""The engine, for GRPO and RLOO where they build full logits."""
 
 from typing import Any
 
 from torch import nn
 
-from patchkit.replacements.planning.losses import reads_padding
-from patchkit.replacements.planning.passes import IGNORED, next_tokens
-from patchkit.replacements.scoring.seam import Request
-from patchkit.replacements.scoring.stand_in import with_scored_logits
+from patchkit.engine.request import IGNORED, Request, next_tokens
+from patchkit.replacements.groups.losses import reads_padding
+from patchkit.replacements.scoring.lazy_logits import with_scored_logits
 
 
 def score_completions(trainer: Any, model: nn.Module, inputs: dict[str, Any], length: int, entropy: bool) -> Any:

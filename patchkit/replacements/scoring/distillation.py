@@ -1,4 +1,4 @@
-"""The seam, for losses over whole distributions. It yields hidden states to the trainer's own divergence.
+"""The engine, for losses over whole distributions. It yields hidden states to the trainer's own divergence.
 
 Where TRL builds both models' logits, the two forward passes are put off until its divergence is called. That is then
 given a chunk of tokens at a time.
@@ -12,17 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.description import all_modules
-from patchkit.engine.scope import costs_everything
+from patchkit.engine.model.describe import describe_backbone
+from patchkit.engine.provenance.description import description_of
+from patchkit.engine.provenance.scope import blame
+from patchkit.engine.reasons import Why
+from patchkit.engine.request import IGNORED, Request, next_tokens
+from patchkit.engine.run.steps import Step
 from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
-from patchkit.replacements.models.eligibility import find_body
-from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
-from patchkit.replacements.planning.passes import IGNORED, Pass, next_tokens
-from patchkit.replacements.provenance import is_trls_own
+from patchkit.patcher.reasons import Reason
+from patchkit.patcher.report import JOURNAL
+from patchkit.replacements.overrides import is_trls_own
+from patchkit.replacements.reasons import TrainerWhy
 from patchkit.replacements.rules import DISTILLATION, GKD
-from patchkit.replacements.scoring.recording import count_tokens
-from patchkit.replacements.scoring.seam import Request, accepts, declined, run_with_head
+from patchkit.replacements.scoring.calls import accepts, declined, score
 
 _ITEMS = "num_items_in_batch"
 
@@ -55,21 +58,25 @@ def defer_forward(trainer: Any, model: nn.Module, keep_logits: bool, /, **inputs
     """The student's."""
     teacher = trainer.teacher_model
     if keep_logits:
-        declined(trainer, model, LOGITS_WANTED)
-    elif isinstance(teacher, nn.Module) and not set(all_modules(teacher)).isdisjoint(all_modules(model)):
-        declined(trainer, model, Decline("the student shares modules with the teacher, whose turn changes their mode"))
-    elif decline := _sees_the_order(model, teacher):
-        declined(trainer, model, decline)
+        declined(trainer, model, TrainerWhy.LOGITS_WANTED())
+    elif isinstance(teacher, nn.Module) and not set(_modules(teacher)).isdisjoint(_modules(model)):
+        declined(trainer, model, TrainerWhy.SHARED_TEACHER())
+    elif reason := _sees_the_order(model, teacher):
+        declined(trainer, model, reason)
     else:
         return Deferred(model, inputs, torch.is_grad_enabled())
     return model(**inputs)
 
 
-def _sees_the_order(student: nn.Module, teacher: object) -> Decline | None:
+def _modules(model: nn.Module) -> list[nn.Module]:
+    return description_of(model).modules
+
+
+def _sees_the_order(student: nn.Module, teacher: object) -> Reason | None:
     """Stock runs the student first, and patchkit the teacher. Foreign code in both could tell."""
-    bodies = [find_body(model) for model in (student, teacher) if isinstance(model, nn.Module)]
-    found = [body.scope.inside for body in bodies if not isinstance(body, Decline) and body.scope.inside]
-    return Decline(costs_everything([*found[0], *found[1]])) if len(found) == 2 else None
+    bodies = [describe_backbone(model) for model in (student, teacher) if isinstance(model, nn.Module)]
+    found = [body.scope.inside for body in bodies if not isinstance(body, Reason) and body.scope.inside]
+    return blame(Why.FOREIGN_HEAD, *found[0], *found[1]) if len(found) == 2 else None
 
 
 def defer_beside(student: Any, teacher: nn.Module, /, **inputs: Any) -> Any:
@@ -87,7 +94,7 @@ def defer_teacher(trainer: Any, student: Any, batch: dict[str, Any]) -> Tensor |
     if not isinstance(student, Deferred) or trainer.teacher_model is None:
         return trainer._get_teacher_logits(batch)
     if not is_trls_own(trainer, "_get_teacher_logits", *DISTILLATION):
-        declined(trainer, student.model, Decline("_get_teacher_logits is overridden"))
+        declined(trainer, student.model, TrainerWhy.OVERRIDDEN(method="_get_teacher_logits"))
         return trainer._get_teacher_logits(batch)
     return Deferred(trainer.teacher_model.eval(), student.inputs, with_gradient=False)
 
@@ -123,34 +130,34 @@ def _summed(trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, 
     if not accepts(trainer, student.model, request):
         return None
     with torch.no_grad():
-        taught = run_with_head(trainer, teacher.model, replace(request, inputs=teacher.inputs), _kept)
+        taught = score(trainer, teacher.model, replace(request, inputs=teacher.inputs), _kept)
     if taught is None:
         return None
 
     def on_chunk(student_logits: Tensor, teacher_logits: Tensor, _rows: slice) -> Tensor:
         return trainer.generalized_jsd_loss(student_logits[None], teacher_logits[None], reduction="sum", **options)
 
-    def head(states: Projection, _step: Pass) -> Tensor:
-        count_tokens(projected=2 * len(states.hidden))
-        return summed_divergence(on_chunk, states, taught["logits"]())
+    def head(states: Projection, _step: Step) -> Tensor:
+        JOURNAL.tokens.update(projected=2 * len(states.hidden))
+        return summed_divergence(on_chunk, states, taught.tokens())
 
-    return run_with_head(trainer, student.model, request, head)["logits"]
+    scored = score(trainer, student.model, request, head)
+    return scored and scored.tokens
 
 
-def _kept(states: Projection, _step: Pass) -> Callable[[], Projection]:
+def _kept(states: Projection, _step: Step) -> Callable[[], Projection]:
     """Behind a function, because accelerate would copy every tensor among a model's outputs to float32."""
     return lambda: states
 
 
-def _obstacle(trainer: Any, labels_fit: bool, counted: bool, options: dict[str, Any]) -> Decline | None:
+def _obstacle(trainer: Any, labels_fit: bool, counted: bool, options: dict[str, Any]) -> Reason | None:
     if not is_trls_own(trainer, "generalized_jsd_loss", *GKD, *DISTILLATION):
-        return Decline("generalized_jsd_loss is overridden, and may not be a sum over tokens")
+        return TrainerWhy.OVERRIDDEN(method="generalized_jsd_loss")
     if not labels_fit:
-        return Decline("the batch does not have one label for each position that is compared", expected=True)
-    if others := [name for name, value in options.items() if not isinstance(value, int | float | None)]:
-        return Decline(f"generalized_jsd_loss is given {others[0]}, which is not a number")
-    if not _adds_up(trainer.generalized_jsd_loss, counted, **options):
-        return Decline("generalized_jsd_loss is not a sum over the labelled tokens, divided by their number")
+        return TrainerWhy.LABEL_SHAPES()
+    are_numbers = all(isinstance(value, int | float | None) for value in options.values())
+    if not (are_numbers and _adds_up(trainer.generalized_jsd_loss, counted, **options)):
+        return TrainerWhy.DIVERGENCE()
     return None
 
 
@@ -178,7 +185,5 @@ def completion_states(
     labels[:, :-length] = IGNORED
 
     request = Request(inputs, next_tokens(labels), stock_reads_backbone=True, outlives_forward=True)
-    outputs = run_with_head(
-        trainer, model, request, lambda x, step: functools.partial(step.padded, x.hidden, ids.shape)
-    )
-    return backbone(**inputs).last_hidden_state if outputs is None else outputs["logits"]()
+    scored = score(trainer, model, request, lambda x, step: functools.partial(step.padded, x.hidden, ids.shape))
+    return backbone(**inputs).last_hidden_state if scored is None else scored.tokens()

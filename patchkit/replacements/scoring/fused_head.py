@@ -1,14 +1,15 @@
-"""The seam, for trainers that call `model(..., fused_lm_head=True)`."""
+"""The engine, for trainers that call `model(..., fused_lm_head=True)`."""
 
 from typing import Any
 
 from torch import nn
 
+from patchkit.engine.request import IGNORED, Request
 from patchkit.kernels import TokenScores
-from patchkit.replacements.outcomes import Decline
-from patchkit.replacements.planning.passes import IGNORED
+from patchkit.patcher.reasons import Reason
+from patchkit.replacements.reasons import TrainerWhy
 from patchkit.replacements.rules import UTILS
-from patchkit.replacements.scoring.seam import Request, declined, score
+from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
 
 _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
@@ -18,27 +19,27 @@ _SUPPORTED = {*LOSS_ARGUMENTS, "support_ids", "log_probs", *TokenScores._fields}
 def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
     """What `model(**inputs, fused_lm_head=True)` returns, less the `loss`, which these trainers build themselves."""
     settings = _head_settings(model, inputs)
-    if isinstance(settings, Decline):
+    if isinstance(settings, Reason):
         declined(trainer, model, settings)
     elif (outputs := _score(trainer, model, inputs, settings)) is not None:
         return outputs
     return model(**inputs, fused_lm_head=True)
 
 
-def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] | Decline:
-    """The settings of TRL's head on this model, if the seam has every input and output that this call needs."""
+def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] | Reason:
+    """The settings of TRL's head on this model, if the engine has every input and output that this call needs."""
     stock = stock_forward(model, UTILS, "_fused_forward", _SETTINGS)
-    if isinstance(stock, Decline):
+    if isinstance(stock, Reason):
         return stock
     forward, settings = stock
     given = [name for name in forward.__kwdefaults__ or () if inputs.get(name) is not None]
     if unknown := sorted({*given, *settings["outputs"]} - _SUPPORTED):
-        return Decline(f"only TRL's head supports {', '.join(unknown)}")
+        return TrainerWhy.TRL_HEAD_ONLY(names=", ".join(unknown))
     return settings
 
 
 def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
-    """None if the seam declines."""
+    """None if the engine declines."""
     from trl.trainer.utils import FusedCausalLMOutput
 
     model_inputs, targets = split_labels(inputs, settings["text_config"])

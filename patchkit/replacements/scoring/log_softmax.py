@@ -7,7 +7,7 @@ from patchkit.kernels.checks import ID_DTYPES
 from patchkit.kernels.losses import logits as kernel
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements import RL_REPLACEMENTS
-from patchkit.replacements.layers.operations import suits_triton
+from patchkit.replacements.operations import suits_triton
 
 
 def selective_log_softmax(

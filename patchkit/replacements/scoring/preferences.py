@@ -1,22 +1,22 @@
-"""The seam, for preference trainers that build full logits and mask their log-probs: DPO, KTO and Online DPO."""
+"""The engine, for preference trainers that build full logits and mask their log-probs: DPO, KTO and Online DPO."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
-from patchkit.replacements.planning.passes import IGNORED, next_tokens
-from patchkit.replacements.provenance import is_trls_own
+from patchkit.engine.request import IGNORED, Request, next_tokens
+from patchkit.replacements.overrides import is_trls_own
+from patchkit.replacements.reasons import TrainerWhy
 from patchkit.replacements.rules import ONLINE_DPO
-from patchkit.replacements.scoring.seam import Request, declined
-from patchkit.replacements.scoring.stand_in import scored_outputs, with_scored_logits
+from patchkit.replacements.scoring.calls import declined
+from patchkit.replacements.scoring.lazy_logits import scored_outputs, with_scored_logits
 
 
 def _completions(
     trainer: Any, model: nn.Module, request: Request, keep_logits: bool, everywhere: str | None = None
 ) -> Any:
     if keep_logits:
-        declined(trainer, model, LOGITS_WANTED)
+        declined(trainer, model, TrainerWhy.LOGITS_WANTED())
         return model(**request.inputs)
     return with_scored_logits(trainer, model, request, everywhere)
 
@@ -75,7 +75,7 @@ def score_online(trainer: Any, model: nn.Module, length: int, ids: Tensor, /, **
     """Online DPO's forward, for the last `length` tokens of each row. Its own loss masks the padding among them."""
     inputs, width = {"input_ids": ids, **others}, ids.shape[1]
     if length == width:  # stock then scores each token under its own position's logits
-        declined(trainer, model, Decline("truncation has left no prompt", expected=True))
+        declined(trainer, model, TrainerWhy.NO_PROMPT())
         return model(**inputs)
     masks_padding = all(is_trls_own(trainer, method, *ONLINE_DPO) for method in ("training_step", "_forward"))
     labels = ids.masked_fill(inputs["attention_mask"] == 0, IGNORED) if masks_padding else ids.clone()

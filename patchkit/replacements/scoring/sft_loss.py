@@ -1,4 +1,4 @@
-"""The seam, for an SFT trainer whose model returns the loss: its own, or TRL's chunked one."""
+"""The engine, for an SFT trainer whose model returns the loss: its own, or TRL's chunked one."""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from patchkit.replacements.models.eligibility import find_body
-from patchkit.replacements.outcomes import LOGITS_WANTED, Decline
-from patchkit.replacements.planning.passes import IGNORED
+from patchkit.engine.model.describe import describe_backbone
+from patchkit.engine.reasons import Why
+from patchkit.engine.request import IGNORED, Request
+from patchkit.patcher.reasons import Reason
+from patchkit.replacements.reasons import TrainerWhy
 from patchkit.replacements.rules import SFT
-from patchkit.replacements.scoring.model_loss import loss_on_logits, recognise_loss
-from patchkit.replacements.scoring.seam import Request, declined, score
-from patchkit.replacements.scoring.stand_in import scored_outputs
+from patchkit.replacements.scoring.calls import declined, score
+from patchkit.replacements.scoring.lazy_logits import scored_outputs
+from patchkit.replacements.scoring.model_loss import loss_on_logits, loss_value, recognise_loss, request_for
 from patchkit.replacements.scoring.stock_head import balancing_loss, split_labels, stock_forward
 
 _SETTINGS = {"logit_scale", "final_logit_softcapping", "text_config"}
@@ -23,51 +25,51 @@ _STATISTICS = ("entropy", "is_top1")
 def scoring_model(
     trainer: Any, model: nn.Module, keep_logits: bool, *, every_token: bool = False
 ) -> Callable[..., Any]:
-    """What `Trainer.compute_loss` should call: a stand-in for the model's forward, or else the model itself."""
+    """What `Trainer.compute_loss` should call: a function of ours, or else the model itself."""
     is_chunked = getattr(trainer.args, "loss_type", None) == "chunked_nll"
-    if decline := _unsupported_loss(trainer) or (LOGITS_WANTED if keep_logits and not is_chunked else None):
-        declined(trainer, model, decline)
+    if reason := _unsupported_loss(trainer) or (TrainerWhy.LOGITS_WANTED() if keep_logits and not is_chunked else None):
+        declined(trainer, model, reason)
         return model
     if not is_chunked:
         return functools.partial(_own_forward, trainer, model, "entropy" if every_token else None)
     stock = _adds_to_the_loss(model) or stock_forward(model, SFT, "_chunked_ce_forward", _SETTINGS)
-    if isinstance(stock, Decline):
+    if isinstance(stock, Reason):
         declined(trainer, model, stock)
         return model
     return functools.partial(_chunked_forward, trainer, model, stock[1])
 
 
-def _unsupported_loss(trainer: Any) -> Decline | None:
+def _unsupported_loss(trainer: Any) -> Reason | None:
     if (kind := getattr(trainer.args, "loss_type", "nll")) not in ("nll", "chunked_nll"):
-        return Decline(f"in this TRL, loss_type={kind!r} reads the logits")
-    if decline := loss_on_logits(trainer):
-        return decline
+        return TrainerWhy.LOSS_TYPE_LOGITS(loss_type=kind)
+    if reason := loss_on_logits(trainer):
+        return reason
     if getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_enabled", False):
-        return Decline("sequence parallelism reduces the model's own loss")
+        return Why.MODEL_PARALLEL()
     return None
 
 
-def _adds_to_the_loss(model: nn.Module) -> Decline | None:
+def _adds_to_the_loss(model: nn.Module) -> Reason | None:
     """A PEFT tuner with a forward of its own may, as AdaLoRA does."""
-    body = find_body(model)
-    if isinstance(body, Decline) or body.root is body.language_model:
+    body = describe_backbone(model)
+    if isinstance(body, Reason) or body.root is body.inner:
         return None
     tuner: Any = type(body.root.base_model)
     is_plain = tuner.forward.__module__ == "peft.tuners.tuners_utils"
-    return None if is_plain else Decline(f"PEFT's {tuner.__name__} may add to the model's loss")
+    return None if is_plain else TrainerWhy.TUNER_LOSS(tuner=tuner.__name__)
 
 
 def _own_forward(trainer: Any, model: nn.Module, everywhere: str | None, /, **inputs: Any) -> Any:
     found = recognise_loss(trainer, model, inputs)
-    if not isinstance(found, Decline) and "shift_labels" in inputs.keys() - found.arguments:
-        found = Decline("the model ignores shift_labels, which SFT's accuracy reads")
-    if isinstance(found, Decline):
+    if not isinstance(found, Reason) and "shift_labels" in inputs.keys() - found.arguments:
+        found = TrainerWhy.SHIFT_LABELS()
+    if isinstance(found, Reason):
         declined(trainer, model, found)
         return model(**inputs)
-    request = found.request(trainer, inputs, _STATISTICS)
+    request = request_for(found, trainer, inputs, _STATISTICS)
     if (outputs := scored_outputs(trainer, model, request, everywhere)) is None:
         return model(**inputs)
-    outputs["loss"] = found.value(inputs, request, outputs.logits.fields["logprobs"], outputs)
+    outputs["loss"] = loss_value(found, inputs, request, outputs.logits.fields["logprobs"], outputs)
     return outputs
 
 

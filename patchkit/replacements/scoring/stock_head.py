@@ -6,18 +6,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from patchkit.engine.description import description_of
-from patchkit.replacements.models.eligibility import find_parts, without_adapter
-from patchkit.replacements.outcomes import Decline
-from patchkit.replacements.planning.passes import next_tokens
-from patchkit.replacements.scoring.seam import Scored
+from patchkit.engine.model.describe import describe, without_adapter
+from patchkit.engine.provenance.description import description_of
+from patchkit.engine.request import next_tokens
+from patchkit.engine.score import Scored
+from patchkit.patcher.reasons import Reason
+from patchkit.replacements.reasons import TrainerWhy
 
 LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
 
 
 def stock_forward(
     model: nn.Module, module: str, name: str, variables: set[str]
-) -> tuple[Callable[..., Any], dict[str, Any]] | Decline:
+) -> tuple[Callable[..., Any], dict[str, Any]] | Reason:
     """TRL's forward of that name from that module, behind accelerate's wrappers, and those of its closure variables."""
 
     def is_it(function: Any) -> bool:
@@ -27,8 +28,7 @@ def stock_forward(
     forward = inspect.unwrap(getattr(forward, "__func__", forward), stop=is_it)
     is_known = is_it(forward) and forward.__globals__.get("__name__") == module
     if not is_known or not variables <= set(forward.__code__.co_freevars):
-        parts = find_parts(model)
-        return parts if isinstance(parts, Decline) else Decline("the model's forward is not the one that TRL installs")
+        return found if isinstance(found := describe(model), Reason) else TrainerWhy.TRL_FORWARD()
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
     return forward, {variable: cells[variable].cell_contents for variable in variables}
 

@@ -1,0 +1,114 @@
+"""An attention back end for transformers that sends a model's attention to a function of ours, for one pass.
+
+The model asks its back end for a mask, and hands that to every layer. Ours is no tensor but a `Mask`, which carries the
+function. So a layer that attends in any other way fails on it, and cannot quietly mix packed sequences.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from patchkit.engine import context
+from patchkit.engine.context import Function
+from patchkit.engine.swaps import Swap
+from patchkit.patcher.errors import PatchkitError
+
+_BACKEND = "patchkit"
+CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
+
+# Takes the mask, the attention module, [batch, heads, tokens, size] queries, keys and values, and the module's options.
+Attend = Callable[["Mask", nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    attend: Attend
+    terms: dict[str, dict[str, Any]]  # what the model asked for: each condition's name, and its arguments
+
+    @functools.cached_property
+    def window(self) -> int | None:
+        if unknown := self.unknown_terms:
+            raise PatchkitError(
+                f"the model now masks its attention with {', '.join(unknown)}, which it did not do when patchkit first "
+                "saw it. Call patch_all(skip='packing')."
+            )
+        return self.terms.get("sliding_window_overlay", {}).get("sliding_window")
+
+    @property
+    def unknown_terms(self) -> list[str]:
+        """Whatever makes this more, or less, than a causal mask with perhaps a window."""
+        missing = [] if "causal_mask_function" in self.terms else ["no causality"]
+        return sorted(self.terms.keys() - {"causal_mask_function", "sliding_window_overlay"}) or missing
+
+
+def _terms(function: Callable[..., Any]) -> dict[str, dict[str, Any]]:
+    name = f"{function.__module__}.{function.__qualname__}".removeprefix("transformers.masking_utils.")
+    name, variables = name.partition(".<locals>")[0], dict(inspect.getclosurevars(function).nonlocals)
+    if name != "and_masks":
+        return {name: variables}
+    return {name: found for part in variables["mask_functions"] for name, found in _terms(part).items()}
+
+
+def _build_mask(*, mask_function: Callable[..., Any], **_: Any) -> Mask:
+    return Mask(context.current().attend, _terms(mask_function))
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, Mask):
+        raise TypeError(f"{type(module).__name__} attends under a mask that transformers' builders did not make")
+    return attention_mask.attend(attention_mask, module, query, key, value, options), None
+
+
+AttentionMaskInterface.register(_BACKEND, _build_mask)
+AttentionInterface.register(_BACKEND, _attention)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The places in a decoder that say how it attends."""
+
+    configs: list[Any]
+    layers: list[nn.Module]  # those that can be checkpointed
+    swap: Swap | None  # None for a probe's twin
+
+    @classmethod
+    def of(cls, decoder: nn.Module, swap: Swap | None) -> "Switches":
+        modules = list(decoder.modules())
+        configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
+        layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
+        return cls([each for each in configs.values() if hasattr(type(each), "_attn_implementation")], layers, swap)
+
+    @contextlib.contextmanager
+    def redirected(self, attend: Attend) -> Iterator[None]:
+        with context.using(attend=attend), self._switched(), contextlib.ExitStack() as stack:
+            for layer in self.layers:
+                for name in filter(vars(layer).get, CHECKPOINTERS):
+                    stack.enter_context(context.wrapped(layer, name, self._checkpoint, self.swap and Swap.CHECKPOINT))
+            yield
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
+        owners = {next(c for c in type(each).__mro__ if "_attn_implementation" in vars(c)) for each in self.configs}
+        with contextlib.ExitStack() as stack:
+            for owner in owners:
+                stack.enter_context(context.wrapped(owner, "_attn_implementation", self._backend, self.swap))
+            yield
+
+    def _backend(self, stock: Function, config: Any) -> str:
+        """A vision tower's config keeps its own."""
+        return _BACKEND if any(config is own for own in self.configs) else stock(config)
+
+    def _checkpoint(self, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A layer reads its config again when it is recomputed, long after `redirected` has ended."""
+        if not torch.is_grad_enabled():
+            return layer(*args, **kwargs)
+        return checkpoint(self._switched()(layer), *args, **kwargs)

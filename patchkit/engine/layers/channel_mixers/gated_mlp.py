@@ -1,0 +1,43 @@
+"""down(activation(gate(x)) * up(x))"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.layers.channel_mixers import ChannelMixer
+from patchkit.engine.layers.mixer import MixerForm
+from patchkit.engine.layers.parts import Frame
+from patchkit.engine.layers.trace import Trace
+from patchkit.kernels.layers import glu
+from patchkit.kernels.tape import pop
+
+
+@dataclass(frozen=True)
+class GatedMLP(ChannelMixer):
+    """Takes gate and up side by side."""
+
+    name = "gated MLP"
+    activation: str
+
+    @classmethod
+    def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
+        if not (trace := traced()).has("gated activation"):
+            return None
+        down, product = trace.projection_behind([trace.output])
+        gated = trace.made_by("gated activation", product)
+        recipes = trace.projection_of_input(gated.inputs), lambda _: cls(gated.detail), down
+        return MixerForm(cls, recipes, trace.returns)
+
+    def forward(self, x: Tensor, frame: Frame) -> Tensor:
+        frame.tape.append(x)
+        gate, up = x.chunk(2, 1)
+        return glu.launch(gate, up, self.activation, gate.new_empty(gate.shape))
+
+    def backward(self, grad: Tensor, frame: Frame) -> Tensor:
+        x = pop(frame.tape)
+        out = x if frame.overwrites else torch.empty_like(x)
+        (gate, up), (gate_out, up_out) = x.chunk(2, 1), out.chunk(2, 1)
+        glu.launch(gate, up, self.activation, gate_out, grad, up_out)
+        return out

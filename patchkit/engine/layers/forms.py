@@ -1,0 +1,148 @@
+"""Which parts a model's layers and their modules are made of. Each is traced once, on a twin."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine import context
+from patchkit.engine.layers.calls import Call, call_of
+from patchkit.engine.layers.channel_mixers import ChannelMixer
+from patchkit.engine.layers.layer import LayerOf
+from patchkit.engine.layers.mixer import MixerForm
+from patchkit.engine.layers.norm import NormOf
+from patchkit.engine.layers.parts import Recipe, Unfused, kinds_of
+from patchkit.engine.layers.projection import is_linear
+from patchkit.engine.layers.token_mixers import TokenMixer
+from patchkit.engine.layers.trace import Mismatch, Trace
+from patchkit.engine.model.probe import attempt
+from patchkit.engine.model.twin import twins_of
+from patchkit.engine.provenance.description import Description
+from patchkit.engine.reasons import Why
+from patchkit.engine.walk import walk
+from patchkit.patcher.reasons import Reason
+
+T = TypeVar("T")
+
+
+class Forms:
+    """Each method raises Unfused. What it finds is kept in the model's description."""
+
+    def __init__(self, description: Description) -> None:
+        self._once, self._entries = description.once, description.survey.entries
+
+    def mixers_in(self, layer: nn.Module) -> list[nn.Module]:
+        """Its children that have projections inside them."""
+        found = (child for child in layer.children() if not is_linear(child) and self._linears(child))
+        return self._once((Forms.mixers_in, layer), lambda: list(found))
+
+    def _linears(self, module: nn.Module) -> list[nn.Module]:
+        return [module] if is_linear(module) else [x for child in module.children() for x in self._linears(child)]
+
+    def _others(self, module: nn.Module) -> list[nn.Module]:
+        """It, and the modules in it that are no part of a projection."""
+        return self._once((Forms._others, module), lambda: walk(module, but=set(self._linears(module))))
+
+    def require_plain(self, module: nn.Module) -> None:
+        self._require_plain(module, lambda: walk(module), keeps_hooks=False)
+
+    def _require_plain(self, module: nn.Module, inside: Callable[[], list[nn.Module]], keeps_hooks: bool) -> None:
+        def find() -> nn.Module | None:
+            hooked = (m for m in inside() if self._entries[m].has_hooks and not (keeps_hooks and m is module))
+            return next(hooked, None) or next((m for m in inside() if self._entries[m].is_altered), None)
+
+        if (found := self._once((Forms._require_plain, module), find, sees_hooks=True)) is not None:
+            raise Unfused(Why.UNFUSED_CODE(module=type(found).__name__))
+
+    def layer(self, module: nn.Module, call: Call | None) -> LayerOf:
+        return self._form(module, call, self._layer)
+
+    def mixer(self, module: nn.Module, call: Call | None) -> MixerForm:
+        return self._form(module, call, self._mixer)
+
+    def _form(self, module: nn.Module, call: Call | None, find: Callable[[nn.Module, Call], T]) -> T:
+        """A fused form replaces the module's forward alone, so its own hooks still run."""
+
+        def found() -> T | Reason:
+            try:
+                if call is None:
+                    raise Mismatch("it takes more than hidden states, a mask and rotary angles")
+                if any(type(each).__module__.startswith("peft.") for each in others):  # which a reference pass switches
+                    raise Mismatch("PEFT wraps more of it than its projections")
+                return find(module, call)
+            except Mismatch as mismatch:
+                return Why.UNFUSED_FORM(module=type(module).__name__, detail=mismatch)
+            except Unfused as inner:
+                return inner.reason
+
+        others = self._others(module)
+        self._require_plain(module, lambda: others, keeps_hooks=True)
+        if isinstance(form := self._once((module, call, *[each.training for each in others]), found), Reason):
+            raise Unfused(form)
+        return form
+
+    def _mixer(self, module: nn.Module, call: Call) -> MixerForm:
+        traced = cache(lambda: self._trace(module, call, {}))
+        mismatches = []
+        for kind in *kinds_of(TokenMixer), *kinds_of(ChannelMixer):
+            try:
+                if form := kind.recognise(module, traced):
+                    return form
+            except Mismatch as mismatch:
+                mismatches.append(str(mismatch))
+        raise Mismatch(mismatches[0] if mismatches else "it is no kind of mixer that patchkit has")
+
+    def _layer(self, layer: nn.Module, call: Call) -> LayerOf:
+        def mix(module: nn.Module, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+            with trace.paused():
+                own, (x, mask, angles) = call_of(args, kwargs)
+                form = self.mixer(module, own)
+            if mask not in (None, trace.mask) or any(a is not b for a, b in zip(angles, trace.angles, strict=False)):
+                raise Mismatch("it changes its mask or its rotary angles")
+            return form.as_returned(trace.note("mixer", (x,), form, x.shape))
+
+        trace = self._trace(layer, call, {module: partial(mix, module) for module in self.mixers_in(layer)})
+        blocks: list[tuple[NormOf | None, Sequence[Recipe], float]] = []
+        stream, kinds = trace.output, []
+        while trace.source(stream).kind != "input" or not torch.equal(stream, trace.input):
+            stream, branch, gain = _residual(trace, stream)
+            branch, after = trace.optional_norm(branch)
+            mixer = trace.made_by("mixer", branch)
+            given, before = trace.optional_norm(mixer.inputs[0])
+            if not torch.equal(given, stream) or any(norm and norm.width != call.width for norm in (before, after)):
+                raise Mismatch("a mixer does not read the residual stream, or one norm of it")
+            blocks.insert(0, (before, [*mixer.detail.recipes, *([after] if after else [])], gain))
+            kinds.append(issubclass(mixer.detail.kind, TokenMixer))
+        if trace.returns or sum(kinds) != 1:
+            raise Mismatch("it returns more than its hidden states, or has not just one token mixer")
+        return LayerOf(blocks)
+
+    def _trace(self, module: nn.Module, call: Call, mixers: Mapping[nn.Module, Callable[..., Any]]) -> Trace:
+        """No projection runs. In place of each of the `mixers` its function does, which first takes the trace."""
+        trace, linears = Trace(call.width, call.rotated, self._others(module)), self._linears(module)
+        stubs = {each: nn.Module() for each in (*linears, *mixers)}
+        for each, stub in stubs.items():
+            stub.forward = partial(mixers[each], trace) if each in mixers else partial(trace.linear, each)
+        args, kwargs = call.arguments(trace.input, trace.mask, trace.angles)
+        with twins_of(module, stubs, training=True) as twins, context.using(trace=trace), torch.no_grad(), trace:
+            result = attempt(lambda: twins[module].forward(*args, **kwargs))
+        if isinstance(result, Exception):
+            raise Mismatch(f"it cannot be traced: {result}")
+        trace.output, *rest = result if isinstance(result, tuple) else (result,)
+        trace.returns = len(result) if isinstance(result, tuple) else 0
+        if not isinstance(trace.output, Tensor) or any(each is not None for each in rest):
+            raise Mismatch("it returns more than its hidden states")
+        return trace
+
+
+def _residual(trace: Trace, total: Tensor) -> tuple[Tensor, Tensor, float]:
+    """For `stream + gain * branch`, those three."""
+    terms = trace.made_by("add", total).inputs
+    if len(terms) != 2:
+        raise Mismatch("it adds a constant")
+    stream, branch = terms[::-1] if trace.source(terms[1]).kind in ("add", "input") else terms
+    if trace.source(branch).kind == "mul" and (node := trace.made_by("mul", branch)).detail:
+        return stream, node.inputs[0], float(node.detail[0])
+    return stream, branch, 1.0

@@ -1,0 +1,139 @@
+"""Put fused parts in the place of a model's decoder layers, for one packed pass.
+
+A layer whose parts all have a fused form runs as one function, with its own recomputation. Any other runs its own
+forward, under its own checkpoint, and there each mixer runs those of its parts that have one. A module is read when it
+is called: then FSDP has gathered its weights, and the GPU has the layer before to work on.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from patchkit.engine.context import Function, unwrapped, wrapped
+from patchkit.engine.layers.calls import Given, call_of
+from patchkit.engine.layers.forms import Forms
+from patchkit.engine.layers.mixer import MixerForm
+from patchkit.engine.layers.parts import Reader, Recipe, Unfused
+from patchkit.engine.layers.projection import ProjectionOf
+from patchkit.engine.layers.runner import Runner
+from patchkit.engine.model.describe import Model
+from patchkit.engine.reasons import Why
+from patchkit.engine.request import Caller
+from patchkit.engine.swaps import Swap
+from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels.backend import autocast_dtype
+from patchkit.patcher.reasons import Reason
+
+_CHECKPOINT = "_gradient_checkpointing_func"
+# Some transformers releases checkpoint a layer as it is called, and others in its forward.
+_CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
+
+Run = Callable[[Tensor, Sequence[Tensor]], Tensor]  # takes the hidden states and the rotary angles
+
+
+class Fusion:
+    def __init__(self, model: Model, tokens: PackedTokens, caller: Caller) -> None:
+        self._forms, self._runner = Forms(model.description), Runner(tokens)
+        self._device, self._record = model.device, caller.record
+        self._outcomes: dict[Reason | str, None] = {}
+        self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
+        # Each is read once, so that a recomputation saves the tensors that the forward pass did.
+        self._mixers: dict[nn.Module, tuple[MixerForm, list[Run]] | None] = {}
+
+    @contextlib.contextmanager
+    def swapped_into(self, modules: list[nn.Module]) -> Iterator[None]:
+        """`modules` are those that can be checkpointed."""
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        if any("checkpoint_fn" in vars(module) for module in modules) or not all(map(_checkpoints_plainly, layers)):
+            layers, self._outcomes[Why.CHECKPOINTING()] = [], None
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(wrapped(layer, "forward", functools.partial(self._layer, layer), Swap.LAYER))
+                if layer.gradient_checkpointing:
+                    checkpoint = functools.partial(
+                        self._put_off_checkpoint if _CALL_CHECKPOINTS else self._checkpoint, layer
+                    )
+                    stack.enter_context(wrapped(layer, _CHECKPOINT, checkpoint, Swap.CHECKPOINT))
+            yield
+        self._runner.finish()
+        for outcome in self._outcomes:
+            is_replayed = outcome == "fused layer" and self._runner.has_replayed
+            self._record("layers", f"{outcome}, as a CUDA graph" if is_replayed else outcome)
+
+    def _read(self, recipe: Recipe, given: Given, recompute: bool = False) -> Run:
+        if any(each.requires_grad for each in given.angles) and not isinstance(recipe, ProjectionOf):
+            raise Unfused(Why.TRAINED_ANGLES())
+        window = given.mask.window if given.mask else None
+        reader = Reader(self._device, autocast_dtype(self._device.type), window, self._forms.require_plain)
+        part = recipe(reader)
+        return functools.partial(self._runner, part, reader.tensors, reader.autocast or reader.dtype, recompute)
+
+    def _layer(self, layer: Any, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        (call, given), checkpoint = call_of(args, kwargs), self._put_off.pop(layer, None)
+        try:
+            run = self._read(self._forms.layer(layer, call), given, layer.gradient_checkpointing and layer.training)
+        except Unfused as unfused:
+            self._outcomes[unfused.reason] = None
+        else:
+            self._outcomes["fused layer"] = None
+            return run(given.x, given.angles)
+        if checkpoint:
+            return self._checkpoint(layer, checkpoint, functools.partial(stock, **kwargs), *args)
+        with self._fused_mixers(layer):
+            return stock(*args, **kwargs)
+
+    def _put_off_checkpoint(self, layer: nn.Module, checkpoint: Function, call: Function, /, *args: Any) -> Any:
+        self._put_off[layer] = checkpoint
+        return call(*args)
+
+    def _checkpoint(self, layer: nn.Module, checkpoint: Function, call: Function, /, *args: Any) -> Any:
+        return checkpoint(self._fused_mixers(layer)(call), *args)
+
+    @contextlib.contextmanager
+    def _fused_mixers(self, layer: nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in self._forms.mixers_in(layer):
+                stack.enter_context(wrapped(module, "forward", functools.partial(self._mixer, module), Swap.MIXER))
+            yield
+
+    def _mixer(self, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        call, given = call_of(args, kwargs)
+        if module not in self._mixers:
+            try:
+                form = self._forms.mixer(module, call)
+                self._mixers[module] = (
+                    form,
+                    [self._part(each, given, each is form.recipes[-1]) for each in form.recipes],
+                )
+                self._outcomes[f"fused {form.kind.name}"] = None
+            except Unfused as unfused:
+                self._mixers[module] = self._outcomes[unfused.reason] = None
+        if (fused := self._mixers[module]) is None:
+            return stock(*args, **kwargs)
+        x = given.x
+        for run in fused[1]:
+            x = run(x, given.angles)
+        return fused[0].as_returned(x)
+
+    def _part(self, recipe: Recipe, given: Given, is_last: bool) -> Run:
+        try:
+            return self._read(recipe, given)
+        except Unfused as unfused:
+            if not isinstance(recipe, ProjectionOf):
+                raise
+            self._outcomes[unfused.reason], modules = None, recipe.modules
+        # The next part may overwrite its input, so that is a copy even of one output.
+        return lambda x, _: modules[0](x) if is_last else torch.cat([module(x) for module in modules], -1)
+
+
+def _checkpoints_plainly(layer: Any) -> bool:
+    if not (layer.gradient_checkpointing and layer.training):
+        return True
+    function = unwrapped(layer, _CHECKPOINT)
+    is_torchs = getattr(function, "func", None) is torch.utils.checkpoint.checkpoint
+    return is_torchs and "context_fn" not in function.keywords

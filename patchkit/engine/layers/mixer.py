@@ -1,0 +1,35 @@
+"""What token mixers and channel mixers have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from patchkit.engine.layers.parts import Part, Recipe
+from patchkit.engine.layers.trace import Trace
+
+
+class MixerForm(NamedTuple):
+    """A module's forward as a chain of parts."""
+
+    kind: "type[Mixer]"
+    recipes: Sequence[Recipe]
+    returns: int  # as in a `Trace`
+
+    def as_returned(self, output: Tensor) -> Any:
+        return (output, *[None] * (self.returns - 1)) if self.returns else output
+
+
+class Mixer(Part):
+    """What one of a layer's modules computes between its projections."""
+
+    name: ClassVar[str]  # for the report
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
+        """None, or a Mismatch, if the module is something else. A kind may go by its class, or by its trace.
+
+        Outside its projections, the module runs no code but its library's.
+        """

@@ -1,0 +1,117 @@
+"""What a fused layer is composed of. A part computes its forward and its backward pass by hand, on [tokens, width].
+
+Stock builds a graph node, and pays for a Python module call, at each of some sixty operations of a layer. Between parts
+there is next to nothing. A part is a frozen dataclass that holds settings and no tensors: it names each by its slot in
+a list. So layers that differ only in their weights are equal, and share a CUDA graph.
+"""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.tape import Tape
+from patchkit.patcher.reasons import Reason
+
+T = TypeVar("T")
+
+
+class Unfused(Exception):
+    """A module has no fused form as it now stands."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+@dataclass
+class Frame:
+    """One forward or backward pass of a layer."""
+
+    tensors: Sequence[Tensor]  # by slot
+    tokens: PackedTokens
+    dtype: torch.dtype  # of the products
+    stream_dtype: torch.dtype
+    tape: Tape
+    angles: Sequence[Tensor]  # the rotary cos and sin, each [1, tokens, rotated size], if the layer gets any
+    prefix: Sequence[Tensor] = ()  # a token mixer's state from the pass before. With one, there is no backward pass.
+    handed_over: list[Tensor] | None = None  # if the next pass needs its state, a token mixer adds that here
+    gradients: dict[int, Tensor | None] = field(default_factory=dict)  # its keys are the slots that are trained
+    overwrites: bool = False  # backward may spoil the tape
+
+
+class Footprint(NamedTuple):
+    """What decides whether a CUDA graph pays and fits. All in elements."""
+
+    weights: int = 0  # that each token is multiplied with
+    outputs: int = 0  # of those products, for each token
+    kept: int = 0  # besides, from forward for backward
+    made: int = 0  # besides, in backward
+    uncapturable: int = 0  # not 0 if it waits for the device, or goes through autograd
+
+
+class Part(ABC):
+    draws = False  # random numbers
+
+    @property
+    def leaves(self) -> Sequence["Part"]:
+        return (self,)
+
+    def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
+        """Called first in each pass. Whatever a capture forbids goes here, kept with `tokens.once`."""
+        return Footprint()
+
+    def prepare_backward(self, tokens: PackedTokens, dtype: torch.dtype) -> None:  # noqa: B027
+        """The same, before a capture of the backward pass."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, frame: Frame) -> Tensor:
+        """Appends what backward needs to the frame's tape."""
+
+    def record(self, x: Tensor, frame: Frame) -> None:
+        """`forward` for the tape alone. It is the last part of a recomputation, which needs no output."""
+        self.forward(x, frame)
+
+    @abstractmethod
+    def backward(self, grad: Tensor, frame: Frame) -> Tensor:
+        """The input's gradient. Pops the tape, and fills in the frame's gradients of its own slots."""
+
+
+@dataclass
+class Reader:
+    """Gives live tensors their slots. This runs for every layer in every pass."""
+
+    device: torch.device
+    autocast: torch.dtype | None
+    window: int | None  # of the layer's mask
+    require_plain: Callable[[nn.Module], None]  # raises Unfused if there is code in it that fusing would bypass
+    dtype: torch.dtype | None = None  # of the weights
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def is_whole(self, weight: object) -> bool:
+        """Not quantised, sharded, offloaded or computed."""
+        return type(weight) is nn.Parameter and weight.dtype in FLOAT_DTYPES and weight.device == self.device
+
+    def slot(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+
+Recipe = Callable[[Reader], Part]  # makes a part from a model's modules as they now stand, or raises Unfused
+
+
+@functools.cache
+def kinds_of(interface: type[T]) -> list[type[T]]:
+    """Its subclasses in the files of its own folder, so a new kind needs no other change."""
+    package = sys.modules[interface.__module__]
+    for file in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{file.name}")
+    return interface.__subclasses__()

@@ -1,0 +1,99 @@
+"""Linear maps that read one input, each with its adapter. Their outputs lie side by side in one buffer."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.layers.lora import Bundle, Lora, read_lora
+from patchkit.engine.layers.parts import Footprint, Frame, Part, Reader, Unfused, kinds_of
+from patchkit.engine.layers.weights import Weight
+from patchkit.engine.reasons import Why
+from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels import piecewise
+from patchkit.kernels.head.products import safe_rows
+from patchkit.kernels.tape import pop
+
+
+def is_linear(module: nn.Module) -> bool:
+    """In any format, bare or under an adapter."""
+    return isinstance(module, nn.Linear) or "base_layer" in module._modules
+
+
+@dataclass(frozen=True)
+class Projection(Part):
+    weights: tuple[Weight, ...]
+    adapters: tuple[Lora | None, ...]
+
+    @property
+    def draws(self) -> bool:  # type: ignore[override]
+        return any(adapter and adapter.dropout for adapter in self.adapters)
+
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        return [weight.outputs for weight in self.weights]
+
+    def bundles(self, tokens: PackedTokens, dtype: torch.dtype) -> list[Bundle]:
+        def make() -> list[Bundle]:
+            where, present = (self.weights[0].inputs, dtype, tokens.layout.device), list(filter(None, self.adapters))
+            if len(present) == len(self.adapters) and not self.draws and len({each.scale for each in present}) == 1:
+                return [Bundle(present, slice(None), *where)]
+            spans = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
+            return [Bundle([x], slice(*span), *where) for x, span in zip(self.adapters, spans, strict=True) if x]
+
+        return tokens.once((self, dtype), make)
+
+    def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
+        return Footprint(weights=sum(self._sizes) * self.weights[0].inputs, outputs=sum(self._sizes))
+
+    def _blas(self, tokens: int) -> ModuleType:
+        narrow, wide = sorted((self.weights[0].inputs, sum(self._sizes)))
+        return torch if max(narrow, tokens) <= safe_rows(wide) else piecewise
+
+    def forward(self, x: Tensor, frame: Frame) -> Tensor:
+        x, blas = x.to(frame.dtype), self._blas(x.shape[0])
+        out = x.new_empty(x.shape[0], sum(self._sizes))
+        for weight, columns in zip(self.weights, out.split_with_sizes(self._sizes, 1), strict=True):
+            weight.forward(x, columns, frame, blas)
+        for bundle in self.bundles(frame.tokens, frame.dtype):
+            bundle.forward(x, out, frame, blas)
+        frame.tape.append(x)
+        return out
+
+    def record(self, x: Tensor, frame: Frame) -> None:
+        for bundle in self.bundles(frame.tokens, frame.dtype):
+            bundle.record(x, frame, self._blas(x.shape[0]))
+        frame.tape.append(x)
+
+    def backward(self, grad: Tensor, frame: Frame) -> Tensor:
+        grad, x, blas, total = grad.to(frame.dtype), pop(frame.tape), self._blas(grad.shape[0]), None
+        for weight, columns in zip(self.weights, grad.split_with_sizes(self._sizes, 1), strict=True):
+            total = weight.backward(columns, x, total, frame, blas)
+        assert total is not None
+        for bundle in reversed(self.bundles(frame.tokens, frame.dtype)):
+            bundle.backward(grad, total, frame, blas)
+        return total
+
+
+@dataclass(frozen=True)
+class ProjectionOf:
+    """The recipe. Where it raises Unfused, the modules themselves can run between the parts on either side."""
+
+    modules: Sequence[nn.Module]
+
+    def __call__(self, reader: Reader) -> Projection:
+        weights, adapters = [], []
+        for module in self.modules:
+            reader.require_plain(module)
+            base = module._modules.get("base_layer") or module
+            weight = next(filter(None, (kind.read(base, reader) for kind in kinds_of(Weight))), None)
+            if weight is None:
+                raise Unfused(Why.UNFUSED_WEIGHT(module=type(base).__name__))
+            weights.append(weight)
+            adapters.append(None if base is module else read_lora(module, weight, reader))
+        reader.dtype = reader.dtype or weights[0].dtype
+        return Projection(tuple(weights), tuple(adapters))

@@ -1,0 +1,147 @@
+"""Learn what a module computes, by running its own forward on three tokens of numbered values.
+
+Each projection, recognised operation and attention call returns fresh numbers, so moving data about can be followed by
+value, however the source spells it. Run-time switches are thereby seen as they are set, and no model needs a
+description of its own.
+"""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from patchkit.engine.attention import Mask
+from patchkit.engine.layers.norm import NormOf
+from patchkit.engine.layers.projection import ProjectionOf
+from patchkit.kernels.layers.api import WIDEST_NORM
+
+_TOKENS = 3
+_MOVES = {"__get__", "__getitem__", "chunk", "contiguous", "dim", "flatten", "permute", "reshape", "size", "split"}
+_MOVES |= {"transpose", "unflatten", "view"}
+_ELEMENTWISE = {name: name for name in ("add", "mul", "sigmoid", "silu", "tanh")}
+_ELEMENTWISE |= {f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")}
+
+
+class Mismatch(Exception):
+    """Says how the module differs from a form that has parts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    kind: str
+    inputs: tuple[Tensor, ...]
+    detail: Any
+    output: Tensor
+
+
+class Trace(TorchFunctionMode):
+    """It notes operations while it is entered. Afterwards a mixer walks them back from the `output`."""
+
+    output: Tensor
+    returns: int = 0  # if the output came first in a tuple, whose others are None, that tuple's length
+
+    def __init__(self, width: int, rotated: int, modules: Sequence[nn.Module]) -> None:
+        """`modules` hold the weights of any norms."""
+        super().__init__()
+        self._nodes: list[Node] = []
+        self._starts, self._is_paused = [0], False
+        self._owners = {id(weight): (m, name) for m in modules for name, weight in m._parameters.items()}
+        self.input = self.note("input", (), None, (1, _TOKENS, width))
+        self.angles = tuple(self.note("angles", (), None, (1, _TOKENS, rotated)) for _ in range(2))
+        self.mask = Mask(self._attend, {})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        yield
+        self._is_paused = False
+
+    def note(self, kind: str, inputs: tuple[Tensor, ...], detail: Any, shape: Sequence[int]) -> Tensor:
+        with self.paused():
+            start, stop = self._starts[-1], self._starts[-1] + torch.Size(shape).numel()
+            output = torch.arange(start, stop, dtype=torch.float64, device="cpu").view(*shape)
+        self._starts.append(stop)
+        self._nodes.append(Node(kind, inputs, detail, output))
+        return output
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
+        tensors = tuple(arg for arg in args if isinstance(arg, Tensor))
+        ours = tensors and all(tensor.dtype == torch.float64 and tensor.is_cpu for tensor in tensors)
+        if self._is_paused or name == "__get__" or (ours and len(tensors) == 1 and name in _MOVES):
+            return func(*args, **kwargs)
+        if name == "dropout" and not (kwargs["p"] and kwargs["training"]):
+            return args[0]
+        is_plain = kwargs in ({}, {"inplace": False})
+        if ours and name in _ELEMENTWISE and is_plain and tensors[0].shape == tensors[-1].shape:
+            numbers = [arg for arg in args if not isinstance(arg, Tensor)]
+            return self.note(_ELEMENTWISE[name], tensors, numbers, tensors[0].shape)
+        raise Mismatch(f"it calls {name.strip('_')} outside the operations that patchkit fuses")
+
+    # What the rewritten modeling files, the twin's projections and the attention back end call.
+
+    def linear(self, module: Any, x: Tensor) -> Tensor:
+        return self.note("linear", (x,), module, (*x.shape[:-1], module.out_features))
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        if id(weight) not in self._owners or weight.shape != x.shape[-1:] or x.shape[-1] > WIDEST_NORM:
+            raise Mismatch("a norm's weight is computed, or does not span one row")
+        return self.note("norm", (x,), NormOf(*self._owners[id(weight)], x.shape[-1], float(eps), offset), x.shape)
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_at: int) -> tuple[Tensor, Tensor]:
+        if cos is not self.angles[0] or sin is not self.angles[1] or heads_at != 1:
+            raise Mismatch("it changes its rotary angles")
+        return self.note("rope", (q,), None, q.shape), self.note("rope", (k,), None, k.shape)
+
+    def glu(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+        if gate.shape != up.shape:
+            raise Mismatch("its gate is not as wide as what it gates")
+        return self.note("gated activation", (gate, up), activation, gate.shape)
+
+    def _attend(self, _mask: Mask, _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
+        return self.note("attention", (q, k, v), options, (1, _TOKENS, q.shape[1], v.shape[3]))
+
+    # The walk back. Values are [1, tokens, features], with each token's heads side by side.
+
+    def has(self, kind: str) -> bool:
+        return any(node.kind == kind for node in self._nodes)
+
+    def source(self, values: Tensor) -> Node:
+        return self._nodes[bisect.bisect_right(self._starts, int(values.flatten()[0])) - 1]
+
+    def made_by(self, kind: str, values: Tensor) -> Node:
+        node = self.source(values)
+        if node.kind != kind or not torch.equal(values, node.output.flatten(2) if kind == "attention" else node.output):
+            raise Mismatch(f"where the fused form has `{kind}`, it has `{node.kind}` or a part of that")
+        return node
+
+    def optional_norm(self, values: Tensor) -> tuple[Tensor, NormOf | None]:
+        """What was normalised, in the same layout, and the norm. It may span each run of that many features."""
+        node = self.source(values)
+        if node.kind != "norm":
+            return values, None
+        places, width = (values - node.output.min()).long(), node.detail.width
+        whole = places[..., ::width].repeat_interleave(width, -1) // width * width
+        if whole.shape != places.shape or not torch.equal(
+            places, whole + torch.arange(whole.shape[-1], device="cpu") % width
+        ):
+            raise Mismatch("it rearranges the output of a norm")
+        return node.inputs[0].flatten()[places], node.detail
+
+    def projection_behind(self, pieces: Sequence[Tensor]) -> tuple[ProjectionOf, Tensor]:
+        """The linear maps whose outputs, side by side, are the `pieces`; and the one input that they read."""
+        nodes = [self.made_by("linear", node.output) for node in dict.fromkeys(map(self.source, pieces))]
+        is_whole = torch.equal(torch.cat(list(pieces), 2), torch.cat([node.output for node in nodes], 2))
+        if not is_whole or not all(torch.equal(node.inputs[0], nodes[0].inputs[0]) for node in nodes):
+            raise Mismatch("its projections read different inputs, or it rearranges their outputs")
+        return ProjectionOf([node.detail for node in nodes]), nodes[0].inputs[0]
+
+    def projection_of_input(self, pieces: Sequence[Tensor]) -> ProjectionOf:
+        projection, values = self.projection_behind(pieces)
+        self.made_by("input", values)
+        return projection

@@ -1,0 +1,34 @@
+"""Weight formats, one to a file."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from types import ModuleType
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.layers.parts import Frame, Reader
+
+
+@dataclass(frozen=True)
+class Weight(ABC):
+    """One linear map, without its adapter. `blas` has the `mm` and `addmm` that are right for this many tokens."""
+
+    lora_layer: ClassVar[str]  # the full name of the class in which PEFT wraps such a module for LoRA
+    outputs: int
+    inputs: int
+    dtype: torch.dtype  # of its product, outside autocast
+
+    @classmethod
+    @abstractmethod
+    def read(cls, module: nn.Module, reader: Reader) -> Self | None:
+        """None, with no slot taken, unless the module is in this format."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, out: Tensor, frame: Frame, blas: ModuleType) -> None:
+        """Writes the product to `out`."""
+
+    @abstractmethod
+    def backward(self, grad: Tensor, x: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
+        """The input's gradient, added into `total` if there is one. Fills in the gradients of its own slots."""

@@ -1,0 +1,188 @@
+"""Whether a model gives packed tokens the results that it gives padded ones.
+
+Its config must name only known kinds of layer and back end. Then it is watched, once, on two short rows, with an
+attention that looks at no other token. A NaN in one token must stay there, and the rows must come out the
+same side by side as end to end. That is how the form of known code is learnt. It is no proof for foreign code, which
+never gets this far unless the user has vouched for it.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from patchkit.engine.attention import Mask, Switches
+from patchkit.engine.model.adapters import unknown_adapter
+from patchkit.engine.model.describe import Model
+from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, states_of, twin_of
+from patchkit.engine.reasons import Why
+from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.patcher.reasons import Reason
+
+_LAYER_KINDS = {"full_attention", "sliding_attention"}
+_RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
+_BACKENDS = {"eager", "sdpa", "flex_attention"}
+# What an attention module may pass on. The first four are honoured; stock's attention ignores the rest, or has used it
+# to find sequences.
+_OPTIONS = {"scaling", "dropout", "softcap", "sliding_window"}
+_OPTIONS |= {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict", "deterministic"}
+_ROWS, _WIDTH, _PADDING, _POISONED = 2, 8, 3, 4
+
+
+@dataclass(frozen=True)
+class Decoder:
+    flash_backend: bool  # stock takes padding out itself, and so treats masked positions in its own way
+    applies_softcap: bool
+    counted_positions: bool
+    length_dependent: bool  # RoPE's scaling depends on the batch's last position
+    separates_packed: bool  # stock starts a new sequence where the positions jump
+    narrowest_window: int | None
+
+
+def decoder_of(model: Model) -> Decoder | Reason:
+    return model.watched or unknown_adapter(model) or _decoder_of(model)
+
+
+def keeps_rows_apart(model: Model) -> bool:
+    """Whether a padded row is known to give the same results whichever rows it runs beside."""
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    is_hybrid = bool(kinds & _RECURRENT_KINDS) and kinds <= _LAYER_KINDS | _RECURRENT_KINDS
+    return is_hybrid or isinstance(decoder_of(model), Decoder)
+
+
+@once_per_model
+def _decoder_of(model: Model) -> Decoder | Reason:
+    config, backend = model.config, model.config._attn_implementation
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS:
+        return Why.LAYER_TYPES(model=model.name, types=", ".join(sorted(map(str, unknown))))
+    if backend not in _BACKENDS and ("flash" not in backend or "paged" in backend):
+        return Why.ATTENTION_BACKEND(backend=backend)
+    if getattr(config, "attn_temperature_tuning", False):  # by the place in the row, too far along for a short one
+        return Why.MIXES_TOKENS(model=model.name)
+    with twin_of(model) as (twin, twins):
+        found = attempt(lambda: _watch(model, twin, Switches.of(twins[model.scope.decoder], None), backend))
+    return (
+        Why.PROBE_FAILED(model=model.name, what="attention interface", error=found)
+        if isinstance(found, Exception)
+        else found
+    )
+
+
+class _Watcher:
+    """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
+
+    def __init__(self, twin: Model, switches: Switches, poison: bool, **inputs: Tensor) -> None:
+        self.calls: list[tuple[Mask, nn.Module, dict[str, Any]]] = []
+        self.shapes: list[tuple[int, int, int, int]] = []
+        self.seen: list[Tensor] = []  # queries and keys, and last the final hidden states, each [tokens, ...]
+        embeddings = twin.inner.get_input_embeddings()
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(switches.redirected(self._attend))
+            if poison:
+                stack.enter_context(embeddings.register_forward_hook(self._poison))
+            self.seen.append(states_of(twin, inputs | {"use_cache": False}).flatten(0, 1))
+
+    @staticmethod
+    def _poison(_module: nn.Module, _args: Any, embedded: Tensor) -> Tensor:
+        poisoned = embedded.clone()
+        poisoned[0, _POISONED] = torch.nan
+        return poisoned
+
+    def _attend(self, mask: Mask, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+        options = {name: value for name, value in given.items() if value is not None and value is not False}
+        options.pop("is_causal", None)
+        self.calls.append((mask, module, options | ({"is_causal": False} if given.get("is_causal") is False else {})))
+        self.shapes.append((q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
+        self.seen += [x.transpose(1, 2).flatten(0, 1) for x in (q, k)]
+        return v.transpose(1, 2).repeat_interleave(q.shape[1] // k.shape[1], dim=2)
+
+    def unknown_attention(self, name: str, flash_backend: bool) -> Reason | None:
+        for mask, module, options in self.calls:
+            if unknown := mask.unknown_terms:
+                return Why.ATTENTION_MASK(model=name, terms=", ".join(unknown))
+            if unknown := sorted(options.keys() - _OPTIONS):
+                return Why.ATTENTION_OPTIONS(model=name, options=", ".join(unknown))
+            if not getattr(module, "is_causal", True):
+                return Why.NOT_CAUSAL(model=name)
+            if flash_backend and options.get("sliding_window") != mask.window:
+                return Why.ATTENTION_WINDOWS(model=name)
+        return None if self.calls else Why.ATTENTION_INTERFACE(model=name)
+
+    def keeps_the_poison_in_place(self, attended: Tensor) -> bool:
+        poisoned = self.seen[-1].isnan().any(-1) & attended
+        return poisoned.nonzero().flatten().tolist() == [_POISONED]
+
+    def agrees_with(self, other: "_Watcher", attended: Tensor) -> bool:
+        tolerance = 1e-4 if all(seen.dtype == torch.float32 for seen in self.seen) else 2e-2
+        for ours, theirs in zip(self.seen, other.seen, strict=True):
+            ours, theirs = (seen[attended].float().nan_to_num() for seen in (ours, theirs))
+            if not (ours - theirs).norm() <= tolerance * theirs.norm():
+                return False
+        return True
+
+
+def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decoder | Reason:
+    decoder, device = model.scope.decoder, model.device
+    poison = not any(entry.in_class for entry in model.description.survey.entries.values())  # it may keep statistics
+    ids = ordinary_ids(model, _ROWS, _WIDTH)
+    mask = torch.ones_like(ids)
+    mask[1, :_PADDING] = 0
+    padded = _Watcher(twin, switches, poison, input_ids=ids, attention_mask=mask)
+    if reason := padded.unknown_attention(model.name, backend not in _BACKENDS):
+        return reason
+
+    def end_to_end(positions: Tensor, **inputs: Tensor) -> _Watcher:
+        return _Watcher(twin, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs)
+
+    columns, ones = torch.arange(_WIDTH, device=device).repeat(_ROWS), torch.ones_like(ids).view(1, -1)
+    flat = end_to_end(columns, attention_mask=ones)
+    real = mask.flatten() != 0
+    if poison and not (padded.keeps_the_poison_in_place(real) and flat.keeps_the_poison_in_place(ones[0] != 0)):
+        return Why.MIXES_TOKENS(model=model.name)
+    counted = not flat.agrees_with(padded, real)
+    if counted and not end_to_end((mask.cumsum(1) - 1).clamp(min=0), attention_mask=ones).agrees_with(padded, real):
+        return Why.MIXES_TOKENS(model=model.name)
+
+    softcaps = {True} if backend not in ("eager", "sdpa") else _softcap_readings(padded, backend, device)
+    if not softcaps:
+        return Why.NOT_SOFTMAX(model=model.name, backend=backend)
+    rope_types = " ".join(str(vars(module).get("rope_type")) for module in decoder.modules())
+    return Decoder(
+        flash_backend=backend not in _BACKENDS,
+        applies_softcap=True in softcaps,
+        counted_positions=counted,
+        length_dependent="dynamic" in rope_types or "longrope" in rope_types,
+        separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
+        narrowest_window=min(filter(None, (mask.window for mask, *_ in padded.calls)), default=None),
+    )
+
+
+def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> set[bool]:
+    """Which of applying a softcap and dropping it reproduce stock's attention, for one query, in every layer."""
+    readings, generator = {True, False}, torch.Generator().manual_seed(0)
+    tokens = torch.arange(_WIDTH).numpy()
+    layout = Layout([1], [tokens], tokens[::-1].copy(), device)  # the query is the first token, and the last column
+    for (_, module, options), (heads, key_heads, size, value_size) in zip(watcher.calls, watcher.shapes, strict=True):
+        shapes = (1, heads, size), (_WIDTH, key_heads, size), (_WIDTH, key_heads, value_size)
+        q, k, v = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
+        asked: dict[str, Any] = {name: options[name] for name in ("scaling", "softcap") if name in options}
+        q = q * asked.get("softcap", 1) / (asked.get("scaling", size**-0.5) * size**0.5)  # scores that a cap bends
+        with torch.autocast(device.type, enabled=False):
+            theirs = _stock_attention(module, backend, (x.transpose(0, 1)[None] for x in (q, k, v)), asked)
+            for applies in list(readings):
+                softcap = asked.get("softcap") if applies else None
+                ours, _ = packed_attention(q, k, v, layout, scale=asked.get("scaling"), softcap=softcap)
+                if not (ours - theirs).norm() <= 2e-2 * ours.norm():  # loose enough for TF32
+                    readings.remove(applies)
+    return readings
+
+
+def _stock_attention(module: nn.Module, backend: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Tensor:
+    source = inspect.unwrap(type(module).forward).__globals__
+    function = source["eager_attention_forward"] if backend == "eager" else ALL_ATTENTION_FUNCTIONS[backend]
+    return function(module, *tensors, None, dropout=0.0, **options)[0].flatten(0, 1)

@@ -1,0 +1,151 @@
+"""Look inside a live model's wrappers, and say whether the engine can take it."""
+
+import functools
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from packaging.version import Version
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
+from patchkit.engine.provenance import hooks
+from patchkit.engine.provenance.description import Description, description_of
+from patchkit.engine.provenance.origins import Foreign, label
+from patchkit.engine.provenance.reach import foreign_behind
+from patchkit.engine.provenance.scope import Scope, blame, scope_of
+from patchkit.engine.reasons import Why
+from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.patcher.reasons import Reason
+
+OLDEST_PEFT = "0.16"
+
+
+@dataclass(frozen=True)
+class Model:
+    """As much of a model as a plan needs. A reward model has no more."""
+
+    root: nn.Module  # the outermost module inside DDP: the PEFT model if there is one
+    inner: PreTrainedModel
+    device: torch.device
+    description: Description
+    scope: Scope
+    watched: Reason | None  # why its backbone must get the very rows that stock would give it
+
+    @property
+    def name(self) -> str:
+        return type(self.inner).__name__
+
+    @property
+    def config(self) -> Any:
+        return self.inner.config.get_text_config()
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def has_foreign_code(self) -> bool:
+        return bool(self.scope.inside or self.scope.vouched)
+
+
+@dataclass(frozen=True)
+class LanguageModel(Model):
+    head: nn.Linear
+
+    @property
+    def vocabulary(self) -> int:
+        return self.head.out_features
+
+
+M = TypeVar("M", bound=Model)
+
+
+def describe(module: nn.Module) -> LanguageModel | Reason:
+    if isinstance(model := describe_backbone(module), Reason):
+        return model
+    head = model.inner.get_output_embeddings()
+    if reason := _unsupported_head(head, gathered=is_sharded(model.root)):
+        return reason
+    return LanguageModel(**vars(replace(model, device=compute_device(model.root, head.weight))), head=head)
+
+
+def describe_backbone(module: nn.Module) -> Model | Reason:
+    """Brings the model's description up to date."""
+    root = module.module if type(module) is DistributedDataParallel else module
+    is_peft = any(cls.__module__ == "peft.peft_model" for cls in type(root).__mro__)
+    inner: PreTrainedModel = root
+    if is_peft and inner.active_peft_config.is_prompt_learning:
+        return Why.PROMPT_LEARNING()
+    if is_peft:
+        inner = inner.get_base_model()
+    if not isinstance(inner, PreTrainedModel):
+        return Why.WRAPPED(wrapper=type(inner).__name__)
+    if reason := unsupported_parallelism(root, inner) or _unsupported_model(root, inner):
+        return reason
+    if watcher := hooks.global_watcher() or hooks.saved_tensor_watcher() or _around_ddp(module, root):
+        return blame(Why.FOREIGN_HEAD, watcher)
+    (description := description_of(root)).refresh()
+    scope = scope_of(description, inner, inner.get_output_embeddings())
+    if scope.around:
+        return blame(Why.FOREIGN_HEAD, *scope.around)
+    watched = blame(Why.FOREIGN_LAYERS, *scope.inside) if scope.inside else None
+    return Model(root, inner, compute_device(root, inner), description, scope, watched)
+
+
+def read_by(reader: Foreign | None, model: M) -> M:
+    """The caller's code may read what vouched code has kept, and expect it in the padded batch's shape."""
+    if reader is None or model.watched or not (vouched := model.scope.vouched):
+        return model
+    found = replace(vouched[0], name=f"{reader.name}, which may read from {vouched[0].name},")
+    return replace(model, watched=blame(Why.FOREIGN_LAYERS, found))
+
+
+def _around_ddp(model: nn.Module, root: nn.Module) -> Foreign | None:
+    if model is root:
+        return None
+    found = next(iter(hooks.foreign_hooks(model)), None) or foreign_behind(type(model), ("forward",))
+    return found and Foreign(f"{found.name} on DDP", vouchable=False)
+
+
+@functools.cache
+def _is_too_old(peft_version: str) -> bool:
+    return Version(peft_version).release < Version(OLDEST_PEFT).release
+
+
+def _unsupported_model(root: nn.Module, model: PreTrainedModel) -> Reason | None:
+    if len(set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))) > 1:
+        return Why.SPLIT_MODEL()
+    if any(module._compiled_call_impl is not None for module in (root, model)):
+        return Why.COMPILED()
+    if hasattr(model, "peft_config") and _is_too_old(version := sys.modules["peft"].__version__):
+        return Why.OLD_PEFT(version=version, oldest=OLDEST_PEFT)
+    return Why.ENCODER_DECODER() if model.config.is_encoder_decoder else None
+
+
+def _unsupported_head(head: nn.Module | None, gathered: bool) -> Reason | None:
+    """If its weight is `gathered`, then it is whole by the time that the head is called."""
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return Why.HEAD_CLASS(head=f"{type(head).__module__}.{type(head).__name__}")
+    is_whole = type(head.weight) is nn.Parameter or (gathered and is_shard(head.weight))
+    if not is_whole or hasattr(head.weight, "ds_id"):
+        return Why.HEAD_WEIGHT()
+    if head.weight.dtype not in FLOAT_DTYPES:
+        return Why.HEAD_DTYPE(dtype=head.weight.dtype)
+    for _, hook in hooks.hooks_on(head):
+        if not hooks.is_fsdps(hook):
+            return Why.HEAD_HOOKS(hook=label(hook))
+    return Why.HEAD_FORWARD() if "forward" in vars(head) and not upcasts_its_input(head) else None
+
+
+def upcasts_its_input(head: nn.Module) -> bool:
+    """Whether the head has the forward that GRPO's `cast_lm_head_to_fp32` installs."""
+    forward = head.forward
+    return getattr(forward, "__name__", "") == "cast_forward_to_fp32" and forward.__module__.startswith("trl.")
+
+
+def without_adapter(model: Any) -> nn.Module:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -1,0 +1,64 @@
+"""Models that FSDP2 has sharded. Their weights are whole only inside a forward, and every forward is a collective."""
+
+import sys
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, is_initialized
+from torch import Tensor, nn
+
+from patchkit.engine.provenance.description import description_of, parameters_in
+from patchkit.engine.reasons import Why
+from patchkit.patcher.reasons import Reason
+
+
+def is_sharded(module: object) -> bool:
+    """Whether FSDP2 gathers weights when this very module is called."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_shard(tensor: object) -> bool:
+    tensors = sys.modules.get("torch.distributed.tensor")
+    return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def compute_device(root: Any, otherwise: Any) -> torch.device:
+    """Where the model runs, which is `otherwise`'s device unless FSDP may keep the shards on the CPU."""
+    return root._get_fsdp_state()._device if is_sharded(root) else otherwise.device
+
+
+def unsupported_parallelism(root: nn.Module, model: Any) -> Reason | None:
+    """Only data parallelism is understood, by DDP or by FSDP2 around the whole model."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    config = getattr(AcceleratorState(), "parallelism_config", None) if is_initialized() else None
+    if getattr(config, "non_data_parallel_size", 1) > 1 or (getattr(model, "tp_size", None) or 1) > 1:
+        return Why.MODEL_PARALLEL()
+    if getattr(model, "is_distributed_loading_by_transformers", False):
+        return Why.SHARDED_AT_LOAD()
+    if not is_sharded(root):
+        return Why.PARTLY_SHARDED() if any(map(is_sharded, description_of(root).modules)) else None
+    return Why.QUANTISED_SHARDS() if getattr(model, "is_quantized", False) else None
+
+
+def make_up_weights(root: Any, twins: list[nn.Module]) -> None:
+    """Put made-up weights in the place of the twins' shards, since a probe must not wait for other ranks.
+
+    Those weights are all trained, so that one which a probe must not depend on shows in the graph.
+    """
+    if not is_sharded(root):
+        return
+    largest = max((p.numel() for p in parameters_in(twins) if is_shard(p)), default=0)
+    device, policy = compute_device(root, None), root._get_fsdp_state()._mp_policy
+    pools: dict[torch.dtype, Tensor] = {}
+
+    def made_up(name: str, shard: Any) -> nn.Parameter:
+        if (dtype := policy.param_dtype or shard.dtype) not in pools:
+            generator = torch.Generator(device).manual_seed(0)
+            pools[dtype] = torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
+        values = pools[dtype][: shard.numel()].view(shard.shape)
+        return nn.Parameter(values + 1 if shard.ndim == 1 and name == "weight" else values)  # a norm's is near 1
+
+    for twin in twins:
+        twin._parameters.update({name: made_up(name, p) for name, p in twin._parameters.items() if is_shard(p)})

@@ -1,0 +1,98 @@
+"""Randomness in a model's training forward. Dropout may draw other numbers than stock's; nothing else may."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from patchkit.engine.model.adapters import unknown_adapter
+from patchkit.engine.model.describe import Model
+from patchkit.engine.model.probe import once_per_model, ordinary_ids, states_of, twin_of
+from patchkit.engine.provenance.description import description_of
+from patchkit.engine.reasons import Why
+from patchkit.patcher.reasons import Reason
+
+_QUIET = frozenset({nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})  # most of a LoRA model's modules
+
+
+def has_dropout(module: nn.Module) -> bool:
+    return module.training and any(_drops(each) for each in description_of(module).modules if type(each) not in _QUIET)
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.training and module.p > 0
+    rates = (v for name, v in vars(module).items() if type(v) is float and ("drop" in name or "jitter" in name))
+    return module.training and any(rates)
+
+
+def pins_rows(model: Model) -> Reason | None:
+    """Why every row must run, padded and where it is. Mostly it is noise that follows a token's place in the batch."""
+    if reason := model.watched or unknown_adapter(model):
+        return reason
+    if not model.inner.training:
+        return None
+    if reason := _counts_rows(model):
+        return reason
+    if _trains_separate_experts(model):
+        return Why.SEPARATE_EXPERTS()
+    if _is_random(model):
+        return Why.TOKEN_NOISE(model=model.name)
+    return None
+
+
+@once_per_model
+def _counts_rows(model: Model) -> Reason | None:
+    """The settings of known modules under which a token's result, or a gradient, depends on the others in the batch."""
+    for state in map(vars, model.description.modules):
+        if state.get("neftune_noise_alpha"):
+            return Why.NEFTUNE()
+        if state.get("layerdrop"):
+            return Why.LAYERDROP()
+        if "n_power_iterations" in state:
+            return Why.SPECTRAL_NORM()
+        if "padding_idx" in state and any(map(state.get, ("sparse", "scale_grad_by_freq", "max_norm"))):
+            return Why.EMBEDDING_OPTIONS()
+    return None
+
+
+@once_per_model
+def _separate_experts(model: Model) -> list[nn.Module]:
+    lists = (module._modules.get("experts") for module in model.description.modules)
+    return [each for each in lists if isinstance(each, nn.ModuleList)]
+
+
+def _trains_separate_experts(model: Model) -> bool:
+    """As in transformers 4, where an expert that no token reaches has a gradient of None."""
+    return any(p.requires_grad for each in _separate_experts(model) for p in each.parameters())
+
+
+def separate_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+@once_per_model
+def _is_random(model: Model) -> bool:
+    """With dropout on there is no telling, and no same random state to keep."""
+    if has_dropout(model.root):
+        return False
+    device = model.device
+
+    def state() -> torch.Tensor:
+        return torch.get_device_module(device).get_rng_state(device) if device.type != "cpu" else torch.get_rng_state()
+
+    def run(width: int) -> torch.Tensor:
+        return states_of(twin, {"input_ids": ordinary_ids(model, 1, width), "use_cache": False})
+
+    with twin_of(model, training=True) as (twin, _), torch.no_grad():
+        with separate_random_state(device):
+            before, first, after = state(), run(32), state()
+            if torch.equal(before, after):
+                return False
+            if not torch.equal(first, run(32)):
+                return True
+        with separate_random_state(device):  # the draws change nothing, but tokens may count
+            run(8)
+            return not torch.equal(after, state())

@@ -1,0 +1,85 @@
+"""Watch a model's forward on made-up input. A probe runs a twin of the model, and no code that is not known."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.model.describe import LanguageModel, Model
+from patchkit.engine.model.fsdp import make_up_weights
+from patchkit.engine.model.twin import twins_of
+
+# Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
+SMALL, HUGE = 2.0**-14, 2.0**40
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Model)
+
+
+def attempt(probe: Callable[[], T]) -> T | Exception:
+    """The one place where an error picks a path. Known code that fails on made-up input has a form that we do not know.
+
+    Such code says so only by misusing what it was given: a mask that is no tensor, a stub, logits of three tokens.
+    """
+    try:
+        return probe()
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return error
+
+
+def ramp_logits(head: nn.Linear) -> Tensor:
+    """What the rest of the forward gets in place of logits: [1, 3, vocabulary], a small value, a huge one, a ramp."""
+    ramp = torch.empty(1, 3, head.out_features, dtype=torch.float32, device=head.weight.device)
+    ramp[0, 0], ramp[0, 1] = SMALL, HUGE
+    torch.linspace(-200, 200, head.out_features, out=ramp[0, 2])
+    return ramp
+
+
+def once_per_model(probe: Callable[[M], T]) -> Callable[[M], T]:
+    """Keep the result in the model's description, and so probe again when its code or settings have changed."""
+    return lambda model: model.description.once(probe, functools.partial(probe, model))
+
+
+@contextlib.contextmanager
+def twin_of(
+    model: M, stubs: Mapping[nn.Module, nn.Module] | None = None, training: bool = False
+) -> Iterator[tuple[M, dict[nn.Module, Any]]]:
+    """The twin, and each module's twin. It goes round DDP and FSDP, since one rank may probe alone."""
+    with twins_of(model.root, stubs or {}, training) as twins:
+        make_up_weights(model.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
+        own = {name: twins[module] for name, module in vars(model).items() if isinstance(module, nn.Module)}
+        try:
+            yield replace(model, **own), twins
+        finally:
+            # In torch 2.10 and older, an enclosing autocast would go on to train with gradient-free weight copies.
+            torch.clear_autocast_cache()
+
+
+def ordinary_ids(model: Model, rows: int, width: int) -> Tensor:
+    """From a quarter of the way into the vocabulary, because special tokens lie at its ends."""
+    vocabulary, places = model.vocabulary, torch.arange(rows * width, device=model.device)
+    return (vocabulary // 4 + places.view(rows, width)) % vocabulary
+
+
+def states_of(twin: Model, inputs: dict[str, Any]) -> Tensor:
+    """What its head would get."""
+    states = []
+
+    def keep(head: nn.Linear, hidden: Tensor) -> Tensor:
+        states.append(hidden)
+        return ramp_logits(head)
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(twin, LanguageModel):
+            vars(twin.head)["forward"] = functools.partial(keep, twin.head)
+        else:
+            backbone = twin.inner.base_model
+            stack.enter_context(backbone.register_forward_hook(lambda _m, _a, out: states.append(out[0])))
+        twin.root(**inputs)
+    return states[0]

@@ -1,0 +1,157 @@
+"""Lay a batch's tokens end to end: no padding, and rows that begin alike share those tokens.
+
+A token keeps the column and the position that it had in the padded batch, so windows, RoPE and learned positions all
+see what they would have seen. Nothing here looks at what a token is, only at the mask and the targets.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchkit.engine.plan.passes import Batch, PackedPass
+from patchkit.engine.request import IGNORED
+from patchkit.kernels.attention import Layout
+from patchkit.kernels.attention.layout import Indices
+
+_ABSENT = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    share: bool
+    counted_positions: bool  # by default the model numbers attended tokens, not columns
+    # Also run one token, by itself, at the batch's last position: the model picks its RoPE scaling by that.
+    mark_last_position: bool
+    every_token: bool  # also run the attended tokens that no target depends on, and give their origins
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    own: Indices  # the flat places, in the batch, of the tokens that it adds
+    keys: Indices  # the numbers of the tokens that it attends to
+    idle: bool
+
+
+class Packing:
+    """Numbers every token that must run: first those of rows that need a backward pass, then the rest."""
+
+    def __init__(self, batch: Batch, options: Options) -> None:
+        assert batch.input_ids is not None
+        self._batch, self._options, self._ids = batch, options, batch.input_ids
+        self._attended = np.ones(self._ids.shape, bool) if batch.attention_mask is None else batch.attention_mask != 0
+        self._scored = batch.targets != IGNORED
+        if batch.position_ids is not None:
+            self._positions = batch.position_ids
+        elif options.counted_positions:
+            self._positions = (self._attended.cumsum(1) - 1).clip(min=0)
+        else:
+            self._positions = np.broadcast_to(np.arange(self._ids.shape[1]), self._ids.shape)
+        self._restarts = np.diff(self._positions) != 1 if batch.position_ids is not None else self._scored[:, :0]
+        self._numbers = np.full(self._ids.shape, _ABSENT)
+        self._sequences: list[_Sequence] = []
+        self.shared = 0  # how many tokens sharing saves
+        self._lay_out()
+
+    @property
+    def has_restarts(self) -> bool:
+        """Whether the positions that came with the batch jump, as those of packed input do."""
+        return bool(self._restarts.any())
+
+    @property
+    def scores_masked_positions(self) -> bool:
+        return bool((self._scored & ~self._attended).any())
+
+    @property
+    def scores_before_any_token(self) -> bool:
+        """Such a position attends to nothing, and each attention back end makes something else of that."""
+        return bool((self._scored & (self._attended.cumsum(1) == 0)).any())
+
+    @property
+    def has_holes(self) -> bool:
+        runs = (np.diff(self._attended.astype(np.int8), prepend=0) == 1).sum(1)
+        return bool((runs > 1).any())
+
+    def _lay_out(self) -> None:
+        width, count = self._ids.shape[1], 0
+        prefixes = self._prefixes() if self._options.share and not self.has_restarts else None
+        by_prefix = np.full(0 if prefixes is None else prefixes.size, _ABSENT)  # the number of its last token
+        for row in np.argsort(self._batch.idle, kind="stable"):
+            numbers = self._numbers[row]
+            if prefixes is not None:
+                numbers[:] = by_prefix[prefixes[row]]
+            for start, needed in self._spans(row):
+                columns = start + np.flatnonzero(needed)
+                own = columns[numbers[columns] == _ABSENT]
+                numbers[own] = np.arange(count, count + len(own))
+                count, self.shared = count + len(own), self.shared + len(columns) - len(own)
+                if len(own):
+                    keys = numbers[columns[self._attended[row, columns]]]
+                    self._sequences.append(_Sequence(row * width + own, keys, bool(self._batch.idle[row])))
+            if prefixes is not None:
+                by_prefix[prefixes[row]] = numbers
+
+    def _spans(self, row: int) -> list[tuple[int, NDArray[np.bool_]]]:
+        """The row's sequences: where each starts, and which of its columns must run."""
+        # As in transformers, a jump in the positions starts a new sequence only if there is no mask.
+        cuts = (np.flatnonzero(self._restarts[row]) + 1).tolist() if self._batch.attention_mask is None else []
+        spans = []
+        for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+            attended, scored = self._attended[row, start:stop], self._scored[row, start:stop]
+            matters = self._options.every_token | np.logical_or.accumulate(scored[::-1])[::-1]
+            spans.append((start, scored | (attended & matters)))
+        return spans
+
+    def _prefixes(self) -> Indices:
+        """For each place, one flat place that stands for all whose rows are alike up to and including that column."""
+        # Without restarts, a row's positions follow from its first and from its mask.
+        texts = np.column_stack([self._positions[:, :1], 2 * self._ids + self._attended])
+        prefixes = np.arange(self._ids.size).reshape(self._ids.shape)
+        order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # rows that begin alike are neighbours
+        for before, row in itertools.pairwise(order):
+            differs = texts[before] != texts[row]
+            alike = max(differs.argmax() - 1, 0) if differs.any() else None
+            prefixes[row, :alike] = prefixes[before, :alike]
+        return prefixes
+
+    def passes(self) -> list[PackedPass]:
+        """One pass, or two if only some tokens need a backward pass."""
+        places = np.concatenate([np.empty(0, np.int64), *(sequence.own for sequence in self._sequences)])
+        live = [sequence for sequence in self._sequences if not sequence.idle]
+        idle = [sequence for sequence in self._sequences if sequence.idle]
+        first_idle = sum(len(sequence.own) for sequence in live)
+        prefixes = np.unique(np.concatenate([places[:0], *(s.keys[s.keys < first_idle] for s in idle)]))
+        passes = [self._pass(live, 0, places, prefixes, idle=False)] if live else []
+        if idle or not live:
+            passes.append(self._pass(idle, first_idle, places, prefixes, idle=True))
+        return passes
+
+    def _pass(
+        self, sequences: list[_Sequence], first: int, places: Indices, prefixes: Indices, idle: bool
+    ) -> PackedPass:
+        """The tokens numbered from `first` on. `prefixes` are those of the live pass that the idle one attends to."""
+        counts = [len(sequence.own) for sequence in sequences]
+        own = places[first : first + sum(counts)]
+        numbers = self._numbers.ravel() - first
+        destinations = np.flatnonzero(self._scored.ravel() & (numbers >= 0) & (numbers < len(own)))
+        keys = [sequence.keys - first for sequence in sequences]
+        if self._options.mark_last_position or not sequences:  # with nothing to run, the model still needs a token
+            counts, keys = [*counts, 1], [*keys, np.array([len(own)])]
+            own = np.append(own, self._positions.argmax())
+        columns = own % self._ids.shape[1]
+        if idle:
+            keys = [np.where(k < 0, len(own) + np.searchsorted(prefixes, k + first), k) for k in keys]
+            columns = np.append(columns, places[prefixes] % self._ids.shape[1])
+        return PackedPass(
+            tokens=len(own),
+            idle=idle,
+            sources=numbers[destinations],
+            targets=self._batch.targets.take(destinations),
+            destinations=destinations,
+            input_ids=self._ids.take(own),
+            position_ids=self._positions.take(own),
+            layout=Layout(counts, keys, columns, self._batch.device),
+            handed_over=own[:0] if idle else prefixes,
+            origins=numbers.clip(min=0) if self._options.every_token else own[:0],
+        )

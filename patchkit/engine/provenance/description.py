@@ -1,0 +1,82 @@
+"""The one description of a live model. The model owns it, so the two die together."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from patchkit.engine.provenance.survey import Survey
+from patchkit.engine.walk import walk
+
+T = TypeVar("T")
+
+_ATTRIBUTE = "_engine_description"
+_children_of, _parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
+
+
+class Description:
+    """Its modules, which of their code is foreign, and all that has been worked out from them."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self._modules: list[nn.Module] = []
+        self._children: list[Any] | None = None
+        self._survey: Survey | None = None
+        self._of_form: dict[Hashable, Any] = {}
+        self._of_hooks: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, or a pickle, gets none."""
+        return type(None), ()
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """As they now stand, in the order of `root.modules()`. It is the same list until they change."""
+        if list(map(_children_of, self._modules)) != self._children:
+            self._modules = walk(self.root)
+            self._children = list(map(dict, map(_children_of, self._modules)))
+        return self._modules
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """As they now stand, in the order of `root.parameters()`."""
+        return parameters_in(self.modules)
+
+    @property
+    def survey(self) -> Survey:
+        """As of the last `refresh`."""
+        assert self._survey is not None
+        return self._survey
+
+    def refresh(self) -> None:
+        """Call it before each pass. Whatever rested on something that has changed is forgotten."""
+        modules = self.modules
+        changes = self._survey.changes() if self._survey and self._survey.modules is modules else None
+        if changes is None:
+            self._survey, self._of_form = None, {}
+            self._survey = Survey(modules)
+        if changes is None or changes:
+            self._of_hooks = {}
+
+    def once(self, key: Hashable, compute: Callable[[], T], *, sees_hooks: bool = False) -> T:
+        """`compute()`, kept until the model's code or settings change; and if it `sees_hooks`, until they do."""
+        known = self._of_hooks if sees_hooks else self._of_form
+        if key not in known:
+            known[key] = compute()
+        return known[key]
+
+
+def description_of(model: nn.Module) -> Description:
+    """Of the model inside DDP, if it is. It may need a `refresh`."""
+    root = model.module if type(model) is DistributedDataParallel else model
+    found = vars(root).get(_ATTRIBUTE)
+    if found is None or found.root is not root:  # a shallow copy has the original's
+        found = vars(root)[_ATTRIBUTE] = Description(root)
+    return found
+
+
+def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
+    tables = filter(None, map(_parameters_of, modules))
+    return list({id(p): p for table in tables for p in table.values() if p is not None}.values())

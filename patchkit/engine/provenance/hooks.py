@@ -1,0 +1,163 @@
+"""Hooks of every kind: on modules, on parameters, and on everything at once."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from patchkit.engine.provenance.origins import (
+    Foreign,
+    functions_of,
+    home_of,
+    is_foreign,
+    is_known,
+    label,
+    marked_functions_of,
+)
+
+KINDS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+}
+_EVERYWHERE = tuple(f"_global{kind}" for kind in KINDS)
+
+# The hooks that known libraries attach by themselves, by module and name. Any other of theirs, such as a debugger's or
+# a calibrator's, watches the batch as a user's would.
+_UNSEEN = (  # these leave the forward's values alone
+    ("torch.distributed.fsdp.", ""),
+    ("transformers.utils.output_capturing", ""),
+    ("trl.models.activation_offloading", ""),
+)
+_COMPUTING = (
+    ("torch.nn.utils.prune", ""),
+    ("torch.nn.utils.weight_norm", ""),
+    ("transformers.integrations.neftune", ""),
+    ("transformers.trainer_utils", "neftune_post_forward_hook"),
+    ("trl.trainer.", "cast_outputs_to_original_dtype"),
+)
+
+_REQUIRING_GRAD = (
+    "out.requires_grad_({})",
+    "return out.requires_grad_({})",
+    "out.requires_grad_({})\n return out",
+    "out.requires_grad = True",
+    "out.requires_grad = True\n return out",
+)
+
+
+def _unnamed(code: CodeType, docstring: str | None) -> CodeType:
+    """Equal for two functions whose source differs only in its own names, its docstring and its layout."""
+    constants = tuple("" if docstring is not None and each == docstring else each for each in code.co_consts)
+    names = tuple(f"_{place}" for place in range(code.co_nlocals))
+    return code.replace(
+        co_name="", co_varnames=names, co_consts=constants, co_flags=0, co_firstlineno=1, co_linetable=b""
+    )
+
+
+@functools.cache
+def _requiring_grad() -> frozenset[CodeType]:
+    """The ways to write a hook that only makes its output require a gradient, as this Python compiles them."""
+    forms = [f"def hook(PARAMETERS):\n {docstring}{body}" for body in _REQUIRING_GRAD for docstring in ("", "''\n ")]
+    sources = [
+        form.format(argument).replace("PARAMETERS", parameters)
+        for form in (*forms, "lambda PARAMETERS: out.requires_grad_({})")
+        for argument in ("", "True")
+        for parameters in ("module, args, out", "self, module, args, out")
+    ]
+    codes = (each for source in sources for each in compile(source, "", "exec").co_consts if isinstance(each, CodeType))
+    return frozenset(_unnamed(code, "") for code in codes)
+
+
+def only_requires_grad(hook: object) -> bool:
+    """Whether it is the hook of `enable_input_require_grads`, or one written by hand to do the same."""
+    function = hook.__func__ if isinstance(hook, MethodType) else hook
+    return isinstance(function, FunctionType) and _unnamed(function.__code__, function.__doc__) in _requiring_grad()
+
+
+def _is_among(hook: object, places: Iterable[tuple[str, str]]) -> bool:
+    found = [(home_of(function), function.__code__.co_name) for function in functions_of(hook)]
+    is_listed = any(home.startswith(module) and name in ("", own) for home, own in found for module, name in places)
+    return is_listed and not is_foreign(hook)
+
+
+def is_fsdps(hook: object) -> bool:
+    return _is_among(hook, _UNSEEN[:1])
+
+
+def is_idle(hook: object) -> bool:
+    """Whether it does nothing unless the model is asked for its layers' outputs."""
+    return _is_among(hook, _UNSEEN[1:2])
+
+
+def is_for_twins(hook: object) -> bool:
+    """Whether it is a known hook that the forward's outputs depend on."""
+    return _is_among(hook, _COMPUTING) or is_idle(hook)
+
+
+def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Each with its kind."""
+    return ((kind, hook) for table, kind in KINDS.items() for hook in vars(module)[table].values())
+
+
+def _foreign(kind: str, hook: object) -> Foreign:
+    marks = [marked for function, marked in marked_functions_of(hook) if marked or not is_known(function)]
+    return Foreign(f"the {kind} {label(hook)}", vouched=bool(marks) and all(marks))
+
+
+def foreign_hooks(module: nn.Module) -> tuple[Foreign, ...]:
+    return tuple(
+        _foreign(kind, hook)
+        for kind, hook in hooks_on(module)
+        if not (kind == "forward hook" and only_requires_grad(hook)) and not _is_among(hook, _UNSEEN + _COMPUTING)
+    )
+
+
+def global_watcher() -> Foreign | None:
+    """Code that sees every module's call, or every operation, in this thread."""
+    for table in _EVERYWHERE:
+        for hook in getattr(nn.modules.module, table).values():
+            return Foreign(f"the global hook {label(hook)}", vouchable=False)
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        modes = [(mode, "__torch_function__") for mode in torch.overrides._get_current_function_mode_stack()]
+        for mode, method in modes + [(mode, "__torch_dispatch__") for mode in _get_current_dispatch_mode_stack()]:
+            if is_foreign(getattr(type(mode), method)):
+                return Foreign(f"the mode {label(getattr(type(mode), method))}", vouchable=False)
+    return None
+
+
+def saved_tensor_watcher() -> Foreign | None:
+    pair = torch._C._autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
+    hook = next(filter(is_foreign, pair or ()), None)
+    return hook and Foreign(f"the saved-tensor hook {label(hook)}", vouchable=False)
+
+
+def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
+    """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
+    tables = [table for each in parameters for table in (each._backward_hooks, each._post_accumulate_grad_hooks)]
+    tables += _accumulator_hooks([each for each in parameters if type(each) is nn.Parameter])
+    found = (_foreign("gradient hook", hook) for table in tables if table for hook in table.values())
+    return next((each for each in found if not each.vouched), None)
+
+
+class _Edges(torch.autograd.Function):
+    """Its node leads to the `AccumulateGrad` node of each parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, *_: nn.Parameter) -> torch.Tensor:
+        return torch.empty(0)
+
+
+@torch.enable_grad()
+def _accumulator_hooks(parameters: list[nn.Parameter]) -> list[Any]:
+    """Torch shows the hooks of such a node only to one who adds another."""
+    nodes = [node for node, _ in _Edges.apply(*parameters).grad_fn.next_functions] if parameters else []
+    handles = [register(print) for node in nodes for register in (node.register_prehook, node.register_hook)]
+    for handle in handles:
+        handle.remove()
+    return [handle.hooks_dict_ref() for handle in handles]

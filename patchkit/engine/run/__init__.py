@@ -1,0 +1,1 @@
+"""Call a model on the passes of a plan."""

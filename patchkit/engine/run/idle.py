@@ -1,0 +1,121 @@
+"""Give an idle pass no backward pass, and its parameters the zero gradient that stock would."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.attention import CHECKPOINTERS
+from patchkit.engine.context import wrapped
+from patchkit.engine.model.describe import LanguageModel
+from patchkit.engine.swaps import Swap
+from patchkit.engine.walk import having
+from patchkit.kernels import TokenScores
+from patchkit.patcher.errors import PatchkitError
+
+_ZEROS_AT_ONCE = 2**25  # elements. Autograd adds them to `.grad` and frees them before the next are made.
+
+
+class Reached:
+    """The trained parameters that a pass reaches. Stock leaves the rest None, which spares them decay.
+
+    They are read from the graph of one pass, and hold until the trained parameters or the active adapters change. A
+    hook of the user's may reach others on any call.
+    """
+
+    def __init__(self, model: LanguageModel, inputs: dict[str, Any]) -> None:
+        self._model, self._last = model, model.description.once(Reached, dict[str, Any])
+        self._trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
+        tuners: list[Any] = model.description.once(
+            "tuners", lambda: [m for m in model.description.modules if _is_tuner(m)]
+        )
+        adapters = [(*m.active_adapters, m.disable_adapters, getattr(m, "merged", False)) for m in tuners]
+        self._kind = list(map(id, self._trained)), adapters, [name for name in inputs if inputs[name] is not None]
+        is_known = not model.has_foreign_code and self._last.get("kind") == self._kind
+        self.parameters: list[Tensor] | None = self._last["parameters"] if is_known else None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a pass whose graph is only read: it saves no tensors, and no checkpoint hides a part of it."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+            for name in CHECKPOINTERS:
+                for module in having(self._model.description.modules, name):
+                    stack.enter_context(wrapped(module, name, _unchecked, Swap.CHECKPOINT))
+            yield
+
+    def read(self, hidden: Tensor) -> None:
+        head = [parameter for parameter in self._model.head.parameters() if parameter.requires_grad]
+        found = {id(leaf): leaf for leaf in (*_leaves(hidden), *head)}
+        self.parameters = list(found.values())
+        if not self._model.has_foreign_code:  # the embeddings' output may be a leaf too
+            self.parameters = [parameter for parameter in self._trained if id(parameter) in found]
+            self._last.update(kind=self._kind, parameters=self.parameters, trained=self._trained)
+
+
+def _unchecked(_checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return layer(*args, **kwargs)
+
+
+def _is_tuner(module: nn.Module) -> bool:
+    return hasattr(type(module), "active_adapters") and isinstance(
+        getattr(type(module), "disable_adapters", None), property
+    )
+
+
+def _leaves(output: Tensor) -> list[Tensor]:
+    nodes: dict[Any, None] = {}
+    queue = [output.grad_fn]
+    for node in queue:
+        if node is not None and node not in nodes:
+            nodes[node] = None
+            queue += (parent for parent, _ in node.next_functions)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, *_zeros: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.set_materialize_grads(False)
+        return logprobs.clone(), None if entropy is None else entropy.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        # An overflowing loss scale makes NaN of a zero. That is no term of the loss.
+        if any(grad is not None and grad.nan_to_num().any() for grad in upstream):
+            raise PatchkitError(
+                "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
+                "Call patch_all(skip='skip-zero')."
+            )
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Zeros(torch.autograd.Function):
+    """Gives each parameter a tensor of zeros that is its own, since a hook may write to it."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        ctx.set_materialize_grads(False)
+        return parameters[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor, ...]:
+        zeros = list(map(torch.empty_like, ctx.parameters))
+        torch._foreach_zero_(zeros)
+        return tuple(zeros)
+
+
+def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> TokenScores:
+    """Scores from a pass that kept no graph. Backward checks that they need none, and gives `parameters` zeros.
+
+    Those zeros fire the same hooks as any gradient, so under DDP no rank waits for this one.
+    """
+    ends = itertools.accumulate(map(Tensor.numel, parameters))
+    groups = itertools.groupby(zip(parameters, ends, strict=True), lambda pair: pair[1] // _ZEROS_AT_ONCE)
+    zeros = [_Zeros.apply(*(parameter for parameter, _ in group)) for _, group in groups]
+    logprobs, entropy = _NoGradient.apply(scores.logprobs.requires_grad_(), scores.entropy, *zeros)
+    return scores._replace(logprobs=logprobs, entropy=entropy)

@@ -1,0 +1,76 @@
+"""The passes of a plan, on the device."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, PackedPass, PaddedPass, Plan
+from patchkit.engine.request import Caller
+from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels.attention.layout import to_device
+from patchkit.patcher.report import JOURNAL
+
+
+class Step(NamedTuple):
+    """The first four are as in a `Pass`."""
+
+    idle: bool
+    sources: Tensor
+    targets: Tensor
+    destinations: Tensor
+    inputs: dict[str, Any]  # for the model's forward
+    tokens: PackedTokens | None = None  # None while the rows are padded
+    origins: Tensor | None = None
+
+    def padded(self, states: Tensor, shape: torch.Size) -> Tensor:
+        """The scored tokens' states, [tokens, size], in a batch of that shape, with zeros elsewhere."""
+        zeros = states.new_zeros(shape.numel(), states.shape[1])
+        return zeros.index_copy_(0, self.destinations, states).unflatten(0, shape)
+
+
+class Result(NamedTuple):
+    step: Step
+    projected: Any
+    outputs: Any  # the model's own, without logits
+
+
+def steps_of(plan: Plan, inputs: dict[str, Any]) -> list[Step]:
+    """One copy to the device for each pass. They must run in order."""
+    steps, states = [], deque[Sequence[Tensor]]()
+    for each in plan.passes:
+        scored = [each.sources, each.targets, each.destinations]
+        if isinstance(each, PaddedPass):
+            sources, targets, ends, rows = to_device([*scored, each.rows], plan.device)
+            split = [name for name in PER_TOKEN if inputs.get(name) is not None and len(rows) < plan.shape[0]]
+            own = {name: inputs[name].expand(plan.shape[0], -1)[rows] for name in split}
+            steps.append(Step(each.idle, sources, targets, ends, inputs | own))
+            continue
+        assert isinstance(each, PackedPass) and plan.decoder is not None
+        arrays = [*scored, each.input_ids[None], each.position_ids[None], each.handed_over, each.origins]
+        sources, targets, ends, ids, positions, handed_over, origins = to_device(arrays, plan.device)
+        # A mask, though it hides nothing, keeps transformers from looking for sequences in the positions.
+        own = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        own |= {name: inputs[name] for name in SETTINGS if name in inputs}
+        tokens = PackedTokens(each.layout, plan.decoder.applies_softcap, _unless_empty(handed_over), states)
+        steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins)))
+    return steps
+
+
+def _unless_empty(indices: Tensor) -> Tensor | None:
+    return indices if len(indices) else None
+
+
+def record_plan(plan: Plan, caller: Caller) -> None:
+    for feature, outcome in plan.outcomes.items():
+        caller.record(feature, outcome)
+
+
+def count_tokens(plan: Plan, caller: Caller) -> None:
+    JOURNAL.tokens.update(
+        stock=plan.shape[0] * plan.shape[1] - caller.added_padding,
+        run=sum(each.tokens for each in plan.passes),
+        backward=sum(each.tokens for each in plan.passes if not each.idle) if torch.is_grad_enabled() else 0,
+    )

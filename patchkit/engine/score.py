@@ -1,0 +1,53 @@
+"""Score tokens under a model: describe it, plan the batch, run the layers, project, and scatter."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from patchkit.engine import head
+from patchkit.engine.model.acceptance import describe_for
+from patchkit.engine.plan.limits import limits_of
+from patchkit.engine.plan.passes import Batch
+from patchkit.engine.plan.planner import make_plan
+from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.passes import run_passes
+from patchkit.engine.run.steps import Step
+from patchkit.kernels.backend import backend_for
+from patchkit.kernels.losses.projection import Projection
+from patchkit.patcher.reasons import Reason
+
+# Takes the states that have a target, in the batch's order. It runs inside the model's wrappers, so under its autocast,
+# and DDP finds the parameters in use behind the tensors that it returns.
+Project = Callable[[Projection, Step], Any]
+
+
+class Scored(NamedTuple):
+    tokens: Any  # TokenScores in the targets' shape, or what the caller's own projection returned
+    outputs: Any  # the model's own, without logits
+    vocabulary: int
+
+
+@torch.compiler.disable
+def score(module: nn.Module, request: Request, caller: Caller, own: Project | None = None) -> Scored | Reason:
+    """Or why stock must. `module` is the model inside its wrappers. A caller's `own` projection gets a single pass."""
+    described = describe_for(module, request, caller)
+    if isinstance(described, Reason):
+        return described
+    model, transform = described
+    inputs, targets = request.forward_inputs(model.watched), request.targets.to(model.device)
+
+    limits = limits_of(model, inputs, targets.shape, caller, may_skip=own is None)
+    plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
+
+    project = own or functools.partial(head.token_scores, request, caller)
+    on_states = functools.partial(head.apply, project, model.head, transform, request.float32_head)
+    results = run_passes(module, model, plan, inputs, caller, on_states)
+    if isinstance(results, Reason):
+        return results
+    caller.record("head", backend_for(model.device.type))
+
+    tokens = results[0].projected if own else head.scatter(results, targets.shape)
+    return Scored(tokens, results[0].outputs, model.vocabulary)

@@ -1,0 +1,52 @@
+"""The packed tokens of one pass, as a token mixer sees them, be it fused or the model's own."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.attention import Mask
+from patchkit.kernels.attention import Layout, packed_attention
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class PackedTokens:
+    """Idle rows run in a second pass. Where they share a prefix with the first, it hands them that prefix's state."""
+
+    layout: Layout
+    applies_softcap: bool  # the model's attention back end would not drop it
+    handed_over: Tensor | None  # the tokens that the next pass also attends to
+    states: deque[Sequence[Tensor]]  # their keys and values, by layer
+    backend: str = ""  # one of the attention kernels that ran
+    is_running: bool = True  # not while a layer is recomputed
+    _prepared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if (found := self._prepared.get(key)) is None:
+            found = self._prepared[key] = compute()
+        return found
+
+    def take_prefix(self) -> Sequence[Tensor]:
+        """The next layer's state from the pass before, if this pass reads any."""
+        return self.states.popleft() if len(self.layout.columns) > sum(self.layout.query_counts) else ()
+
+    def hand_over(self, state: Sequence[Tensor]) -> None:
+        if state and self.is_running:
+            self.states.append(state)
+
+    def attend(self, mask: Mask, _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+        """For a model's own attention module."""
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+        if self.handed_over is not None and self.is_running:
+            self.hand_over((key.detach()[self.handed_over], value.detach()[self.handed_over]))
+        elif prefix := self.take_prefix():
+            key, value = map(torch.cat, zip((key, value), prefix, strict=True))
+        softcap = given.get("softcap") if self.applies_softcap else None
+        options = {"scale": given.get("scaling"), "softcap": softcap, "dropout": given.get("dropout", 0.0)}
+        mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
+        return mixed[None]

@@ -1,0 +1,116 @@
+"""Bring a prompt's completions, which GRPO and RLOO have shuffled apart, back into the same micro-batch."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.trainer_utils import has_length
+
+from patchkit.engine.model.decoder import decoder_of
+from patchkit.engine.model.describe import describe, read_by
+from patchkit.engine.model.noise import pins_rows
+from patchkit.engine.provenance.hooks import gradient_watcher
+from patchkit.engine.provenance.scope import blame
+from patchkit.engine.reasons import Why
+from patchkit.patcher.reasons import Reason
+from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
+from patchkit.replacements.groups.losses import depends_on_grouping, has_other_inputs
+from patchkit.replacements.groups.trial import keeps_means
+from patchkit.replacements.outcomes import record
+from patchkit.replacements.overrides import micro_batch_watcher, reads_captures, replaced_reduction
+from patchkit.replacements.reasons import TrainerWhy
+
+
+class _Taken(NamedTuple):
+    """The trainer's state and optimizer step when it last took a micro-batch, and how many that step has taken."""
+
+    state: Any = None
+    step: int = 0
+    micro_batches: int = 0
+
+
+def _taken_in_this_step(trainer: Any) -> int:
+    state, step, count = getattr(trainer, "_patchkit_taken", _Taken())
+    return count if state is trainer.state and step == trainer.state.global_step else 0
+
+
+def count_micro_batch(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's own counter drifts from the optimizer's steps after a short step or an interrupted run.
+
+    A generation batch may last for several steps. If one of them may no longer be regrouped, it gets stock's rows.
+    """
+    taken, census = _taken_in_this_step(trainer), census_of(trainer)
+    trainer._patchkit_taken = _Taken(trainer.state, trainer.state.global_step, taken + 1)
+    if taken or census is None or census.step == trainer.state.global_step:
+        return batch
+    if (obstacle := _obstacle(trainer, census)) is None:
+        return batch
+    record("shared-prompt", trainer, "regrouping", obstacle)
+    remember(trainer, None)
+    trainer._buffered_inputs = census.stocks_micro_batches()
+    return trainer._buffered_inputs[trainer._step % trainer.args.steps_per_generation]
+
+
+def _block(trainer: Any) -> int:
+    """A number n such that each run of n micro-batches shares an optimizer step, in every iteration over them."""
+    generation, accumulation = trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps
+    left = getattr(trainer, "current_gradient_accumulation_steps", accumulation) - _taken_in_this_step(trainer)
+    loader = trainer.callback_handler.train_dataloader
+    epoch = len(loader) if has_length(loader) else 0
+    return math.gcd(generation, accumulation, left, epoch, trainer._step % generation)
+
+
+def _obstacle(trainer: Any, census: Census) -> Reason | None:
+    if isinstance(model := describe(trainer.model_wrapped), Reason) or has_other_inputs(census.batch):
+        return Why.PADDED()
+    decoder = decoder_of(model := read_by(reads_captures(trainer), model))
+    if isinstance(decoder, Reason) or pins_rows(model):
+        return Why.PADDED()
+    if replaced := replaced_reduction(trainer):
+        return blame(Why.FOREIGN_HEAD, replaced)
+    if decoder.length_dependent:
+        return TrainerWhy.ROPE_WIDTH()
+    trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
+    if watcher := gradient_watcher(trained) or micro_batch_watcher(trainer):
+        return blame(Why.FOREIGN_GRADIENTS, watcher)
+    return depends_on_grouping(trainer, census.batch, census.trimmed)
+
+
+def _moves_means(trainer: Any, census: Census) -> Reason | None:
+    if not census.can_be_weighted:
+        return TrainerWhy.ONE_TOKEN()
+    if not keeps_means(trainer):
+        return TrainerWhy.LOSS_TRIAL(fault="logs a mean that depends on which rows share a micro-batch")
+    return None
+
+
+def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) -> dict[str, Any]:
+    """A generation batch, about to be cut into micro-batches, reordered if that is exact. Draws no random numbers.
+
+    With `trimmed`, each micro-batch will be cut down to its longest completion.
+    """
+    remember(trainer, None)
+    if trainer.args.steps_per_generation == 1:
+        return batch
+    census = take_census(trainer, batch, trainer.args.steps_per_generation, trimmed=trimmed)
+    obstacle = TrainerWhy.SPANS_STEPS() if _block(trainer) == 1 else _obstacle(trainer, census)
+    obstacle = obstacle or _moves_means(trainer, census)
+    record("shared-prompt", trainer, "regrouping", obstacle or "by prompt")
+    if obstacle:
+        return batch
+    prompts = batch["prompt_ids"].masked_fill(batch["prompt_mask"] == 0, -1)
+    live = (batch["advantages"] != 0).reshape(len(prompts), -1).any(1, keepdim=True)
+    size = len(prompts) // trainer.args.steps_per_generation * _block(trainer)
+    blocks = torch.cat([live.to(prompts), prompts], dim=1).cpu().split(size)
+    order = [i * size + row for i, block in enumerate(blocks) for row in _by_prompt(block[:, 1:], block[:, 0])]
+    remember(trainer, census.after(order))
+    return rows_of(batch, order)
+
+
+def _by_prompt(prompts: Tensor, live: Tensor) -> list[int]:
+    """Rows group by group. Groups with no gradient come last, so that they fill whole micro-batches."""
+    groups: dict[bytes, list[int]] = {}
+    for row, prompt in enumerate(prompts.numpy()):
+        groups.setdefault(prompt.tobytes(), []).append(row)
+    return [row for rows in sorted(groups.values(), key=lambda rows: not live[rows].any()) for row in rows]

@@ -1,0 +1,37 @@
+"""Every reason that a rewritten trainer gives for not asking the engine for a saving. Imports no torch."""
+
+import enum
+
+from patchkit.patcher.reasons import Expected, Reasons
+
+
+@enum.unique
+class TrainerWhy(Reasons):
+    # The head
+    LOGITS_WANTED = Expected("the caller asks for the logits")
+    LOSS_ON_LOGITS = Expected("{code} calls the model for its logits")
+    LOSS_TYPE_LOGITS = "in this TRL, loss_type={loss_type!r} reads the logits"
+    OVERRIDDEN = "{method} is overridden, and patchkit cannot tell what it needs"
+    SECOND_DERIVATIVE = "{code} may take a second derivative, which the fused head and the fused layer do not have"
+    LABEL_SHAPES = Expected("the batch does not have its ids and mask, with one label for each position")
+    LABEL_PAD = "label_pad_token_id is not -100"
+    LABELS_DIFFER = "the labels differ from the input_ids, which the NLL term scores"
+    SHIFT_LABELS = "the model ignores shift_labels, which SFT's accuracy reads"
+    LOSS_INPUTS = Expected("the batch has {names}, which may enter the model's loss")
+    RETURNS_TUPLE = Expected("the model returns a tuple")
+    NO_PROMPT = Expected("truncation has left no prompt")
+    TRL_FORWARD = "the model's forward is not the one that TRL installs"
+    TRL_HEAD_ONLY = "only TRL's head supports {names}"
+    TUNER_LOSS = "PEFT's {tuner} may add to the model's loss"
+    SHARED_TEACHER = "the student shares modules with the teacher, whose turn changes their mode"
+    DIVERGENCE = "generalized_jsd_loss is not a sum over the labelled tokens with plain numbers for options"
+
+    # What GRPO's and RLOO's loss allows
+    UNKNOWN_LOSS = "the loss uses {names}, which patchkit does not know"
+    LOSS_TRIAL = "tried on a small batch, the loss fails or {fault}"
+    SHARED_DROPOUT = Expected("dropout is on, and the loss may not be a sum over rows")
+    COUPLED_ROWS = Expected("{term} depends on the rest of its micro-batch")
+    EVERY_ROW = Expected("{term} can give every row a gradient")
+    ROPE_WIDTH = Expected("RoPE's scaling depends on each micro-batch's width")
+    SPANS_STEPS = Expected("the micro-batches belong to different optimizer steps")
+    ONE_TOKEN = Expected("only this rank's completions are all one token long")

@@ -1,1 +1,0 @@
-"""What rewritten training loops call, so that the host gets to the next micro-batch sooner."""

@@ -1,0 +1,417 @@
+"""The rewritten layers on live models, against the same models' stock code. test_parity compares whole runs."""
+
+import contextlib
+import copy
+import functools
+import pickle
+
+import peft
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import patchkit
+from patchkit.kernels.attention import tiled
+from patchkit.replacements.layers import operations
+from patchkit.engine.plan.passes import IGNORED
+from tests.support import extended
+from tools import tiny_models
+
+from . import tiny
+from .test_allow_lists import Counting
+from .test_planner import DEVICE, outcomes, padded, planned, random_batch
+
+pytestmark = pytest.mark.usefixtures("planner")
+KERNELS = {"rms_norm", "rope", "glu"}
+FAMILIES = ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3"]
+LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def patched():
+    patchkit.patch_all()
+    yield
+    patchkit.patch_all(only=())
+
+
+@contextlib.contextmanager
+def stock_code():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operations, "backend_for", lambda _: "torch")
+        yield
+
+
+def build(name, attention=None, checkpointing=True, lora=None, **changes):
+    model = (tiny.model(name, attention, **changes) if name in tiny.MODELS else tiny_models.build(name)).to(DEVICE)
+    for label, parameter in model.named_parameters():  # norms start at 1 or 0, and biases at 0
+        if parameter.ndim == 1:
+            parameter.data += torch.randn_like(parameter) * (0.2 if "norm" in label else 0.05)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    if lora is not None:
+        options = {"r": 4, "lora_alpha": 3, "target_modules": LINEARS, "init_lora_weights": False}
+        model = peft.get_peft_model(model, peft.LoraConfig(**options | lora))
+    return model.train()
+
+
+def gradients(model, scores, idle):
+    weights = torch.randn(scores.shape, generator=torch.Generator().manual_seed(0)) * ~idle[:, None]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.autograd.grad(scores, trained, weights.to(DEVICE), materialize_grads=True, retain_graph=True)
+
+
+def assert_like_stock(model, seeds=(5, 13)):
+    for seed in seeds:
+        inputs, targets, idle = random_batch(seed, holes=seed == 13)
+        ours = planned(model, inputs, targets, idle)
+        mine = gradients(model, ours, idle)
+        with stock_code():
+            theirs = padded(model, inputs, targets)
+            expected = gradients(model, theirs, idle)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        floor = 1e-6 * torch.nn.utils.get_total_norm(expected)
+        assert floor > 0
+        assert all((a - b).norm() <= 1e-4 * b.norm() + floor for a, b in zip(mine, expected, strict=True))
+
+
+def details(journal):
+    """What the layers feature has done, or why not."""
+    paths = [path for path in journal.paths() if path.feature == "layers"]
+    return {path.reason or (path.stage if path.trainer == "any" else path.backend) for path in paths}
+
+
+def assert_lean(journal):
+    assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"lean layer"}
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [
+        *((name, True) for name in FAMILIES),
+        (FAMILIES[0], False),
+        *(extended(name, False) for name in FAMILIES[1:]),
+    ],
+)
+def test_the_lean_layer(name, checkpointing, journal):
+    assert_like_stock(build(name, checkpointing=checkpointing))
+    assert_lean(journal)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "softcapped", "attention": "eager"},
+        {"name": "divided", "residual_multiplier": 0.4, "attention_multiplier": 0.2},
+        {"name": "llama", "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+        {"name": "phi3", "partial_rotary_factor": 0.5},
+        {"name": "tied", "lora": {}},
+        {"name": "gemma3", "lora": {"use_rslora": True}, "checkpointing": False},
+        {"name": "qwen2", "lora": {"target_modules": ["q_proj", "v_proj", "up_proj"], "bias": "all"}},
+        {"name": "llama", "lora": {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"k_proj": 1.5, "up_proj": 9}}},
+        {"name": "phi3", "lora": {"target_modules": "all-linear"}},
+    ],
+    ids=str,
+)
+def test_variants(options, journal):
+    assert_like_stock(build(**options), seeds=[5])
+    assert_lean(journal)
+
+
+def test_layers_with_different_numbers_of_heads(journal, monkeypatch):
+    monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
+    model, (inputs, targets, _) = build("wide-heads"), random_batch(5)
+    other = build("wide-heads", num_attention_heads=2, num_key_value_heads=2).model.layers[1].self_attn
+    other.config, model.model.layers[1].self_attn = model.config, other
+    with torch.autocast(DEVICE, torch.float16), torch.no_grad():
+        ours = planned(model, inputs, targets)
+        with stock_code():
+            torch.testing.assert_close(ours, padded(model, inputs, targets), rtol=0, atol=0.1)
+    assert_lean(journal)
+    assert any("Triton attention" in path.backend for path in journal.paths())
+
+
+@pytest.mark.parametrize("trained", ["norm", "embed", "layers.1.self_attn.k_proj", "lora_B"])
+def test_only_some_parameters_are_trained(trained, journal):
+    model = build("tied", lora={} if trained == "lora_B" else None)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_like_stock(model, seeds=[5])
+    assert_lean(journal)
+
+
+def test_a_reference_pass_between_forward_and_backward(journal):
+    """It runs without the adapter, or with another, through the buffers that the policy's backward will use."""
+    model, (inputs, targets, idle) = build("llama", lora={}), random_batch(5)
+    model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+    model.set_adapter("default")
+    scores = planned(model, inputs, targets, idle)
+    before = gradients(model, scores, idle)
+    with torch.no_grad():
+        for switch in model.disable_adapter, functools.partial(using, model, "other"):
+            with switch():
+                reference = planned(model, inputs, targets)
+                with stock_code():
+                    torch.testing.assert_close(reference, padded(model, inputs, targets), rtol=1e-4, atol=1e-4)
+            assert not torch.allclose(reference, scores, atol=1e-2)
+    torch.testing.assert_close(gradients(model, scores, idle), before)
+    assert_lean(journal)
+
+
+@contextlib.contextmanager
+def using(model, adapter):
+    model.set_adapter(adapter)
+    yield
+    model.set_adapter("default")
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpointing, journal):
+    """Stock's layers draw a mask for each projection in the same order, and on the same packed shapes."""
+    model, (inputs, targets, idle) = build("llama", None, checkpointing, {"lora_dropout": 0.4}), random_batch(5)
+    results = []
+    for hooked in False, True:
+        for layer in model.get_decoder().layers if hooked else ():
+            layer.mlp.register_forward_pre_hook(patchkit.tokenwise(lambda *_: None))
+        with pytest.MonkeyPatch.context() as patch:
+            if hooked:
+                native = patchkit.tokenwise(lambda x, p, on, *_: torch.native_dropout(x, p, on)[0])
+                patch.setattr(torch.nn.functional, "dropout", native)
+            torch.manual_seed(0)
+            scores = planned(model, inputs, targets)
+            results.append((scores, gradients(model, scores, idle), torch.rand(3, device=DEVICE)))
+        assert ("LlamaDecoderLayer is not lean" in str(details(journal))) == hooked
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert not torch.allclose(scores, planned(model.eval(), inputs, targets), atol=1e-2)
+
+
+@patchkit.tokenwise
+class Subclassed(torch.nn.Linear):
+    """As bitsandbytes' quantised layers are."""
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, (self.weight * 8).round() / 8)
+
+
+def quantised():
+    model = build("llama")
+    for layer in model.model.layers:
+        layer.mlp.up_proj.__class__ = Subclassed
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=LINEARS, init_lora_weights=False))
+
+
+def hooked(find):
+    model = build("llama", lora={})
+    for layer in model.get_decoder().layers:
+        find(layer).register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: out * 1.5))
+    return model
+
+
+def merged():
+    model = build("llama", lora={"bias": "all"}, mlp_bias=True)
+    model.merge_adapter()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (quantised, "Subclassed has hooks, or code that is not its library's"),
+        (lambda: build("llama", lora={"use_dora": True}), "variant Dora"),
+        (lambda: hooked(lambda layer: layer.input_layernorm), "LlamaRMSNorm has hooks"),
+        (lambda: hooked(lambda layer: layer.mlp.up_proj.lora_A["default"]), "Linear has hooks"),
+        (merged, "adapters are merged"),
+        (lambda: build("olmo2"), "do not read one norm"),
+        (lambda: build("moe"), "outside the operations that patchkit fuses"),
+        (lambda: build("ministral3"), "is not lean"),
+    ],
+)
+def test_a_layer_that_cannot_be_lean_keeps_the_kernels_packing_and_the_head(make, reason, journal):
+    assert_like_stock(make(), seeds=[5])
+    assert details(journal) > KERNELS and reason in str(details(journal)) and "lean layer" not in details(journal)
+    assert {path.feature for path in journal.paths() if path.status == "ran"} >= {"head", "packing"}
+
+
+def test_float32_adapters_on_a_float16_base_are_lean_only_under_autocast(journal):
+    model, (inputs, targets, _) = build("llama", lora={}), random_batch(5)
+    for label, parameter in model.named_parameters():
+        parameter.data = parameter.data if "lora_" in label else parameter.data.half()
+    with torch.no_grad():
+        with torch.autocast(DEVICE, torch.float16):
+            planned(model, inputs, targets)
+        assert_lean(journal)
+        planned(model, inputs, targets)
+    assert "need float32" in str(details(journal))
+
+
+def test_forward_mode_and_tracing_see_the_stock_code(journal):
+    norm, x = build("llama").model.norm, torch.randn(2, 3, 32, device=DEVICE)
+    with torch.autograd.forward_ad.dual_level():
+        assert torch.autograd.forward_ad.unpack_dual(norm(torch.autograd.forward_ad.make_dual(x, x))).tangent.any()
+    traced = make_fx(norm)(x)
+    assert not journal.paths()
+    torch.testing.assert_close(traced(2 * x + 1), norm(2 * x + 1))
+
+
+def test_a_changed_layer_is_traced_again(journal):
+    model = build("llama")
+    assert_like_stock(model, seeds=[5])
+    first, second = model.model.layers
+    first.input_layernorm.variance_epsilon, first.self_attn.scaling = 0.5, 0.9
+    first.post_attention_layernorm.weight = torch.nn.Parameter(first.input_layernorm.weight * 2)
+    second.mlp.act_fn = torch.nn.Tanh()
+    assert_like_stock(model, seeds=[5])
+    assert {
+        "lean layer",
+        "LlamaDecoderLayer is not lean: it calls tanh outside the operations that patchkit fuses",
+    } < details(journal)
+
+
+def test_a_subclass_that_overrides_a_norms_helper_is_left_alone(journal):
+    norm = build("gemma3").model.norm
+
+    class Doubled(type(norm)):
+        def _norm(self, x):
+            return 2 * super()._norm(x)
+
+    x = torch.randn(2, 3, 32, device=DEVICE)
+    expected, norm.__class__ = 2 * norm(x), Doubled
+    torch.testing.assert_close(norm(x), expected)
+    assert [path.calls for path in journal.paths()] == [1]
+
+
+def test_layers_that_another_library_owns_are_named(journal):
+    model = build("llama")
+
+    @patchkit.tokenwise
+    def forward(x):
+        return x * 0.5
+
+    forward.__module__ = "liger_kernel.transformers.rms_norm"
+    model.model.layers[0].input_layernorm.forward = forward
+    model.model.layers[1].mlp.forward, model.model.layers[1].mlp.kernel_layer_name = (
+        patchkit.tokenwise(lambda x: x.sin()),
+        "MLP",
+    )
+    assert_like_stock(model, seeds=[5])
+    assert {"Liger runs LlamaRMSNorm", "a Hub kernel runs LlamaMLP"} < details(journal)
+
+
+def test_a_hook_that_leaves_before_the_recomputation_changes_no_saved_tensor(journal):
+    model, ids = build("llama"), torch.arange(3, 9, device=DEVICE)[None]
+    found = []
+    for context in contextlib.nullcontext, stock_code:
+        with context():
+            with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+                logits = model(ids, use_cache=False).logits
+            found.append(torch.autograd.grad(logits.sum(), model.model.embed_tokens.weight))
+    torch.testing.assert_close(*found)
+
+
+def test_trained_rotary_angles_get_their_gradient(journal):
+    model = build("llama")
+
+    @patchkit.tokenwise
+    class Scaled(type(model.model.rotary_emb)):
+        def forward(self, *args, **options):
+            return tuple(self.gain * angles for angles in super().forward(*args, **options))
+
+    model.model.rotary_emb.__class__ = Scaled
+    model.model.rotary_emb.gain = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    assert_like_stock(model, seeds=[5])
+    assert "its rotary angles are trained" in str(details(journal))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.parametrize("part", ["input_layernorm", "mlp"])
+def test_a_rewritten_module_can_be_scripted(part):
+    module, x = getattr(build("llama").model.layers[0], part), torch.randn(2, 3, 32, device=DEVICE)
+    torch.testing.assert_close(torch.jit.script(module)(x), module(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("how", ["in-place", "wrapped", "forward"])
+def test_compiled_attention_gets_the_padded_batch(how, journal):
+    model = build("llama", checkpointing=False)
+    layers = model.model.layers
+    if how == "in-place":
+        layers[0].compile(backend="eager")
+    elif how == "wrapped":
+        layers[0] = torch.compile(layers[0], backend="eager", fullgraph=True)
+    else:
+        layers[0].forward = torch.compile(layers[0].forward, backend="eager")
+    with pytest.warns(patchkit.PatchkitWarning, match="compiled attention on model.layers.0"):
+        assert_like_stock(model, seeds=[5])
+    assert outcomes(journal, "head") == {("ran", "")}
+
+
+def test_a_marked_activation_is_called_as_often_as_in_stock(journal):
+    model = build("llama", checkpointing=False)
+    counter = model.model.layers[0].mlp.act_fn = Counting().to(DEVICE)
+    planned(model, *random_batch(5)[:2])
+    assert counter.calls == 1 and "lean layer" in details(journal)
+
+
+def test_a_kernel_gives_way_to_a_patched_operator(monkeypatch, journal):
+    model, ids = build("llama"), torch.arange(3, 9, device=DEVICE)[None]
+    monkeypatch.setattr(torch.Tensor, "__neg__", lambda x: x * -2)
+    model(ids, use_cache=False)
+    assert not details(journal)
+
+
+def test_generate_runs_stock_code(journal):
+    model, ids = build("gemma3").eval(), torch.arange(3, 9, device=DEVICE)[None]
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    ours = model.generate(ids, **options).logits
+    assert not journal.paths()
+    with stock_code():
+        assert all(map(torch.equal, ours, model.generate(ids, **options).logits))
+
+
+def test_a_model_still_compiles_to_one_graph_and_pickles_without_patchkit(journal):
+    model, ids = build("tied", checkpointing=False), torch.arange(3, 9, device=DEVICE)[None]
+    compiled = torch.compile(model, backend="eager", fullgraph=True)(ids, use_cache=False).logits
+    assert not journal.paths()
+    torch.testing.assert_close(compiled, model(ids).logits, rtol=1e-4, atol=1e-4)
+    planned(model, {"input_ids": ids}, torch.where(ids > 4, ids, IGNORED))
+    assert b"patchkit" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("name", ["tied", extended("gemma3"), extended("windowed")])
+def test_under_autocast_the_error_is_no_more_than_stocks(name, lora, weights, journal):
+    model = build(name, lora=lora).bfloat16().float()
+    ids = torch.randint(3, tiny.VOCABULARY, (4, 24), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    ids[1:3, :9] = ids[0, :9]
+    batch, idle = ({"input_ids": ids}, ids.roll(-1, 1)), torch.tensor([False, False, True, False])
+    with stock_code():
+        truth = gradients(model, padded(model, *batch), idle)
+    for label, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(torch.float32 if "lora_" in label else weights)
+    errors = []
+    for context, run in (contextlib.nullcontext, functools.partial(planned, idle=idle)), (stock_code, padded):
+        with context():
+            with torch.autocast(DEVICE, torch.bfloat16):
+                scores = run(model, *batch)
+            found = gradients(model, scores, idle)
+        errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
+    assert errors[0] <= 1.5 * errors[1]
+    assert_lean(journal)
+
+
+@pytest.mark.gpu
+def test_two_hundred_lengths_compile_a_small_fixed_number_of_kernels(monkeypatch, journal):
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["fn"].name))
+    lean = build("tied", hidden_size=192, head_dim=48, intermediate_size=320, lora={}).bfloat16()
+    counts = []
+    for length in range(3, 203):
+        ids = torch.randint(3, tiny.VOCABULARY, (2, length), device=DEVICE)
+        ids[1, : length // 2 + 1] = ids[0, : length // 2 + 1]
+        planned(lean, {"input_ids": ids}, ids.roll(-1, 1)).sum().backward()
+        lean(ids, use_cache=False).logits.sum().backward()  # padded, through each operation's own kernel
+        counts.append(len(compiled))
+    print("compilations:", counts[0], counts[19], counts[-1])
+    assert counts[19] == counts[-1] <= 40, compiled
+    assert_lean(journal)
