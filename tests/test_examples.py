@@ -1,11 +1,15 @@
+"""The examples, and the programs and links in the docs."""
+
 import re
 
 import pytest
 
-from tests.support import ROOT, extended, run
+from tests.support import ROOT, extended, python, run
 from tests.trainers import tiny
 
 GRPO = ROOT / "examples" / "grpo_sums.py"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +73,55 @@ def test_a_custom_grpo_loop_gives_trls_gradient_and_learns(compiled):
     diff = run(["-m", "patchkit", "diff", "grpo_loop", "--rules", folder / "grpo_rules.py"]).stdout
     assert "+@torch.compile(dynamic=True)\n+def grpo_compute_loss_slow(" in diff
     assert 'RL_REPLACEMENTS["selective_log_softmax"](logits, batch["completion_ids"])' in diff
+
+
+def test_the_programs_in_the_manual_run():
+    """Each in a namespace of its own, with the model and the vector that a reader brings."""
+    manual = [page for page in PAGES if page.parent.name != "internals"]
+    programs = [code for page in manual for language, code in FENCED.findall(page.read_text()) if language == "python"]
+    assert len(programs) >= 4
+    python(f"""
+        import torch
+        from tests.trainers import tiny
+
+        for program in {programs!r}:
+            model = tiny.model("llama")
+            exec(program, {{"model": model, "direction": torch.ones(model.config.hidden_size)}})
+            model(torch.tensor([[1, 2, 3]]))
+    """)
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    names = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{count}" if (count := names[:i].count(name)) else name for i, name in enumerate(names)}
+
+
+def broken_links(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\(([^)\s]+)[^)]*\)", re.sub(r"`[^`]*`", "", prose(page)))
+    return [link for link in links if not re.match(r"\w+:", link) and not resolves(link)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_relative_link_resolves(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# `a_b`, and C\n## Twice\n## Twice\n```sh\n# comment\n[x](in-a-block.md)\n```\n"
+        "[`x`](#a_b-and-c) [x](page.md#twice-1) [x](https://example.com) `f[x](y)`\n"
+        "[x](#comment) [x](page.md#twice-2) ![x](gone.png)\n"
+    )
+    assert broken_links(page) == ["#comment", "page.md#twice-2", "gone.png"]
