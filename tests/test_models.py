@@ -5,8 +5,8 @@ import pytest
 from tests.support import ROOT, TRAINED, run, runnable
 
 pytest.importorskip("triton")
-LEAN = {"llama", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3", "phi3", "granite"}
-OTHERS = {"mixtral", "qwen3_moe", "olmo2", "gemma3", "paligemma", "qwen2_vl", "qwen2_5_vl"}
+FUSED = {"llama", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2", "qwen3", "phi3", "granite", "olmo2"}
+OTHERS = {"mixtral", "qwen3_moe", "gemma3", "paligemma", "qwen2_vl", "qwen2_5_vl"}
 
 
 def rows(table):
@@ -15,13 +15,13 @@ def rows(table):
 
 
 def test_the_named_families_match_stock_and_the_docs():
-    found = rows(run([ROOT / "tools" / "check_models.py", *sorted(LEAN | OTHERS)]).stdout)
-    assert found.keys() == LEAN | OTHERS
-    for name, (kernels, head, _packed, lean) in found.items():
+    found = rows(run([ROOT / "tools" / "check_models.py", *sorted(FUSED | OTHERS)]).stdout)
+    assert found.keys() == FUSED | OTHERS
+    for name, (kernels, head, _packed, fused) in found.items():
         assert {"RMSNorm", "RoPE", "GLU"} <= set(kernels.split(", ")) and head, name
-        assert bool(lean) == (name in LEAN), name
+        assert (fused == "yes") == (name in FUSED), name
     assert "LayerNorm" in found["paligemma"][0]
-    documented = rows((ROOT / "docs" / "models.md").read_text())
+    documented = rows((ROOT / "docs" / "reference" / "models.md").read_text())
     assert found.items() <= documented.items()
     assert sum(bool(kernels) for kernels, *_ in documented.values()) >= 60
 

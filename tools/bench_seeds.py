@@ -53,7 +53,7 @@ def train(mode: str, name: str, seed: int) -> dict[str, Steps]:
         contract.assert_head_ran(results["patchkit"], scenario, contract.BACKEND)
         contract.assert_savings(results["patchkit"], scenario)
         if contract.BACKEND == "triton":
-            contract.assert_lean(results["patchkit"], scenario)
+            contract.assert_fused(results["patchkit"], scenario)
     return {label: np.stack([contract.whole(step).cpu() for step in r["gradients"]]) for label, r in results.items()}
 
 

@@ -110,7 +110,8 @@ class Journal:
         self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text] += 1
         if status == "declined":
             self.complain(
-                f"feature {feature} does not apply to {trainer}: {outcome.text}", f"{trainer}: {outcome.text}"
+                f"feature {feature} does not apply to {trainer} [{outcome.code}]: {outcome.text}",
+                f"{trainer}: {outcome.text}",
             )
 
     def count(self, feature: str, trainer: str) -> int:

@@ -10,7 +10,7 @@ import triton
 from patchkit.kernels.head import products
 from patchkit.kernels.layers import api
 
-from . import test_every_loss, test_layers, test_lean_layer
+from . import test_every_loss, test_layer_parts, test_layers
 from .test_attention import layout_of
 
 
@@ -28,9 +28,9 @@ def operation(name, length):
     return [*outputs, *torch.autograd.grad(outputs, trained, [x.detach() for x in outputs])]
 
 
-def lean_layer(length):
-    layer, layout = test_lean_layer.build(torch.bfloat16), layout_of([(length, 0), (3, length // 2 + 1)])
-    out = test_lean_layer.lean(layer, layout, *test_lean_layer.states(layout, torch.bfloat16), recompute=True)
+def fused_layer(length):
+    layer, layout = test_layer_parts.build(torch.bfloat16), layout_of([(length, 0), (3, length // 2 + 1)])
+    out = test_layer_parts.fused(layer, layout, *test_layer_parts.states(layout, torch.bfloat16), recompute=True)
     return [out, *torch.autograd.grad(out, layer.tensors, out.detach())]
 
 
@@ -38,7 +38,7 @@ JOBS = {
     **{name: functools.partial(loss, name, ["hidden", "weight", "bias"]) for name in test_every_loss.LOSSES},
     **{name: functools.partial(operation, name) for name in test_layers.CASES},
     "frozen-head": functools.partial(loss, "head", ["hidden"]),
-    "lean-layer": lean_layer,
+    "fused-layer": fused_layer,
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from patchkit.kernels.attention import Layout, flash, packed_attention, tiled
-from patchkit.kernels.attention.by_hand import Attention
+from patchkit.kernels.attention.by_hand import AttentionKernels
 from tests.support import extended
 
 from .reference import error, far_apart
@@ -97,12 +97,8 @@ def test_the_triton_kernels(name, window, heads, size, dtype, monkeypatch):
     query, key, value = joined.split(heads, 1)
     query = query[: sum(layout.query_counts)]
     upstream, exact = torch.randn_like(query.contiguous()), [x.double().requires_grad_() for x in (query, key, value)]
-    attention, tape, value_grad = (
-        Attention(layout, 0.3, window, None, None),
-        [],
-        torch.empty_like(joined)[:, -heads[2] :],
-    )
-    attention.ready(heads, size, dtype)
+    attention = AttentionKernels(layout, heads, size, dtype, 0.3, window, None)
+    tape, value_grad = [], torch.empty_like(joined)[:, -heads[2] :]
     assert attention.backend == "Triton"
     results = attention.forward(query, key, value, tape), *attention.backward(upstream, tape, value_grad), value_grad
     expected = formula(*exact, layout, window, None)
@@ -159,7 +155,8 @@ def test_torchs_private_kernels_take_the_arguments_that_they_get(window):
     """Meta tensors reach them with no GPU."""
     layout = dataclasses.replace(LAYOUTS["separate"], device=torch.device("meta"))
     q, k, v = (torch.empty(376, heads, 32, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
-    by_hand, tape = Attention(layout, 0.3, window, None, None, "flash"), []
+    by_hand, tape = AttentionKernels(layout, (4, 2, 2), 32, torch.bfloat16, 0.3, window, None), []
+    by_hand.backend = "flash"
     out = by_hand.forward(q, k, v, tape)
     assert out.shape == flash.attend(q, k, v, layout, 0.3, window, 0.1).shape == q.shape
     assert [x.shape for x in by_hand.backward(out, tape, v)] == [q.shape, k.shape]
@@ -168,8 +165,7 @@ def test_torchs_private_kernels_take_the_arguments_that_they_get(window):
 def test_a_backward_pass_by_hand_avoids_a_kernel_that_only_runs_forward(monkeypatch):
     """As torch's does at some head sizes on sm_86, sm_89 and sm_120."""
     monkeypatch.setattr(flash, "supports", lambda query, *_: not query.requires_grad)
-    attention = Attention(LAYOUTS["separate"], 0.3, None, None, None)
-    attention.ready((4, 2, 2), 224, torch.bfloat16)
+    attention = AttentionKernels(LAYOUTS["separate"], (4, 2, 2), 224, torch.bfloat16, 0.3, None, None)
     assert attention.backend == "dense"
 
 

@@ -1,4 +1,4 @@
-"""The lean layer's products and copies where an operand passes 2**31 elements."""
+"""The fused layer's products and copies where an operand passes 2**31 elements."""
 
 import pytest
 import torch
@@ -11,7 +11,9 @@ from .reference import DEVICE, error
 pytest.importorskip("triton")
 
 from patchkit.kernels import copies
-from patchkit.engine.layers.projection import Adapter, Adapters, Gradients, Linear, Linears
+
+from .test_attention import layout_of
+from .test_layer_parts import Slots, run
 
 
 class Operands(TorchDispatchMode):
@@ -29,31 +31,17 @@ class Operands(TorchDispatchMode):
 
 
 def group(width, sizes, dtype, dropout=0.0):
-    """The first has a bias."""
-    torch.manual_seed(0)
-
-    def new(*shape):
-        return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(dtype)
-
-    return [
-        Linear(new(size, width), None if i else new(size), Adapter(new(8, width), new(size, 8), 0.5, dropout))
-        for i, size in enumerate(sizes)
-    ]
-
-
-def tensors(linears):
-    return [x for weight, bias, adapter in linears for x in (weight, bias, *adapter[:2]) if x is not None]
+    """A projection, and its tensors. Each weight has an adapter, and the first a bias."""
+    slots = Slots(dtype)
+    return slots.projection(width, sizes, bias=True, dropout=dropout), slots.tensors
 
 
 def by_hand(linears, x, upstream):
-    """The output, and the gradients of x and of the `tensors`."""
+    """The output, and the gradients of x and of the tensors."""
     torch.manual_seed(1)
-    joined, tape, found = Linears(0, linears, x.dtype), [], Gradients(tensors(linears))
-    adapters = Adapters([joined])
-    adapters.load()
-    out, grad = joined.forward(x, tape), joined.backward(upstream, tape, found)
-    adapters.collect(found)
-    return out, grad, *map(found.take, tensors(linears))
+    (part, tensors), x = linears, x.detach().requires_grad_()
+    out = run(part, tensors, layout_of([(1, 0)]), x[None])[0]
+    return out, *torch.autograd.grad(out, [x, *tensors], upstream)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.25])

@@ -3,11 +3,8 @@ import contextlib
 import pytest
 import torch
 
-import patchkit.replacements
-from patchkit.patcher.report import Journal
-from patchkit.replacements import outcomes
-from patchkit.replacements.layers import operations
-from patchkit.replacements.scoring import recording
+from patchkit.patcher.report import JOURNAL, Journal
+from patchkit.replacements import ACTIVE
 
 from .contract import Workers
 from .scenarios import SCENARIOS, float32_twin
@@ -15,10 +12,9 @@ from .scenarios import SCENARIOS, float32_twin
 
 @pytest.fixture(autouse=True)
 def journal(monkeypatch):
-    fresh = Journal()
-    for module in outcomes, recording, operations:
-        monkeypatch.setattr(module, "JOURNAL", fresh)
-    return fresh
+    for name, fresh in vars(Journal()).items():
+        monkeypatch.setattr(JOURNAL, name, fresh)
+    return JOURNAL
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +35,8 @@ def runs(tmp_path_factory, request):
 
 @pytest.fixture
 def planner(monkeypatch):
-    """Switches the planner on for direct calls of the seam."""
+    """Switches the planner on for direct calls of the engine."""
     features = {"packing", "shared-prompt", "skip-zero"}
-    monkeypatch.setattr("patchkit.engine.plan.planner.ACTIVE", features | patchkit.replacements.ACTIVE)
+    monkeypatch.setattr("patchkit.replacements.scoring.calls.ACTIVE", features | ACTIVE)
     if not torch.cuda.is_available():  # the interpreter would take minutes
         monkeypatch.setattr("patchkit.kernels.head.products.backend_for", lambda _: "torch")

@@ -137,12 +137,12 @@ def assert_contract(results, name, scenario):
 def assert_declined(patched, scenario):
     status, reason = scenario.stock_runs[NEW]
     paths = paths_of(patched, "head")
-    assert any(path[1] == status and reason in path[2] for path in paths), paths
+    assert any(path[1] == status and reason == path[2] for path in paths), paths
     assert not any(path[:2] == ("training", "ran") for path in paths), paths
 
 
 def stages_of(scenario):
-    """The passes that go through the seam."""
+    """The passes that go through the engine."""
     stages = {"training", "no-grad"}
     if scenario.config.get("label_smoothing_factor") or scenario.twist == "own_loss_function":
         return {"no-grad"}  # TRL takes that loss from the logits, and only its metrics from the head
@@ -158,11 +158,11 @@ def assert_head_ran(patched, scenario, backend):
     assert set(paths_of(patched, "head")) == {(stage, "ran", backend) for stage in stages}
 
 
-def assert_lean(patched, scenario):
+def assert_fused(patched, scenario):
     """In every pass."""
     stages = stages_of(scenario)
     paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
-    assert {stage for stage, *_ in paths} == stages and all(detail.startswith("lean layer") for *_, detail in paths), (
+    assert {stage for stage, *_ in paths} == stages and all(detail.startswith("fused layer") for *_, detail in paths), (
         paths
     )
 
@@ -191,8 +191,8 @@ def assert_savings(patched, scenario):
         if scenario.only and feature not in scenario.only:
             assert not paths, paths
         elif saving in scenario.unsaved:
-            assert any(scenario.unsaved[saving] in reason for *_, reason in paths), paths
-            by_chance = scenario.unsaved[saving] in ("no row has", "no two rows begin")
+            assert any(scenario.unsaved[saving] == reason for *_, reason in paths), paths
+            by_chance = scenario.unsaved[saving] in ("no-idle-rows", "no-shared-prefix")
             assert not ran_in & {"training", "regrouping"} or by_chance, paths
         else:
             assert ran_in == wanted and all(status != "declined" for _, status, _ in paths), (saving, paths)

@@ -22,7 +22,7 @@ class Scenario:
     twist: str | None = None  # a function in twists.py that alters the set-up
     releases: tuple = RELEASES
     differs_from: str | None = None  # the scenario whose gradient this one's options must move
-    stock_runs: dict = field(default_factory=dict)  # by release: the status and reason for which the head must not run
+    stock_runs: dict = field(default_factory=dict)  # by release: the status and code for which the head must not run
     attention: str | None = None  # stock's back end
     only: tuple | None = None  # for patch_all
     # Every saving that suits the trainer must run in training, but for these, which must give such a reason.
@@ -37,7 +37,7 @@ def declined(reason, releases=TRAINED, status="declined"):
     return dict.fromkeys(releases, (status, reason))
 
 
-WANTS_LOGITS = declined("logits", TRAINED[:-1], "not-needed")  # which the newest release's own head never does
+WANTS_LOGITS = declined("logits-wanted", TRAINED[:-1], "not-needed")  # which the newest release's own head never does
 SCENARIOS = {}
 
 
@@ -62,8 +62,8 @@ def unsaved(skip=None, regroup=None, share=None, pack=None):
 
 # Two iterations and a KL term bring in the old-policy and reference passes.
 ONLINE = {"beta": 0.1, "num_iterations": 2, "temperature": 0.7}
-SCENARIOS["grpo"] = Scenario("GRPO", ONLINE, **unsaved(skip="KL term"))
-SCENARIOS["rloo"] = Scenario("RLOO", ONLINE, **unsaved(skip="no row has"))
+SCENARIOS["grpo"] = Scenario("GRPO", ONLINE, **unsaved(skip="every-row"))
+SCENARIOS["rloo"] = Scenario("RLOO", ONLINE, **unsaved(skip="no-idle-rows"))
 SCENARIOS["dpo"], SCENARIOS["sft"] = Scenario("DPO"), Scenario("SFT")
 for name in "grpo", "rloo":
     SCENARIOS[f"{name}-plain"] = Scenario(name.upper(), ONLINE | {"beta": 0.0}, differs_from=name)
@@ -74,7 +74,7 @@ for name in "grpo", "rloo", "dpo", "sft":
             vary(base, precision, moves=False, precision=precision)
     vary(name, "capped", moves=False, model="capped")
     vary(name, "head-alone", moves=False, only=("head",))
-    balanced = unsaved(skip="every row a gradient", regroup="balancing loss")
+    balanced = unsaved(skip="every-row", regroup="coupled-rows")
     vary(name, "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
     vary(f"{name}-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 
@@ -84,25 +84,25 @@ for name in "grpo-plain", "dpo", "sft":
         vary(name, model, moves=False, model=model)
     vary(f"{name}-mistral", "windowed", model="windowed")
     vary(f"{name}-gemma2", "softcapped", model="softcapped", attention="eager")
-    vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="RoPE"))
-    padded = unsaved(pack="layers of type conv", share="stay padded", regroup="stay padded")
+    vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="rope-width"))
+    padded = unsaved(pack="layer-types", share="padded", regroup="padded")
     vary(name, "hybrid", moves=False, model="convolutional", **padded)
 for name in "grpo", "sft":
     vary(name, "biased", moves=False, model="biased")
     vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
 vary("grpo-plain", "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
-balanced_plain = unsaved(skip="balancing loss", regroup="balancing loss")
+balanced_plain = unsaved(skip="every-row", regroup="coupled-rows")
 vary("grpo-plain-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced_plain)
 vary("grpo-plain", "divided", moves=False, model="divided")
 vary("dpo", "divided", moves=False, model="divided")
-vary("sft", "divided", moves=False, model="divided", stock_runs=declined("probably wrong", [OLD]))
-vary("dpo", "unused-scale", moves=False, model="unused-scale", stock_runs=declined("probably wrong", [NEW]))
+vary("sft", "divided", moves=False, model="divided", stock_runs=declined("transform-conflict", [OLD]))
+vary("dpo", "unused-scale", moves=False, model="unused-scale", stock_runs=declined("transform-conflict", [NEW]))
 vary("sft", "bare-decoder", moves=False, model="bare-decoder", only=("head",))
 vary("sft-lora", "tied", moves=False, model="tied")
 
 for loss_type in "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo":
     vary("grpo-plain", f"loss-{loss_type}", {"loss_type": loss_type})
-vary("grpo-plain", "loss-bnpo", {"loss_type": "bnpo"}, **unsaved(regroup="bnpo"))
+vary("grpo-plain", "loss-bnpo", {"loss_type": "bnpo"}, **unsaved(regroup="coupled-rows"))
 vary("grpo", "loss-luspo", {"loss_type": "luspo"})
 vary("grpo-plain", "on-policy", {"num_iterations": 1})
 # Training is the first call here, so it shares an autocast region with the probes.
@@ -113,16 +113,16 @@ for base in "grpo-plain", "grpo-plain-on-policy-lora":
 vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
 vary("grpo-plain-wide-groups", "sequence-level", {"importance_sampling_level": "sequence"})
 
-vary("grpo-plain", "entropy-quantile", {"top_entropy_quantile": 0.5}, **unsaved(regroup="quantile"))
-vary("grpo-plain", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(skip="bonus", regroup="bonus"))
-vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(regroup="bonus"))
+vary("grpo-plain", "entropy-quantile", {"top_entropy_quantile": 0.5}, **unsaved(regroup="coupled-rows"))
+vary("grpo-plain", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(skip="every-row", regroup="coupled-rows"))
+vary("grpo-lora", "entropy-bonus", {"entropy_coef": 0.2}, **unsaved(regroup="coupled-rows"))
 vary("grpo-plain", "mask-truncated", {"mask_truncated_completions": True})
 never_ends = {"mask_truncated_completions": True, "generation_kwargs": {"suppress_tokens": [0, 1]}}
-vary("grpo", "all-masked", never_ends, zero_steps=(0, 1, 2), **unsaved(share="no two rows"))
+vary("grpo", "all-masked", never_ends, zero_steps=(0, 1, 2), **unsaved(share="no-shared-prefix"))
 vary("grpo-plain", "long-generation-batch", {"steps_per_generation": 4})
 vary("grpo-plain-long-generation-batch", "off-policy-mask", {"off_policy_mask_threshold": 0.01})
 vary("grpo-plain", "short-generation-batch", {"gradient_accumulation_steps": 4, "steps_per_generation": 2})
-vary("grpo-plain", "odd-generation-batch", {"steps_per_generation": 3}, **unsaved(regroup="different optimizer steps"))
+vary("grpo-plain", "odd-generation-batch", {"steps_per_generation": 3}, **unsaved(regroup="spans-steps"))
 # Generation batches of 2 in steps of 4, and epochs of 6: the second step is short, and TRL's counter drifts.
 vary("grpo-plain-short-generation-batch", "short-epoch", {"num_iterations": 1}, twist="six_prompts")
 vary("grpo-plain", "narrow-groups", {"num_generations": 2})
@@ -146,16 +146,16 @@ vary(
     "hooked",
     twist="hook_on_head",
     moves=False,
-    stock_runs=declined("on lm_head is not code that patchkit knows"),
+    stock_runs=declined("foreign-head"),
 )
-vary("grpo", "odd-tail", twist="unknown_transform", moves=False, stock_runs=declined("Squashed.forward"))
+vary("grpo", "odd-transform", twist="unknown_transform", moves=False, stock_runs=declined("foreign-head"))
 vary(
     "grpo-lora",
     "on-head",
     moves=False,
     lora={"target_modules": ["q_proj", "lm_head"]},
     releases=(OLD,),
-    stock_runs=declined("not a plain nn.Linear"),
+    stock_runs=declined("head-class"),
 )
 
 vary("dpo", "sft-loss", {"loss_type": ["sigmoid", "sft"]})
@@ -177,7 +177,7 @@ for base in "dpo-sft-loss", "dpo-weighting":
         "hooked",
         moves=False,
         twist="hook_on_head",
-        stock_runs=declined("on lm_head is not code that patchkit knows"),
+        stock_runs=declined("foreign-head"),
     )
 vary("dpo", "metrics", twist="compute_metrics", moves=False, stock_runs=WANTS_LOGITS)
 
@@ -185,18 +185,16 @@ vary("sft", "whole-text", {"completion_only_loss": False})
 vary("sft", "packed", {"packing": True, "max_length": 32})
 vary("sft-packed", "windowed", moves=False, model="windowed")
 vary("sft", "padding-free", {"padding_free": True, "max_length": None}, moves=False)
-vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="NEFTune"))
-vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("reads the logits", TRAINED[:-1]))
+vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="neftune"))
+vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("loss-type-logits", TRAINED[:-1]))
 vary("sft", "nll", {"loss_type": "nll"}, moves=False)
 vary("sft-nll", "metrics", twist="compute_metrics", moves=False, releases=(OLD,), stock_runs=WANTS_LOGITS)
 vary("sft-nll", "moe", moves=False, model="balanced-moe", releases=(OLD,))
 vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))
 vary("sft", "metrics", twist="compute_metrics", moves=False, releases=(NEW,))
-vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("virtual tokens"))
-vary("sft-lora", "saved-head", moves=False, lora={"modules_to_save": ["lm_head"]}, stock_runs=declined("ModulesToSave"))
-vary(
-    "grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved("NEFTune", "stay padded", "stay padded", "NEFTune")
-)
+vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("prompt-learning"))
+vary("sft-lora", "saved-head", moves=False, lora={"modules_to_save": ["lm_head"]}, stock_runs=declined("head-class"))
+vary("grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved("neftune", "padded", "padded", "neftune"))
 vary("grpo-plain-on-policy-lora", "embeddings", moves=False, lora={"target_modules": ["q_proj", "embed_tokens"]})
 vary("grpo-plain", "stream", moves=False, twist="stream")
 
@@ -207,13 +205,13 @@ for precision in "fp32", *PRECISIONS:
 for model in "capped", "divided", "gemma3", "absolute", "moe":
     vary("trainer", model, moves=False, model=model)
 # A cache, which transformers 4 makes by default, lets a row's sequences attend to each other.
-leaking = {"twist": "flattened", "stock_runs": declined("use_cache is on"), "releases": (FIRST,)}
+leaking = {"twist": "flattened", "stock_runs": declined("cache-leak"), "releases": (FIRST,)}
 vary("trainer", "flattened", {"gradient_checkpointing": False}, moves=False, **leaking)
 vary("trainer-moe", "balanced", twist="plain_trainer_with_router_loss")
 
 MEAN_LOGITS = "logits/chosen", "logits/rejected", "eval_logits/chosen", "eval_logits/rejected"
 ROW_SUMS = tuple(f"objective/{name}" for name in ("kl", "entropy", "non_score_reward", "rlhf_reward"))
-APART = unsaved(share="no two rows begin")
+APART = unsaved(share="no-shared-prefix")
 SCENARIOS["kto"] = Scenario("KTO", **APART)
 SCENARIOS["orpo"] = Scenario("ORPO", {"beta": 1.0}, over_padding=MEAN_LOGITS)
 SCENARIOS["cpo"] = Scenario("CPO", over_padding=MEAN_LOGITS)
@@ -223,7 +221,7 @@ SCENARIOS["distillation"] = Scenario("Distillation", **APART)
 SCENARIOS["reward"] = Scenario("Reward")
 HOOKED = {
     "twist": "hook_on_head",
-    "stock_runs": declined("on lm_head is not code that patchkit knows"),
+    "stock_runs": declined("foreign-head"),
     "moves": False,
     "over_padding": (),
 }
@@ -258,13 +256,13 @@ for name, config in {
     "smoothed": {"label_smoothing": 0.3},
 }.items():
     vary("cpo", name, config, releases=(NEW,))
-overridden = declined("is overridden")
+overridden = declined("overridden")
 vary("cpo", "subclass", twist="own_logprobs", stock_runs=overridden, over_padding=(), releases=(NEW,))
 vary(
     "orpo",
     "reads-logits",
     twist="loss_reads_logits",
-    stock_runs=declined("logits", [NEW], "not-needed"),
+    stock_runs=declined("logits-wanted", [NEW], "not-needed"),
     releases=(NEW,),
 )
 
@@ -281,12 +279,12 @@ for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
         "hooked-teacher",
         twist="hook_on_teacher",
         moves=False,
-        stock_runs=declined("on lm_head is not code that patchkit knows"),
+        stock_runs=declined("foreign-head"),
     )
 vary("gkd", "subclass", twist="own_divergence", stock_runs=overridden)
 one_row = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "lmbda": 0.0}
 vary("gkd", "unlabelled", one_row, twist="some_empty_answers", releases=(NEW,))
-itself = {"model": "dropout", "twist": "own_teacher", "stock_runs": declined("shares modules"), "releases": (NEW,)}
+itself = {"model": "dropout", "twist": "own_teacher", "stock_runs": declined("shared-teacher"), "releases": (NEW,)}
 vary("gkd", "own-teacher", {"disable_dropout": False, "gradient_checkpointing": False}, moves=False, **itself)
 vary("sft", "unused-teachers", moves=False, twist="unused_teachers", releases=(NEW,))
 vary("distillation", "warm", {"temperature": 2.0})
@@ -309,14 +307,14 @@ for base in "grpo", "grpo-plain", "grpo-plain-entropy-bonus", "grpo-capped", "gr
     vary(base, "top-k", {"vllm_importance_sampling_mode": "token_truncate"}, twist="vllm_with_top_k", releases=(NEW,))
 for precision in "fp32", *PRECISIONS:
     vary("grpo-plain-top-k", precision, moves=False, precision=precision)
-vary("grpo-plain", "reward-model", twist="reward_model", **unsaved(skip="no row has"))
+vary("grpo-plain", "reward-model", twist="reward_model", **unsaved(skip="no-idle-rows"))
 vary("sft-nll", "loss-function", twist="own_loss_function", releases=(NEW,))
 vary(
     "sft-lora",
     "offloaded-head",
     moves=False,
     twist="offloaded_head",
-    stock_runs=declined("split across devices"),
+    stock_runs=declined("split-model"),
     releases=(NEW,),
 )
 
@@ -335,12 +333,10 @@ for part, is_reentrant in ("norms", True), ("head", False), ("embeddings", True)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": is_reentrant}, "seed": 3}
     newest("grpo-plain", f"only-{part}-{is_reentrant}", checkpointing, twist=f"only_{part}")
 for model in "falcon-h1", "bamba", "delta":
-    newest(
-        "grpo-plain", model, model=model, **unsaved(pack="layers of type", share="stay padded", regroup="stay padded")
-    )
+    newest("grpo-plain", model, model=model, **unsaved(pack="layer-types", share="padded", regroup="padded"))
 for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
     newest("sft", model, model=model)
-newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="place in the row"))
+newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="mixes-tokens"))
 newest("grpo-plain", "default-moe", model="moe", **balanced_plain)
 newest("grpo-plain", "no-experts", model="no-experts", **balanced_plain)
 newest("sft-packed", "pad-is-eos", twist="pad_is_eos")
@@ -348,8 +344,8 @@ newest("dpo-lora", "ref-adapter", twist="adapter_from_before")
 newest("grpo-plain", "centred", moves=True, twist="centred_micro_batches", **unsaved(regroup="overridden"))
 newest("grpo-plain", "own-scores", moves=True, twist="own_scores", **unsaved(skip="overridden", regroup="overridden"))
 vary("sft-nll", "predicts", moves=False, twist="predicts", releases=(OLD,), stock_runs=WANTS_LOGITS)
-vary("sft", "adalora", moves=False, twist="adalora", stock_runs=declined("may add to the model's loss", [OLD]))
-vary("sft", "many-experts", moves=False, model="many-experts", releases=(FIRST,), **unsaved(pack="which experts"))
+vary("sft", "adalora", moves=False, twist="adalora", stock_runs=declined("tuner-loss", [OLD]))
+vary("sft", "many-experts", moves=False, model="many-experts", releases=(FIRST,), **unsaved(pack="separate-experts"))
 newest("gkd", "wider", twist="wider_teacher", fails="vocab")
 newest("distillation", "narrower", twist="narrower_teacher", fails="vocab")
 for base, name, config in (
@@ -372,7 +368,7 @@ for base, name, config in (
 ):
     newest(base, name, config, moves=True)
 normalised = {"normalize_advantages": True, "reward_clip_range": (0.1, 0.7)}
-newest("rloo-plain", "normalised", normalised, moves=True, **unsaved(skip="no row has"))
+newest("rloo-plain", "normalised", normalised, moves=True, **unsaved(skip="no-idle-rows"))
 
 
 def also(releases, names):
@@ -386,7 +382,7 @@ vary("kto-even", "capped", moves=False, model="capped")
 vary("dpo", "rpo", {"rpo_alpha": 0.5}, releases=(FIRST,))
 vary("dpo", "kept-logits", {"use_logits_to_keep": True, "rpo_alpha": 0.5}, releases=(FIRST,))
 vary("dpo", "padding-free", {"padding_free": True}, moves=False, releases=(FIRST,), **APART)
-# The other eras get each trainer, and the options that reach code which differs between them.
+# The other releases get each trainer, and the options that reach code which differs between them.
 also(
     (FIRST, SECOND, FOURTH),
     """
@@ -397,7 +393,7 @@ also(
 )
 also((FIRST, SECOND), "dpo-keep-end sft-capped sft-nll-metrics sft-prompt-tuning")
 also((SECOND,), "sft-nll-moe")
-vary("sft-nll-moe", "separate", moves=False, releases=(FIRST,), **unsaved(pack="which experts"))
+vary("sft-nll-moe", "separate", moves=False, releases=(FIRST,), **unsaved(pack="separate-experts"))
 also((FIRST,), "grpo-plain-entropy-quantile grpo-plain-gemma3 dpo-ld dpo-sft-loss-hooked gkd-hooked trainer sft-bf16")
 also((SECOND, FOURTH), "grpo-plain-loss-luspo")
 also((FOURTH,), "grpo-plain-entropy-bonus distillation")

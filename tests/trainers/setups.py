@@ -23,9 +23,9 @@ def sharded(**options):
 for name in TUNED[1::2]:
     set_up(name, "quantised", precisions=["bf16"], twist="quantised")
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
-set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("OptimizedModule"))
+set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("wrapped"))
 for name in "sft", "dpo":
-    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("the head has hooks"))
+    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("head-hooks"))
 set_up("sft-offloading", "no-checkpointing", {"gradient_checkpointing": False})
 set_up("reward-no-checkpointing", "offloading", {"activation_offloading": True})
 set_up("sft-packed", "flex", attention="flex_attention", model="wide-heads")
@@ -48,7 +48,6 @@ for name in (
 for name in "grpo-plain-on-policy", "grpo-plain-on-policy-lora":
     set_up(name, "mostly-tied", twist="mostly_tied")
     set_up(f"{name}-mostly-tied", "fsdp", sharded(), precisions=["bf16"])
-set_up("grpo-plain-on-policy-mostly-tied-fsdp", "unsplittable", twist="mostly_tied_and_unsplittable")
 set_up("grpo-plain-on-policy-lora", "zero-rank", twist="second_rank_is_tied")
 set_up("grpo-plain-on-policy-lora-zero-rank", "fsdp", sharded())
 for base in "sft", "sft-fsdp":
@@ -60,8 +59,8 @@ set_up("dpo-fsdp", "kept", sharded(reshard_after_forward=False) | unchecked)
 set_up("dpo-fsdp", "wrapped", sharded(activation_checkpointing=True) | unchecked)
 set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "LlamaRMSNorm"]))
 set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
-set_up("gkd", "fsdp", sharded(), stock_runs=declined("sharded it again"))
-set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("FullyShardedDataParallel"))
+set_up("gkd", "fsdp", sharded(), stock_runs=declined("head-sharded"))
+set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
 
 for stage in 2, 3:
@@ -70,4 +69,4 @@ for stage in 2, 3:
     stepping = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "optim": "adamw_torch", "save_strategy": "no"}
     for name in "sft", "dpo-lora":
         options = {"deepspeed": zero, "use_cpu": False} | stepping
-        set_up(name, f"zero-{stage}", options, stock_runs=declined("DeepSpeedEngine"))
+        set_up(name, f"zero-{stage}", options, stock_runs=declined("wrapped"))

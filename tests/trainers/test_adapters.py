@@ -75,6 +75,6 @@ def test_one_that_treats_each_token_alone_is_packed(name, journal):
 
 @pytest.mark.parametrize("name", BY_BATCH)
 def test_any_other_keeps_only_the_head(name, journal):
-    with pytest.warns(patchkit.PatchkitWarning, match="may depend on the rest of the batch"):
+    with pytest.warns(patchkit.PatchkitWarning, match="adapter-kind]"):
         assert_like_padded(*BY_BATCH[name])
     assert outcomes(journal, "head") == {("ran", "")}

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ import transformers
 import trl
 
 import patchkit
-from patchkit.replacements.planning import losses, regroup
-from patchkit.engine.plan.passes import next_tokens
-from patchkit.replacements.scoring import seam
+from patchkit.engine.request import Request, next_tokens
+from patchkit.replacements.groups import losses, regroup
+from patchkit.replacements.scoring.calls import score
 from tools import tiny_models
 
 from . import tiny
@@ -42,21 +43,21 @@ def with_unknown_backend():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (with_unknown_layer, "Running.forward .* on model.layers.1.mlp"),
-        (with_unknown_backend, "back end 'mine'"),
-        (functools.partial(tiny_models.build, "qwen3_5_text"), "layers of type linear_attention"),
-        (functools.partial(tiny_models.build, "llama4_text"), "layers of type chunked_attention"),
-        (functools.partial(tiny_models.build, "gpt_oss"), "passes s_aux"),
-        (functools.partial(tiny_models.build, "bloom"), "attention interface"),
-        (functools.partial(tiny_models.build, "marian"), "positions from position_ids"),
-        (functools.partial(tiny_models.build, "bert"), "masks its attention with bidirectional"),
+        (with_unknown_layer, "foreign-layers].*Running.forward .* on model.layers.1.mlp"),
+        (with_unknown_backend, "attention-backend].*'mine'"),
+        (functools.partial(tiny_models.build, "qwen3_5_text"), "layer-types].*linear_attention"),
+        (functools.partial(tiny_models.build, "llama4_text"), "layer-types].*chunked_attention"),
+        (functools.partial(tiny_models.build, "gpt_oss"), "attention-options].*s_aux"),
+        (functools.partial(tiny_models.build, "bloom"), "probe-failed]"),
+        (functools.partial(tiny_models.build, "marian"), "mixes-tokens]"),
+        (functools.partial(tiny_models.build, "bert"), "attention-mask].*bidirectional"),
     ],
 )
 def test_a_model_that_cannot_be_packed_keeps_the_head(build, reason, journal):
     model = build().to(DEVICE).eval()
     inputs, targets, _idle = random_batch(5)
     with pytest.warns(patchkit.PatchkitWarning, match=reason), torch.no_grad():
-        scores = seam.score(TRAINER, model, seam.Request(inputs, targets)).tokens.logprobs
+        scores = score(TRAINER, model, Request(inputs, targets)).tokens.logprobs
     logits = model(**inputs, use_cache=False).logits.mT
     torch.testing.assert_close(scores, -torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
     assert outcomes(journal, "head") == {("ran", "")}
@@ -71,9 +72,9 @@ def test_a_model_that_no_code_names_is_packed(name, journal):
     assert outcomes(journal, "packing") == {("ran", "")}
 
 
-def as_its_own(module, source):
+def as_its_own(module, source, file=None):
     """What the source defines, as if another release of that module had it."""
-    exec(compile(source, module.__file__, "exec"), vars(module), made := {})
+    exec(compile(source, file or module.__file__, "exec"), vars(module), made := {})
     return made.popitem()[1]
 
 
@@ -90,7 +91,7 @@ def test_a_softcap_is_dropped_where_stocks_back_end_drops_it(monkeypatch, journa
 
 def test_a_batch_with_other_inputs_stays_padded():
     ids = torch.arange(3, 11, device=DEVICE).view(2, 4)
-    with pytest.warns(patchkit.PatchkitWarning, match="the batch has token_type_ids"):
+    with pytest.warns(patchkit.PatchkitWarning, match="other-inputs].*token_type_ids"):
         inputs = {"input_ids": ids, "token_type_ids": ids % 2}
         assert_like_padded(tiny.model("absolute").to(DEVICE), inputs, next_tokens(ids), torch.tensor([True, False]))
 
@@ -134,7 +135,10 @@ def as_a_later_trl(trainer, monkeypatch, statement):
     home = trl.trainer.grpo_trainer
     monkeypatch.setattr(home, "as_now", trl.GRPOTrainer._compute_loss, raising=False)
     body = f" def _compute_loss(self, model, inputs):\n  {statement}\n  return as_now(self, model, inputs)"
-    later = as_its_own(home, f"class GRPOTrainer:\n{body}")
+    source = f"class GRPOTrainer:\n{body}"
+    (file := Path(trainer.args.output_dir, "trl", "trainer", "grpo_trainer.py")).parent.mkdir(parents=True)
+    file.write_text(source)
+    later = as_its_own(home, source, file)
     monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", later._compute_loss)
 
 
@@ -146,21 +150,21 @@ def test_an_option_that_a_later_trl_adds_counts_once_it_is_set(trainer, monkeypa
     assert losses.reaches_zero_rows(trainer, batch) is losses.depends_on_grouping(trainer, batch) is None
     trainer.z_coef = trainer.args.z_coef = batch["z_coef"] = 0.1
     for decline in losses.reaches_zero_rows(trainer, batch), losses.depends_on_grouping(trainer, batch):
-        assert decline.reason == "the loss uses z_coef, which patchkit does not know"
+        assert decline.code == "unknown-loss" and "z_coef" in decline.text
 
 
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
     [
-        ("loss_type", "novel", "does not know loss_type='novel'"),
-        ("_compute_loss", lambda *_: 0, "_compute_loss is overridden"),
-        ("compute_loss", functools.wraps(trl.GRPOTrainer.compute_loss)(lambda *_: 0), "compute_loss is overridden"),
-        ("get_off_policy_mask", print, "get_off_policy_mask is overridden"),
+        ("loss_type", "novel", "unknown-loss].*'novel'"),
+        ("_compute_loss", lambda *_: 0, "overridden].* _compute_loss"),
+        ("compute_loss", functools.wraps(trl.GRPOTrainer.compute_loss)(lambda *_: 0), "overridden].* compute_loss"),
+        ("get_off_policy_mask", print, "overridden].* get_off_policy_mask"),
     ],
 )
 def test_an_unknown_loss_is_neither_regrouped_nor_skipped(trainer, name, value, reason):
     setattr(trainer, name, value)
-    assert reason in losses.reaches_zero_rows(trainer, generation_batch()).reason
+    assert reason.startswith(losses.reaches_zero_rows(trainer, generation_batch()).code)
     with pytest.warns(patchkit.PatchkitWarning, match=reason):
         assert order(trainer) == "abcdefgh"
 
@@ -168,7 +172,7 @@ def test_an_unknown_loss_is_neither_regrouped_nor_skipped(trainer, name, value, 
 def test_a_helper_of_the_loss_that_is_replaced_is_never_tried(trainer, monkeypatch):
     calls = []
     monkeypatch.setattr(trl.trainer.grpo_trainer, "nanmin", lambda x: calls.append(x) or x.min())
-    with pytest.warns(patchkit.PatchkitWarning, match="the loss calls .* as trl.trainer.grpo_trainer.nanmin"):
+    with pytest.warns(patchkit.PatchkitWarning, match="unknown-loss].* as trl.trainer.grpo_trainer.nanmin"):
         assert order(trainer) == "abcdefgh"
     assert not calls
 
@@ -194,7 +198,7 @@ def test_only_a_callback_that_can_get_at_the_model_keeps_the_rows_in_place(train
     clipper, weights = Clipper(), list(trainer.model.parameters())
     clipper.helper = types.SimpleNamespace(clip=lambda: torch.nn.utils.clip_grad_norm_(weights, 1))
     trainer.add_callback(clipper)
-    with pytest.warns(patchkit.PatchkitWarning, match="the callback Counter.on_substep_end"):
+    with pytest.warns(patchkit.PatchkitWarning, match="foreign-gradients].* Counter.on_substep_end"):
         assert order(trainer) == "abcdefgh"
 
 
@@ -203,7 +207,7 @@ def test_under_dropout_only_a_sum_over_rows_shares_its_prompt(trainer, journal):
     trainer.model_wrapped = model
     for quantile, shared in (1.0, True), (0.5, False):
         trainer.top_entropy_quantile = quantile
-        scores = seam.score(trainer, model, seam.Request({"input_ids": ids}, next_tokens(ids))).tokens.logprobs
+        scores = score(trainer, model, Request({"input_ids": ids}, next_tokens(ids))).tokens.logprobs
         assert torch.allclose(*scores, atol=1e-5) == shared
 
 
@@ -232,8 +236,11 @@ def test_an_overridden_loss_may_read_a_hooks_rows_so_they_stay_padded(trainer):
     model, seen, (inputs, targets, _) = trainer.model.to(DEVICE), [], random_batch(5)
     model.model.layers[0].register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: seen.append(out)))
     trainer.compute_loss = lambda *_: 0
-    with pytest.warns(patchkit.PatchkitWarning, match="which may read from the forward hook"), torch.no_grad():
-        seam.score(trainer, model, seam.Request(inputs, targets))
+    with (
+        pytest.warns(patchkit.PatchkitWarning, match="foreign-layers].* may read from the forward hook"),
+        torch.no_grad(),
+    ):
+        score(trainer, model, Request(inputs, targets))
     assert seen[-1].shape[:2] == targets.shape
 
 
@@ -253,7 +260,7 @@ class Counting(torch.nn.SiLU):
 def test_the_probes_leave_a_models_statistics_alone(journal):
     model = tiny.model("llama")
     counter = model.model.layers[0].mlp.act_fn = Counting()
-    seam.score(TRAINER, model.to(DEVICE).train(), seam.Request(*random_batch(5)[:2]))
+    score(TRAINER, model.to(DEVICE).train(), Request(*random_batch(5)[:2]))
     assert counter.calls == 1 and outcomes(journal, "packing") == {("ran", "")}
 
 
@@ -266,9 +273,9 @@ def test_spectral_normalisation_takes_one_step_in_a_call(journal):
     planned(models[0], inputs, targets, torch.arange(len(idle)) == 0)
     models[1](**inputs)
     torch.testing.assert_close(*(model.state_dict() for model in models))
-    assert "spectral normalisation" in str(outcomes(journal, "packing"))
+    assert outcomes(journal, "packing") == {("not-needed", "spectral-norm")}
 
 
 def test_a_router_that_samples_keeps_its_rows_in_place(journal):
-    seam.score(TRAINER, tiny.model("sampling-router").to(DEVICE).train(), seam.Request(*random_batch(5)[:2]))
-    assert "draws random numbers" in str(outcomes(journal, "packing"))
+    score(TRAINER, tiny.model("sampling-router").to(DEVICE).train(), Request(*random_batch(5)[:2]))
+    assert outcomes(journal, "packing") == {("not-needed", "token-noise")}

@@ -74,4 +74,4 @@ def test_liger_keeps_its_layers(trained, name):
     (patched,) = results["patched"][name]
     assert_head_ran(patched, SCENARIOS[name], "triton")
     assert patched["tokens"]["run"] < patched["tokens"]["stock"]
-    assert any(detail.startswith("Liger runs") for *_, detail in paths_of(patched, "layers"))
+    assert any(detail == "other-kernels" for *_, detail in paths_of(patched, "layers"))

@@ -16,9 +16,11 @@ import torch
 from torch import nn
 
 import patchkit
+from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.vouch import is_vouched
-from patchkit.replacements.scoring import seam
+from patchkit.engine.request import Request
+from patchkit.replacements.scoring.calls import score
 from tests.support import installed, python, runnable
 
 from . import tiny
@@ -88,6 +90,21 @@ def test_the_description_dies_with_the_model_and_stays_out_of_copies(journal):
     assert outcomes(journal, "packing") == RAN
 
 
+def test_the_description_follows_the_modules_and_parameters():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear"))
+    layers, description = model.get_decoder().layers, description_of(model)
+    for change in (
+        lambda: layers[0].mlp.add_module("again", layers[1].mlp),
+        lambda: layers[0].add_module("none", None),
+        lambda: layers[1].mlp.up_proj.lora_A._modules.update(default=nn.Linear(2, 3)),
+        lambda: layers[1].mlp.up_proj.register_parameter("extra", nn.Parameter(torch.ones(7))),
+        lambda: layers.pop(0),
+    ):
+        change()
+        assert description.modules == list(model.modules())
+        assert list(map(id, description.parameters)) == list(map(id, model.parameters()))
+
+
 def test_no_probe_runs_a_finaliser():
     model, calls = llama(), []
 
@@ -120,8 +137,8 @@ def test_another_thread_gets_the_model_as_it_is(journal):
 def test_a_hook_that_adds_positions_sends_the_call_to_stock():
     model, ids = llama(), torch.arange(3, 11, device=DEVICE).view(2, 4)
     model.model.embed_tokens.register_forward_hook(lambda _module, _args, out: torch.cat([out[:, :1], out], 1))
-    with pytest.warns(patchkit.PatchkitWarning, match="changes the number of positions"):
-        assert seam.score(TRAINER, model, seam.Request({"input_ids": ids}, ids)) is None
+    with pytest.warns(patchkit.PatchkitWarning, match="foreign-positions]"):
+        assert score(TRAINER, model, Request({"input_ids": ids}, ids)) is None
 
 
 def test_a_loss_that_differentiates_twice_runs_as_stock():
@@ -132,8 +149,8 @@ def test_a_loss_that_differentiates_twice_runs_as_stock():
         def compute_loss(self, *args):
             return penalty(*args)
 
-    with pytest.warns(patchkit.PatchkitWarning, match="Penalised.compute_loss"):
-        assert seam.score(Penalised(), llama(), seam.Request(*random_batch(5)[:2])) is None
+    with pytest.warns(patchkit.PatchkitWarning, match="second-derivative].*Penalised.compute_loss"):
+        assert score(Penalised(), llama(), Request(*random_batch(5)[:2])) is None
 
 
 def test_hooks_get_zeros_of_their_own():
@@ -201,20 +218,19 @@ LORA = """
     import patchkit
     patchkit.patch_all()
     import peft, torch, types
-    from patchkit.replacements.scoring import seam
+    from patchkit.engine.request import Request
+    from patchkit.replacements.scoring.calls import score
     from tests.trainers import tiny
 
     model = peft.get_peft_model(tiny.model("llama"), peft.LoraConfig(target_modules="all-linear"))
     ids = torch.arange(3, 11).view(2, 4)
-    if scored := seam.score(types.SimpleNamespace(), model, seam.Request({"input_ids": ids}, ids)):
+    if scored := score(types.SimpleNamespace(), model, Request({"input_ids": ids}, ids)):
         scored.tokens.logprobs.sum().backward()
-    print(patchkit.report())
+    print(patchkit.report().as_dict())
 """
 
 
-@pytest.mark.parametrize(
-    ("version", "expected"), [("0.15.2", "patchkit needs 0.16 or later"), ("0.16.0", "lean layer")]
-)
+@pytest.mark.parametrize(("version", "expected"), [("0.15.2", "old-peft"), ("0.16.0", "fused layer")])
 def test_the_oldest_peft(version, expected):
     paths = installed(f"peft=={version}"), *runnable("0.24.0")
     assert expected in python(LORA, *paths, TRITON_INTERPRET=1, CUDA_VISIBLE_DEVICES="").stdout

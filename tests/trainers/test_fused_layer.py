@@ -11,9 +11,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import patchkit
+from patchkit.engine.request import IGNORED
+from patchkit.engine.swaps import Swap
 from patchkit.kernels.attention import tiled
-from patchkit.replacements.layers import operations
-from patchkit.engine.plan.passes import IGNORED
+from patchkit.replacements import operations
 from tests.support import extended
 from tools import tiny_models
 
@@ -23,7 +24,7 @@ from .test_planner import DEVICE, outcomes, padded, planned, random_batch
 
 pytestmark = pytest.mark.usefixtures("planner")
 KERNELS = {"rms_norm", "rope", "glu"}
-FAMILIES = ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3"]
+FAMILIES = ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3", "olmo2"]
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -77,11 +78,11 @@ def assert_like_stock(model, seeds=(5, 13)):
 def details(journal):
     """What the layers feature has done, or why not."""
     paths = [path for path in journal.paths() if path.feature == "layers"]
-    return {path.reason or (path.stage if path.trainer == "any" else path.backend) for path in paths}
+    return {path.code or (path.stage if path.trainer == "any" else path.backend) for path in paths}
 
 
-def assert_lean(journal):
-    assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"lean layer"}
+def assert_fused(journal):
+    assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"fused layer"}
 
 
 @pytest.mark.parametrize(
@@ -92,9 +93,9 @@ def assert_lean(journal):
         *(extended(name, False) for name in FAMILIES[1:]),
     ],
 )
-def test_the_lean_layer(name, checkpointing, journal):
+def test_the_fused_layer(name, checkpointing, journal):
     assert_like_stock(build(name, checkpointing=checkpointing))
-    assert_lean(journal)
+    assert_fused(journal)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_the_lean_layer(name, checkpointing, journal):
 )
 def test_variants(options, journal):
     assert_like_stock(build(**options), seeds=[5])
-    assert_lean(journal)
+    assert_fused(journal)
 
 
 def test_layers_with_different_numbers_of_heads(journal, monkeypatch):
@@ -126,7 +127,7 @@ def test_layers_with_different_numbers_of_heads(journal, monkeypatch):
         ours = planned(model, inputs, targets)
         with stock_code():
             torch.testing.assert_close(ours, padded(model, inputs, targets), rtol=0, atol=0.1)
-    assert_lean(journal)
+    assert_fused(journal)
     assert any("Triton attention" in path.backend for path in journal.paths())
 
 
@@ -136,7 +137,7 @@ def test_only_some_parameters_are_trained(trained, journal):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_like_stock(model, seeds=[5])
-    assert_lean(journal)
+    assert_fused(journal)
 
 
 def test_a_reference_pass_between_forward_and_backward(journal):
@@ -154,7 +155,7 @@ def test_a_reference_pass_between_forward_and_backward(journal):
                     torch.testing.assert_close(reference, padded(model, inputs, targets), rtol=1e-4, atol=1e-4)
             assert not torch.allclose(reference, scores, atol=1e-2)
     torch.testing.assert_close(gradients(model, scores, idle), before)
-    assert_lean(journal)
+    assert_fused(journal)
 
 
 @contextlib.contextmanager
@@ -171,7 +172,8 @@ def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpoint
     results = []
     for hooked in False, True:
         for layer in model.get_decoder().layers if hooked else ():
-            layer.mlp.register_forward_pre_hook(patchkit.tokenwise(lambda *_: None))
+            for linear in (module for name, module in layer.named_modules() if name.endswith("_proj")):
+                linear.register_forward_pre_hook(patchkit.tokenwise(lambda *_: None))
         with pytest.MonkeyPatch.context() as patch:
             if hooked:
                 native = patchkit.tokenwise(lambda x, p, on, *_: torch.native_dropout(x, p, on)[0])
@@ -179,7 +181,7 @@ def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpoint
             torch.manual_seed(0)
             scores = planned(model, inputs, targets)
             results.append((scores, gradients(model, scores, idle), torch.rand(3, device=DEVICE)))
-        assert ("LlamaDecoderLayer is not lean" in str(details(journal))) == hooked
+        assert ("unfused-code" in details(journal)) == hooked
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     assert not torch.allclose(scores, planned(model.eval(), inputs, targets), atol=1e-2)
 
@@ -199,8 +201,8 @@ def quantised():
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=LINEARS, init_lora_weights=False))
 
 
-def hooked(find):
-    model = build("llama", lora={})
+def hooked(find, name="llama"):
+    model = build(name, lora={})
     for layer in model.get_decoder().layers:
         find(layer).register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: out * 1.5))
     return model
@@ -212,35 +214,80 @@ def merged():
     return model
 
 
+ATTENTION, MLP = "fused attention", "fused gated MLP"
+
+
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    ("make", "code", "fused"),
     [
-        (quantised, "Subclassed has hooks, or code that is not its library's"),
-        (lambda: build("llama", lora={"use_dora": True}), "variant Dora"),
-        (lambda: hooked(lambda layer: layer.input_layernorm), "LlamaRMSNorm has hooks"),
-        (lambda: hooked(lambda layer: layer.mlp.up_proj.lora_A["default"]), "Linear has hooks"),
-        (merged, "adapters are merged"),
-        (lambda: build("olmo2"), "do not read one norm"),
-        (lambda: build("moe"), "outside the operations that patchkit fuses"),
-        (lambda: build("ministral3"), "is not lean"),
+        (quantised, "unfused-code", {ATTENTION, MLP}),
+        (lambda: build("llama", lora={"use_dora": True}), "unfused-adapter", {ATTENTION, MLP}),
+        (
+            lambda: build("phi3", lora={"use_dora": True, "target_modules": "all-linear"}),
+            "unfused-adapter",
+            {ATTENTION, MLP},
+        ),
+        (lambda: hooked(lambda layer: layer.input_layernorm), "unfused-code", {ATTENTION, MLP}),
+        (lambda: hooked(lambda layer: layer.mlp.up_proj.lora_A["default"]), "unfused-code", {ATTENTION, MLP}),
+        (lambda: hooked(lambda layer: layer.mlp.act_fn), "unfused-code", {ATTENTION}),
+        (lambda: hooked(lambda layer: layer.self_attn.q_norm, "tied"), "unfused-code", {MLP}),
+        (merged, "unfused-adapter", {ATTENTION, MLP}),
+        (lambda: build("moe"), "unfused-form", {ATTENTION}),
+        (lambda: build("moe", checkpointing=False), "unfused-form", {ATTENTION}),
+        (lambda: build("ministral3"), "unfused-form", {MLP}),
     ],
 )
-def test_a_layer_that_cannot_be_lean_keeps_the_kernels_packing_and_the_head(make, reason, journal):
+def test_a_part_with_no_fused_form_runs_its_own_module_between_fused_ones(make, code, fused, journal, monkeypatch):
+    monkeypatch.setattr("patchkit.engine.layers.runner._COMPILED", set())  # as in a new process
     assert_like_stock(make(), seeds=[5])
-    assert details(journal) > KERNELS and reason in str(details(journal)) and "lean layer" not in details(journal)
+    assert details(journal) - KERNELS == {code, *fused}
     assert {path.feature for path in journal.paths() if path.status == "ran"} >= {"head", "packing"}
 
 
-def test_float32_adapters_on_a_float16_base_are_lean_only_under_autocast(journal):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_layer_keeps_its_parts_and_calls_the_others_as_stock_does(reentrant, journal):
+    model, calls, (inputs, targets, _) = build("llama"), [], random_batch(5)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj.register_forward_hook(patchkit.tokenwise(lambda *_: calls.append(1)))
+    mlp.register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: out.mul_(2)))
+    found = []
+    for run in planned, padded:
+        model.zero_grad(), calls.clear()
+        run(model, inputs, targets).sum().backward()
+        found.append((len(calls), [parameter.grad for parameter in model.parameters()]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    assert details(journal) >= {ATTENTION, MLP, "fused layer"}
+
+
+@pytest.mark.parametrize("saved", ["input_layernorm", "mlp"])
+def test_a_reference_pass_gets_the_original_of_a_module_that_peft_saves(saved):
+    model, (inputs, targets, _) = build("llama", lora={"modules_to_save": [saved]}), random_batch(5)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 1.5 if "modules_to_save" in name else 1
+    assert_like_stock(model, seeds=[5])
+    with model.disable_adapter(), torch.no_grad():
+        torch.testing.assert_close(
+            planned(model, inputs, targets), padded(model, inputs, targets), rtol=1e-4, atol=1e-4
+        )
+
+
+def test_the_report_names_each_swap(journal):
+    planned(build("moe"), *random_batch(5)[:2])
+    assert {swap for swap, _ in journal.swaps} == set(Swap)
+    assert {(Swap.LAYER, "Qwen3MoeDecoderLayer.forward"), (Swap.HEAD, "Linear.forward")} < journal.swaps
+
+
+def test_float32_adapters_on_a_float16_base_are_fused_only_under_autocast(journal):
     model, (inputs, targets, _) = build("llama", lora={}), random_batch(5)
     for label, parameter in model.named_parameters():
         parameter.data = parameter.data if "lora_" in label else parameter.data.half()
     with torch.no_grad():
         with torch.autocast(DEVICE, torch.float16):
             planned(model, inputs, targets)
-        assert_lean(journal)
+        assert_fused(journal)
         planned(model, inputs, targets)
-    assert "need float32" in str(details(journal))
+    assert "float16-adapters" in details(journal)
 
 
 def test_forward_mode_and_tracing_see_the_stock_code(journal):
@@ -260,10 +307,7 @@ def test_a_changed_layer_is_traced_again(journal):
     first.post_attention_layernorm.weight = torch.nn.Parameter(first.input_layernorm.weight * 2)
     second.mlp.act_fn = torch.nn.Tanh()
     assert_like_stock(model, seeds=[5])
-    assert {
-        "lean layer",
-        "LlamaDecoderLayer is not lean: it calls tanh outside the operations that patchkit fuses",
-    } < details(journal)
+    assert details(journal) - KERNELS >= {"unfused-form", ATTENTION}
 
 
 def test_a_subclass_that_overrides_a_norms_helper_is_left_alone(journal):
@@ -293,7 +337,8 @@ def test_layers_that_another_library_owns_are_named(journal):
         "MLP",
     )
     assert_like_stock(model, seeds=[5])
-    assert {"Liger runs LlamaRMSNorm", "a Hub kernel runs LlamaMLP"} < details(journal)
+    named = [path.reason for path in journal.paths() if path.code == "other-kernels"]
+    assert [("Liger" in text, "LlamaMLP" in text) for text in named] == [(True, False), (False, True)]
 
 
 def test_a_hook_that_leaves_before_the_recomputation_changes_no_saved_tensor(journal):
@@ -318,7 +363,7 @@ def test_trained_rotary_angles_get_their_gradient(journal):
     model.model.rotary_emb.__class__ = Scaled
     model.model.rotary_emb.gain = torch.nn.Parameter(torch.ones((), device=DEVICE))
     assert_like_stock(model, seeds=[5])
-    assert "its rotary angles are trained" in str(details(journal))
+    assert "trained-angles" in details(journal)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
@@ -347,7 +392,7 @@ def test_a_marked_activation_is_called_as_often_as_in_stock(journal):
     model = build("llama", checkpointing=False)
     counter = model.model.layers[0].mlp.act_fn = Counting().to(DEVICE)
     planned(model, *random_batch(5)[:2])
-    assert counter.calls == 1 and "lean layer" in details(journal)
+    assert counter.calls == 1 and "fused layer" in details(journal)
 
 
 def test_a_kernel_gives_way_to_a_patched_operator(monkeypatch, journal):
@@ -377,7 +422,7 @@ def test_a_model_still_compiles_to_one_graph_and_pickles_without_patchkit(journa
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("name", ["tied", extended("gemma3"), extended("windowed")])
+@pytest.mark.parametrize("name", ["tied", "olmo2", extended("gemma3"), extended("windowed")])
 def test_under_autocast_the_error_is_no_more_than_stocks(name, lora, weights, journal):
     model = build(name, lora=lora).bfloat16().float()
     ids = torch.randint(3, tiny.VOCABULARY, (4, 24), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -395,7 +440,7 @@ def test_under_autocast_the_error_is_no_more_than_stocks(name, lora, weights, jo
             found = gradients(model, scores, idle)
         errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
     assert errors[0] <= 1.5 * errors[1]
-    assert_lean(journal)
+    assert_fused(journal)
 
 
 @pytest.mark.gpu
@@ -404,14 +449,14 @@ def test_two_hundred_lengths_compile_a_small_fixed_number_of_kernels(monkeypatch
 
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **hook: compiled.append(hook["fn"].name))
-    lean = build("tied", hidden_size=192, head_dim=48, intermediate_size=320, lora={}).bfloat16()
+    model = build("tied", hidden_size=192, head_dim=48, intermediate_size=320, lora={}).bfloat16()
     counts = []
     for length in range(3, 203):
         ids = torch.randint(3, tiny.VOCABULARY, (2, length), device=DEVICE)
         ids[1, : length // 2 + 1] = ids[0, : length // 2 + 1]
-        planned(lean, {"input_ids": ids}, ids.roll(-1, 1)).sum().backward()
-        lean(ids, use_cache=False).logits.sum().backward()  # padded, through each operation's own kernel
+        planned(model, {"input_ids": ids}, ids.roll(-1, 1)).sum().backward()
+        model(ids, use_cache=False).logits.sum().backward()  # padded, through each operation's own kernel
         counts.append(len(compiled))
     print("compilations:", counts[0], counts[19], counts[-1])
     assert counts[19] == counts[-1] <= 40, compiled
-    assert_lean(journal)
+    assert_fused(journal)

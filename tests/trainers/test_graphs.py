@@ -1,31 +1,31 @@
-"""Lean layers that replay one CUDA graph, against the same layers launched one by one."""
+"""Fused layers that replay one CUDA graph, against the same layers launched one by one."""
 
 import gc
 
 import pytest
 import torch
 
+from patchkit.engine.layers import runner
 from patchkit.kernels import graphs
-from patchkit.kernels.layers import running
 from tests.support import extended
 
 from . import tiny
-from .test_lean import build, details, gradients, patched  # noqa: F401 - a fixture
+from .test_fused_layer import build, details, gradients, patched  # noqa: F401 - a fixture
 from .test_planner import DEVICE, planned
 
 pytestmark = pytest.mark.usefixtures("planner")
-GRAPHED = "lean layer, as a CUDA graph"
+GRAPHED = "fused layer, as a CUDA graph"
 
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch):
-    """Counts them. Without a GPU, a replay runs the captured function again, on the same stand-ins."""
+    """Counts them. Without a GPU, a replay runs the captured function again, on the same buffers."""
     calls, call = [], graphs.Graph.__call__
     monkeypatch.setattr(graphs.Graph, "__call__", lambda *args: (calls.append(1), call(*args))[1])
-    monkeypatch.setattr(running, "_REPEATED", set())
+    monkeypatch.setattr(runner, "_REPEATED", set())
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda work, *_: work)
-        monkeypatch.setattr(running, "_worth_replaying", lambda *_, **__: running.MOST_REPLAYED_WORK > 0)
+        monkeypatch.setattr(runner._Work, "is_worth_replaying", lambda *_, **__: runner.MOST_REPLAYED_WORK > 0)
     return calls
 
 
@@ -40,7 +40,7 @@ def deep(name, **options):
 
 
 def batch(length=9):
-    """The last row is idle, and borrows its first tokens from the others' pass."""
+    """The last row is idle, and takes its first tokens from the others' pass."""
     ids = torch.randint(3, tiny.VOCABULARY, (3, length), generator=torch.Generator().manual_seed(length)).to(DEVICE)
     ids[1:, :4] = ids[0, :4]
     return {"input_ids": ids}, ids.roll(-1, 1), torch.tensor([False, False, True])
@@ -59,7 +59,7 @@ def outcome(model, *batches):
 def assert_like_eager(model, monkeypatch, *batches):
     *ours, mine = outcome(model, *batches)
     with monkeypatch.context() as patch:
-        patch.setattr(running, "MOST_REPLAYED_WORK", 0)
+        patch.setattr(runner, "MOST_REPLAYED_WORK", 0)
         *theirs, expected = outcome(model, *batches)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     for a, b in zip(sum(mine, ()), sum(expected, ()), strict=True):  # flash attention's backward adds in any order
@@ -70,6 +70,7 @@ def assert_like_eager(model, monkeypatch, *batches):
     ("options", "count"),  # in the live pass, the idle one, and backward
     [
         ({"name": "tied"}, 2 + 3 + 3),
+        extended({"name": "olmo2"}, 2 + 3 + 3),
         extended({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
         extended({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
         extended({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),

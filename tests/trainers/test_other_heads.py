@@ -9,7 +9,8 @@ from trl.experimental.gkd import GKDTrainer
 from trl.experimental.orpo import ORPOTrainer
 
 import patchkit
-from patchkit.engine.plan.passes import IGNORED
+from patchkit.engine import context
+from patchkit.engine.request import IGNORED
 from patchkit.replacements.scoring import distillation, labelled
 from patchkit.replacements.scoring.rewards import score_rewards
 
@@ -26,11 +27,8 @@ def concatenated(model, labels=LABELS, for_the_loss=True):
     trainer = object.__new__(ORPOTrainer)
     trainer.model = model
     batch = {"concatenated_input_ids": IDS, "concatenated_attention_mask": MASK, "concatenated_labels": labels}
-    token = labelled._FOR_THE_LOSS.set(for_the_loss)
-    try:
+    with context.using(logits_unread=for_the_loss):
         return labelled.score_concatenated(trainer, model, batch, {}, whole_rows=1).logits
-    finally:
-        labelled._FOR_THE_LOSS.reset(token)
 
 
 @pytest.mark.parametrize(("name", "projected"), [("biased", 5), ("multiplied", 5), ("capped", 8)])
@@ -38,16 +36,16 @@ def test_the_mean_logit_covers_the_real_tokens(name, projected, journal):
     model = tiny.model(name).to(DEVICE).eval()
     if name == "biased":
         torch.nn.init.normal_(model.lm_head.bias, mean=1.0)
-    stand_in, logits = concatenated(model), model(IDS, attention_mask=MASK).logits
+    lazy, logits = concatenated(model), model(IDS, attention_mask=MASK).logits
     for rows in slice(0, 1), slice(1, 2):
-        torch.testing.assert_close(stand_in[rows].detach().mean(), logits[rows][MASK[rows] == 1].mean())
+        torch.testing.assert_close(lazy[rows].detach().mean(), logits[rows][MASK[rows] == 1].mean())
     assert journal.tokens == {"stock": 10, "run": 6, "backward": 6, "projected": projected}
 
 
 def test_real_logits_go_to_other_callers_and_to_labels_that_differ_from_the_ids():
     model = tiny.model("llama").to(DEVICE)
     assert concatenated(model, for_the_loss=False).shape == (2, 5, tiny.VOCABULARY)
-    with pytest.warns(patchkit.PatchkitWarning, match="the labels differ from the input_ids"):
+    with pytest.warns(patchkit.PatchkitWarning, match="labels-differ]"):
         assert isinstance(concatenated(model, LABELS.where(LABELS < 0, 4)), torch.Tensor)
 
 
@@ -99,5 +97,5 @@ def test_an_encoder_as_reward_model_runs_as_stock(journal):
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(num_labels=1, **shape))
     rewards(model.to(DEVICE).eval())
-    assert [path.reason for path in journal.paths()] == ["BertForSequenceClassification is not a causal decoder"]
+    assert [path.code for path in journal.paths()] == ["not-a-decoder"]
     assert not journal.tokens

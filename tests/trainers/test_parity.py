@@ -8,8 +8,8 @@ from tests.support import RELEASES, TRAINED, extended
 from .contract import (
     BACKEND,
     Workers,
+    assert_fused,
     assert_head_ran,
-    assert_lean,
     assert_same_training,
     assert_savings,
     error_ratios,
@@ -45,7 +45,7 @@ def test_float32(runs, release, name):
     if release in scenario.stock_runs:
         status, reason = scenario.stock_runs[release]
         paths = paths_of(patched, "head")
-        assert any(path[1] == status and reason in path[2] for path in paths), paths
+        assert any(path[1] == status and reason == path[2] for path in paths), paths
         ran = {stage for stage, status, _ in paths if status == "ran"} - {"selective_log_softmax"}
         assert ("training" in ran) == (status == "not-needed")
         assert not ran or status == "not-needed"
@@ -76,7 +76,7 @@ def test_half_precision(runs, release, name):
         attention = "Triton attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
-        assert_lean(patched, SCENARIOS[name])
+        assert_fused(patched, SCENARIOS[name])
     for number, ratio in enumerate(error_ratios(patched, stock, exact), 1):
         if (BACKEND, release, name, number) == ("triton", NEW, "rloo-lora-bf16", 3) and 1.5 < ratio < 1.6:
             pytest.xfail(f"{ratio:.2f} times stock's error: the known miss in docs/contract.md")
@@ -93,7 +93,7 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
         patched = interpreted.result(name)
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
-    assert_lean(patched, SCENARIOS[name])
+    assert_fused(patched, SCENARIOS[name])
 
 
 @pytest.mark.parametrize(("release", "name"), [extended(OLD, "sft-dft")])

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.replacements.loss_filter import start_training
 
 from . import tiny
 from .test_planner import DEVICE
@@ -19,7 +18,7 @@ BATCH = {"input_ids": IDS.to(DEVICE), "labels": IDS.to(DEVICE)}
 @pytest.fixture(autouse=True)
 def patched(monkeypatch):
     if DEVICE == "cpu":  # the interpreter has nothing to add here
-        for module in "kernels.head.products", "replacements.planning.choice", "replacements.layers.operations":
+        for module in "kernels.head.products", "engine.run.packed", "replacements.operations":
             monkeypatch.setattr(f"patchkit.{module}.backend_for", lambda _: "torch")
     patchkit.patch_all()
     yield
@@ -102,7 +101,7 @@ def test_a_forward_or_a_column_that_may_add_to_the_loss_is_left_alone(build, jou
     trainer.compute_loss(trainer.model, BATCH | {"weights": torch.ones(4)})
     assert statuses(journal) == {"not-needed"}
     trainer = build(Regularised(trainer.model.config).train())
-    with pytest.warns(patchkit.PatchkitWarning, match="Regularised.forward .* may see the logits"):
+    with pytest.warns(patchkit.PatchkitWarning, match="foreign-head].*Regularised.forward"):
         torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(BATCH)), trainer.model(**BATCH).loss)
 
 
@@ -112,8 +111,8 @@ def test_a_loss_that_goes_round_every_rewrite_has_a_row_in_the_report(build, jou
             return model(inputs["input_ids"]).logits.square().mean()
 
     build(kind=OnLogits, options={"max_steps": 1}).train()
-    ((status, reason),) = [(path.status, path.reason) for path in journal.paths() if path.feature == "head"]
-    assert status == "not-needed" and "OnLogits.compute_loss" in reason
+    (path,) = [path for path in journal.paths() if path.feature == "head"]
+    assert (path.status, path.code) == ("not-needed", "loss-on-logits") and "OnLogits.compute_loss" in path.reason
 
 
 def test_a_classifier_is_no_news(build, journal):
@@ -139,24 +138,6 @@ def test_a_loss_that_is_not_finite_is_logged_as_stock_logs_it(filtered, build):
     ours = logged()
     patchkit.patch_all(only=())
     assert ours == pytest.approx(logged(), nan_ok=True) and all(map(math.isfinite, ours)) == filtered
-
-
-def test_train_is_called_unless_it_would_change_nothing(monkeypatch):
-    model, calls, children = tiny.model("llama").train(), [], torch.nn.Module.children
-    monkeypatch.setattr(torch.nn.Module, "children", lambda self: (calls.append(1), children(self))[1])
-    start_training(model)
-    assert not calls
-    model.model.layers[1].mlp.eval()
-    start_training(model)
-    assert all(module.training for module in model.modules())
-
-    class Frozen(torch.nn.Dropout):
-        def train(self, mode=True):
-            return super().train(False)
-
-    model.extra = Frozen()
-    start_training(model)
-    assert not model.extra.training
 
 
 def test_a_loss_worked_out_by_hand(build, journal):

@@ -1,6 +1,5 @@
 """The planner on seeded, awkward batches, against each model's own padded forward."""
 
-import contextlib
 import functools
 import random
 import types
@@ -9,9 +8,9 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.engine.plan.passes import IGNORED, next_tokens
-from patchkit.engine.run.idle import IDLE_ROWS
-from patchkit.replacements.scoring import seam
+from patchkit.engine import context
+from patchkit.engine.request import IGNORED, Request, next_tokens
+from patchkit.replacements.scoring.calls import score
 
 from . import tiny
 
@@ -51,16 +50,9 @@ def random_batch(seed, holes=False):
     return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}, next_tokens(labels).to(DEVICE), idle
 
 
-@contextlib.contextmanager
-def idle_rows(idle):
-    token = IDLE_ROWS.set(None if idle is None else idle.to(DEVICE))
-    yield
-    IDLE_ROWS.reset(token)
-
-
 def planned(model, inputs, targets, idle=None):
-    with idle_rows(idle):
-        return seam.score(TRAINER, model, seam.Request(inputs, targets)).tokens.logprobs
+    with context.using(idle_rows=None if idle is None else idle.to(DEVICE)):
+        return score(TRAINER, model, Request(inputs, targets)).tokens.logprobs
 
 
 def padded(model, inputs, targets):
@@ -81,7 +73,7 @@ def assert_like_padded(model, inputs, targets, idle=None):
 
 
 def outcomes(journal, feature):
-    return {(path.status, path.reason) for path in journal.paths() if path.feature == feature}
+    return {(path.status, path.code) for path in journal.paths() if path.feature == feature}
 
 
 @pytest.mark.parametrize("holes", [False, True])
@@ -95,7 +87,7 @@ def test_scores_and_gradients_are_the_padded_ones(name, attention, holes, journa
 
 
 def test_idle_rows_are_split_off_where_rows_stay_padded(journal):
-    with pytest.warns(patchkit.PatchkitWarning, match="layers of type conv"):
+    with pytest.warns(patchkit.PatchkitWarning, match="layer-types]"):
         for seed in range(20):
             assert_like_padded(model_for("convolutional"), *random_batch(seed))
     assert 0 < journal.tokens["backward"] < journal.tokens["run"] == journal.tokens["stock"]
@@ -178,9 +170,9 @@ def test_a_gradient_for_an_idle_row_is_an_error_and_not_lost():
 @pytest.mark.parametrize(
     ("name", "mask", "reason"),
     [
-        ("llama", [0, 0, 1, 1, 1, 1], "no token precedes"),
-        ("windowed", [1, 0, 0, 0, 1, 1], "no token in its window"),
-        ("bare-decoder", [1, 1, 0, 1, 1, 1], "reads masked positions"),
+        ("llama", [0, 0, 1, 1, 1, 1], "no-context]"),
+        ("windowed", [1, 0, 0, 0, 1, 1], "empty-window]"),
+        ("bare-decoder", [1, 1, 0, 1, 1, 1], "masked-targets]"),
     ],
 )
 def test_a_position_whose_value_depends_on_the_back_end_stays_padded(name, mask, reason):
@@ -195,7 +187,7 @@ def test_a_balancing_loss_counts_a_shared_token_for_each_row():
     for seed in range(10):
         inputs, targets, _ = random_batch(seed)
         inputs["output_router_logits"] = True
-        losses = seam.score(TRAINER, model, seam.Request(inputs, targets)).outputs.aux_loss, model(**inputs).aux_loss
+        losses = score(TRAINER, model, Request(inputs, targets)).outputs.aux_loss, model(**inputs).aux_loss
         ours, theirs = (torch.autograd.grad(loss, model.model.layers[0].mlp.gate.weight)[0] for loss in losses)
         torch.testing.assert_close((losses[0], ours), (losses[1], theirs))
 
@@ -211,9 +203,7 @@ def test_under_dropout_a_loss_that_couples_rows_shares_nothing(where, journal):
     model, ids = peft.get_peft_model(model, config), torch.arange(3, 9, device=DEVICE).repeat(2, 1)
     first, second = planned(model.train(), {"input_ids": ids}, next_tokens(ids))
     assert not torch.allclose(first, second)
-    assert outcomes(journal, "shared-prompt") == {
-        ("not-needed", "dropout is on, and the loss may not be a sum over rows")
-    }
+    assert outcomes(journal, "shared-prompt") == {("not-needed", "shared-dropout")}
     torch.testing.assert_close(*planned(model.eval(), {"input_ids": ids}, next_tokens(ids)))
 
 

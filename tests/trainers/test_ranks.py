@@ -9,8 +9,8 @@ import torch
 from .contract import (
     assert_contract,
     assert_declined,
+    assert_fused,
     assert_head_ran,
-    assert_lean,
     assert_same_training,
     censuses,
     compared,
@@ -30,7 +30,7 @@ REPLICATED = """
 REPLICATED += [f"{name}-no-checkpointing" for name in ("orpo", "online-dpo", "gkd", "distillation", "reward")]
 SHARDED = """
     grpo-fsdp grpo-lora-fsdp grpo-plain-zero-rank-fsdp grpo-plain-on-policy-mostly-tied-fsdp
-    grpo-plain-on-policy-lora-mostly-tied-fsdp grpo-plain-on-policy-mostly-tied-fsdp-unsplittable dpo-fsdp dpo-lora-fsdp
+    grpo-plain-on-policy-lora-mostly-tied-fsdp dpo-fsdp dpo-lora-fsdp
     dpo-fsdp-kept dpo-fsdp-wrapped sft-tied-fsdp sft-lora-tied-fsdp sft-fsdp-masked-rank sft-fsdp-watched-rank
     sft-fsdp sft-fsdp-bf16 gkd-fsdp sft-fsdp-finer
 """.split()  # noqa: SIM905
@@ -93,9 +93,8 @@ def test_fsdp(trained, name):
     if not SCENARIOS[name].stock_runs:
         assert_head_ran(second, SCENARIOS[name], "torch")
     if "mostly-tied" in name:
-        assert ("training", "ran", "forward only") in paths_of(first, "skip-zero")
-    elif "zero-rank" not in name:  # there the ranks vote
-        assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
+        assert ("training", "not-needed", "ranks-in-step") in paths_of(first, "skip-zero")
+    assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
 
 
 def test_a_head_that_is_sharded_alone(trained):
@@ -113,12 +112,12 @@ def test_on_an_older_trl(trained, name):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", INTERPRETED)
-def test_the_lean_layer_under_fsdp(trained, name):
+def test_the_fused_layer_under_fsdp(trained, name):
     results = trained(tuple(INTERPRETED), two_checked_ranks, TRITON_INTERPRET=1)
     assert_in_step(results, name)
     for patched in results["patched"][name]:
         assert_head_ran(patched, SCENARIOS[name], "triton")
-        assert_lean(patched, SCENARIOS[name])
+        assert_fused(patched, SCENARIOS[name])
 
 
 def one_rank():
@@ -138,9 +137,9 @@ def test_the_triton_path_under_each_wrapper(trained, group, name):
     assert_head_ran(patched, scenario, "triton")
     assert patched["tokens"]["run"] < patched["tokens"]["stock"]
     if not name.endswith("wrapped"):
-        assert_lean(patched, scenario)
+        assert_fused(patched, scenario)
     if scenario.precision:
-        assert ("training", "ran", "lean layer, as a CUDA graph") in paths_of(patched, "layers")
+        assert ("training", "ran", "fused layer, as a CUDA graph") in paths_of(patched, "layers")
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 import trl
 
 import patchkit
-from patchkit.replacements.planning import regroup
+from patchkit.replacements.groups import regroup
 
 from . import tiny
 from .contract import assert_same_training, compared, paths_of
@@ -56,5 +56,5 @@ def test_a_mean_that_the_rules_have_not_weighted_keeps_the_rows_in_place(tmp_pat
     args = trl.GRPOConfig(str(tmp_path), bf16=False, use_cpu=True, report_to="none", **sizes)
     data = tiny.dataset("GRPO", 8)
     trainer = trl.GRPOTrainer(tiny.model("llama"), tiny.reward, args, data, processing_class=tiny.tokenizer())
-    with pytest.warns(patchkit.PatchkitWarning, match="a logged mean depends on which rows"):
+    with pytest.warns(patchkit.PatchkitWarning, match="loss-trial]"):
         assert regroup.regroup_rows(trainer, generation_batch())["notes"] == list("abcdefgh")

@@ -1,4 +1,4 @@
-"""The seam on live models, against each model's own logits."""
+"""The engine on live models, against each model's own logits."""
 
 import types
 
@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.engine.plan.passes import IGNORED, next_tokens
-from patchkit.replacements.scoring import seam
+from patchkit.engine.request import IGNORED, Request, next_tokens
+from patchkit.replacements.scoring.calls import score
 
 from . import tiny
 from .test_planner import DESCRIPTION
@@ -19,17 +19,17 @@ TRAINER = types.SimpleNamespace()
 
 def request(**options):
     ids = torch.randint(3, tiny.VOCABULARY, (2, 5), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    return seam.Request({"input_ids": ids}, next_tokens(ids), **options)
+    return Request({"input_ids": ids}, next_tokens(ids), **options)
 
 
-def with_tail(tail):
+def transformed(transform):
     model = tiny.model("llama").to(DEVICE)
 
     @patchkit.tokenwise
     class Altered(type(model)):
         def forward(self, **inputs):
             outputs = super().forward(**inputs)
-            outputs.logits = tail(outputs.logits)
+            outputs.logits = transform(outputs.logits)
             return outputs
 
     model.__class__ = Altered
@@ -38,7 +38,7 @@ def with_tail(tail):
 
 def assert_scores_like_its_forward(model, asked=None):
     asked = asked or request(temperature=0.7)
-    actual = seam.score(TRAINER, model.eval(), asked).tokens.logprobs
+    actual = score(TRAINER, model.eval(), asked).tokens.logprobs
     logits = model(**asked.inputs).logits.transpose(1, 2) / 0.7
     torch.testing.assert_close(actual, -torch.nn.functional.cross_entropy(logits, asked.targets, reduction="none"))
 
@@ -50,51 +50,51 @@ def test_the_transform_is_the_forwards(name, journal):
 
 
 @pytest.mark.parametrize(
-    "tail",
+    "transform",
     [lambda x: x.mul_(0.5), lambda x: 3 * (x / 7).tanh(), lambda x: -x.double().float(), lambda x: x[..., :67]],
     ids=["in-place", "scale-and-cap", "negated", "whole-slice"],
 )
-def test_a_transform_that_no_config_names(tail):
-    assert_scores_like_its_forward(with_tail(tail))
+def test_a_transform_that_no_config_names(transform):
+    assert_scores_like_its_forward(transformed(transform))
 
 
 @pytest.mark.parametrize(
-    ("tail", "reason"),
+    ("transform", "reason"),
     [
-        (lambda x: x.clamp(-30, 30), "does more to its logits"),
-        (lambda x: x[..., :60], "does more to its logits"),
-        (lambda x: x.index_fill(2, torch.tensor([9], device=DEVICE), -1e9), "does more to its logits"),
-        (lambda x: x * torch.ones((), device=DEVICE, requires_grad=True), "does more to its logits"),
-        (lambda x: x.view(2, 5, -1), "needs whole logits"),
+        (lambda x: x.clamp(-30, 30), "logit-transform]"),
+        (lambda x: x[..., :60], "logit-transform]"),
+        (lambda x: x.index_fill(2, torch.tensor([9], device=DEVICE), -1e9), "logit-transform]"),
+        (lambda x: x * torch.ones((), device=DEVICE, requires_grad=True), "logit-transform]"),
+        (lambda x: x.view(2, 5, -1), "probe-failed]"),
     ],
     ids=["clamped", "cut", "one-token-banned", "trained-scale", "reshaped"],
 )
-def test_an_unknown_transform_declines(tail, reason):
+def test_an_unknown_transform_declines(transform, reason):
     with pytest.warns(patchkit.PatchkitWarning, match=reason):
-        assert seam.score(TRAINER, with_tail(tail), request()) is None
+        assert score(TRAINER, transformed(transform), request()) is None
     assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize(
     ("alter", "reason"),
     [
-        (lambda model: model.double(), "torch.float64"),
-        (torch.nn.DataParallel, "wrapped in DataParallel"),
-        (lambda model: torch.compile(model, backend="eager"), "wrapped in OptimizedModule"),
-        (lambda model: (setattr(model.lm_head, "forward", torch.relu), model)[1], "forward has been replaced"),
-        (lambda model: (model.register_forward_hook(print), model)[1], "the forward hook print on the model"),
-        (lambda model: (torch.nn.utils.parametrizations.weight_norm(model.lm_head), model)[1], "or computed"),
+        (lambda model: model.double(), "head-dtype]"),
+        (torch.nn.DataParallel, "wrapped].*DataParallel"),
+        (lambda model: torch.compile(model, backend="eager"), "wrapped].*OptimizedModule"),
+        (lambda model: (setattr(model.lm_head, "forward", torch.relu), model)[1], "head-forward]"),
+        (lambda model: (model.register_forward_hook(print), model)[1], "foreign-head].* print on the model"),
+        (lambda model: (torch.nn.utils.parametrizations.weight_norm(model.lm_head), model)[1], "head-weight]"),
     ],
 )
 def test_a_decline_warns_once_or_under_strict_raises(alter, reason, journal):
     model = alter(tiny.model("llama").to(DEVICE))
     with pytest.warns(patchkit.PatchkitWarning, match=reason) as caught:
-        assert [seam.score(TRAINER, model, request()) for _ in range(2)] == [None, None]
+        assert [score(TRAINER, model, request()) for _ in range(2)] == [None, None]
     assert len(caught) == 1
     assert [(path.status, path.calls) for path in journal.paths()] == [("declined", 2)]
     journal.strict = True
     with pytest.raises(patchkit.PatchkitError, match=reason):
-        seam.score(TRAINER, model, request())
+        score(TRAINER, model, request())
 
 
 def test_a_batch_with_images():
@@ -123,10 +123,10 @@ def test_the_model_is_left_as_it_was_even_after_an_error(monkeypatch):
 
     model(**request().inputs)
     before = state()
-    seam.score(TRAINER, model, request())
+    score(TRAINER, model, request())
     monkeypatch.setitem(patchkit.RL_REPLACEMENTS, "linear_logprobs", lambda *args, **options: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        seam.score(TRAINER, model, request())
+        score(TRAINER, model, request())
     assert state() == before
 
 
@@ -134,4 +134,4 @@ def test_a_label_outside_the_vocabulary_is_named():
     asked = request()
     asked.targets[0, 1] = 67
     with pytest.raises(ValueError, match=rf"labels must be in \[0, 67\).* or {IGNORED}; one is 67"):
-        seam.score(TRAINER, tiny.model("llama").to(DEVICE), asked)
+        score(TRAINER, tiny.model("llama").to(DEVICE), asked)

@@ -300,13 +300,6 @@ def mostly_tied(setup):
     setup["reward_funcs"] = reward
 
 
-def mostly_tied_and_unsplittable(setup):
-    """The second rank alone has NEFTune, which keeps its rows together."""
-    mostly_tied(setup)
-    if os.environ.get("RANK") == "1":
-        _once_built(setup, lambda trainer: setattr(trainer, "neftune_noise_alpha", 5.0))
-
-
 def centred_micro_batches(setup):
     class Subclass(setup["class"]):
         def _prepare_inputs(self, batch):

@@ -59,7 +59,7 @@ class Recorder(transformers.TrainerCallback):
 
 def paths_so_far():
     paths = patchkit.report().paths if PATCHED else ()
-    return Counter({(p.trainer, p.feature, p.stage, p.status, p.backend or p.reason): p.calls for p in paths})
+    return Counter({(p.trainer, p.feature, p.stage, p.status, p.backend or p.code): p.calls for p in paths})
 
 
 def tokens_so_far():
@@ -85,7 +85,7 @@ def train(scenario, folder):
         if scenario.intrusions:
             trainer.add_callback(intruder)
             if PATCHED:
-                patchkit.replacements.JOURNAL._warned.clear()
+                patchkit.patcher.report.JOURNAL._warned.clear()
         trainer.train()
         if trainer.eval_dataset is not None:
             trainer.evaluate()

@@ -75,13 +75,17 @@ class _Work:
 
     @property
     def is_capturable(self) -> bool:
-        """A dispatch mode must see each operation once."""
-        return not self.footprint.uncapturable and not torch._C._len_torch_dispatch_stack()
+        """A lone part may overwrite its input, and a dispatch mode must see each operation once."""
+        return (
+            isinstance(self.part, Layer)
+            and not self.footprint.uncapturable
+            and not torch._C._len_torch_dispatch_stack()
+        )
 
     def is_worth_replaying(self, tensors: Sequence[Tensor], backward: bool) -> bool:
         x, own, needs = tensors[0], tensors[len(tensors) - self._own :], self.footprint
         room, outputs = graphs.room(x.device), x.shape[1] * needs.outputs
-        if not (isinstance(self.part, Layer) and self.is_capturable) or 4 * sum(each.nbytes for each in own) > room:
+        if not self.is_capturable or 4 * sum(each.nbytes for each in own) > room:
             return False
         # Backward holds most either in the channel mixer or in the token mixer.
         held = needs.kept + (max(2.25 * outputs, 1.25 * outputs + needs.made) if backward else 1.5 * outputs)

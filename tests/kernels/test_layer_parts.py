@@ -1,4 +1,6 @@
-"""One lean layer, built by hand, against a float64 formula. tests/trainers compares it with real models."""
+"""One fused layer, built by hand, against a float64 formula. tests/trainers compares it with real models."""
+
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,32 +13,69 @@ from .test_layers import rms, rotate
 
 pytest.importorskip("triton")
 
-from patchkit.kernels.attention.by_hand import Attention
-from patchkit.engine.layers.layer import Layer, Shape
-from patchkit.engine.layers.projection import Adapter, Linear
-from patchkit.kernels.layers.norm import Norm
+from patchkit.engine.layers.channel_mixers.gated_mlp import GatedMLP
+from patchkit.engine.layers.layer import Block, Layer
+from patchkit.engine.layers.lora import Lora
+from patchkit.engine.layers.norm import RMSNorm
+from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.runner import Runner
+from patchkit.engine.layers.token_mixers.attention import Attention
+from patchkit.engine.layers.weights.dense import Dense
+from patchkit.engine.tokens import PackedTokens
 
 HEADS, HEAD_SIZE, ROTATED, HIDDEN = (4, 2, 2), 80, 20, 32
 both_ways = pytest.mark.parametrize("recompute", [False, True])
 
 
+class Slots:
+    def __init__(self, dtype):
+        torch.manual_seed(0)
+        self.dtype, self.tensors = dtype, []
+
+    def new(self, *shape):
+        values = torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else 0.3 + torch.rand(shape) / 2
+        self.tensors.append(values.to(DEVICE, self.dtype).requires_grad_())
+        return len(self.tensors) - 1
+
+    def norm(self, width):
+        return RMSNorm(self.new(width), width, 1e-3, 0.0)
+
+    def projection(self, width, sizes, bias=False, dropout=None):
+        """With a rate of `dropout`, it has adapters."""
+        weights = [
+            Dense(size, width, self.dtype, self.new(size, width), self.new(size) if bias and not i else None)
+            for i, size in enumerate(sizes)
+        ]
+        adapters = [
+            None if dropout is None else Lora(self.new(8, width), self.new(size, 8), (size, 8), 0.5, dropout)
+            for size in sizes
+        ]
+        return Projection(tuple(weights), tuple(adapters))
+
+
+class Built(NamedTuple):
+    part: Layer
+    tensors: list
+
+
+GATE, UP = 8, 9  # their slots
+
+
 def build(dtype=torch.float32, intermediate=48):
     """With query and key norms, and an adapter on the last projection."""
-    torch.manual_seed(0)
-
-    def new(*shape):
-        values = torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else 0.3 + torch.rand(shape) / 2
-        return values.to(DEVICE, dtype).requires_grad_()
-
-    first, query, key, second = (Norm(new(size), None, 1e-3) for size in (HIDDEN, HEAD_SIZE, HEAD_SIZE, HIDDEN))
-    groups = [
-        [Linear(new(count * HEAD_SIZE, HIDDEN), None, None) for count in HEADS],
-        [Linear(new(HIDDEN, HEADS[0] * HEAD_SIZE), None, None)],
-        [Linear(new(intermediate, HIDDEN), None, None) for _ in range(2)],
-        [Linear(new(HIDDEN, intermediate), None, Adapter(new(8, intermediate), new(HIDDEN, 8), 0.5, 0.0))],
-    ]
-    return Layer(Shape(HEADS, first, query, key, True, None, 1.0, second, "silu", None, 1.0), groups, dtype)
+    slots = Slots(dtype)
+    first, query, key, second = map(slots.norm, (HIDDEN, HEAD_SIZE, HEAD_SIZE, HIDDEN))
+    attending = (
+        slots.projection(HIDDEN, [count * HEAD_SIZE for count in HEADS]),
+        Attention(HEADS, HEAD_SIZE, query, key, True, 0.3, None, None),
+        slots.projection(HEADS[0] * HEAD_SIZE, [HIDDEN]),
+    )
+    mlp = (
+        slots.projection(HIDDEN, [intermediate] * 2),
+        GatedMLP("silu"),
+        slots.projection(intermediate, [HIDDEN], dropout=0.0),
+    )
+    return Built(Layer((Block(first, attending, 1.0), Block(second, mlp, 1.0))), slots.tensors)
 
 
 def states(layout, dtype=torch.float32):
@@ -45,24 +84,26 @@ def states(layout, dtype=torch.float32):
     return [x.to(DEVICE, dtype) for x in (torch.randn(1, len(layout.columns), HIDDEN), angles.cos(), angles.sin())]
 
 
-def lean(layer, layout, x, cos, sin, recompute):
-    return Runner(Attention(layout, 0.3, None, None, None))(layer, x, (cos, sin), (), recompute)[0]
+def run(part, tensors, layout, x, angles=(), recompute=False):
+    return Runner(PackedTokens(layout, False, None, None))(part, tensors, None, recompute, x, angles)
 
 
-def formula(layer, layout, x, cos, sin):
-    shape, (projections, (out,), (gate, up), (down,)) = layer.shape, layer.groups
-    normed = rms(x, shape.attention_input.weight)
-    q, k, v = ((normed @ linear.weight.T).unflatten(2, (-1, HEAD_SIZE)) for linear in projections)
-    q, k = rotate(rms(q, shape.query.weight).transpose(1, 2), rms(k, shape.key.weight).transpose(1, 2), cos, sin)
-    h = x + attention(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0], layout, None, None).flatten(1) @ out.weight.T
-    normed, (a, b, scale, _) = rms(h, shape.mlp_input.weight), down.adapter
-    return h + (functional.silu(normed @ gate.weight.T) * (normed @ up.weight.T)) @ (down.weight + scale * b @ a).T
+def fused(layer, layout, x, cos, sin, recompute):
+    return run(*layer, layout, x, (cos, sin), recompute)
+
+
+def formula(tensors, layout, x, cos, sin):
+    first, query, key, second, *projections, out, gate, up, down, a, b = tensors
+    q, k, v = ((rms(x, first) @ weight.T).unflatten(2, (-1, HEAD_SIZE)) for weight in projections)
+    q, k = rotate(rms(q, query).transpose(1, 2), rms(k, key).transpose(1, 2), cos, sin)
+    h = x + attention(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0], layout, None, None).flatten(1) @ out.T
+    return h + (functional.silu(rms(h, second) @ gate.T) * (rms(h, second) @ up.T)) @ (down + 0.5 * b @ a).T
 
 
 def exact(layer, layout, inputs, upstream):
     """The output, and the gradients of x and of the layer's tensors."""
     x, cos, sin, *own = (tensor.detach().double().requires_grad_() for tensor in (*inputs, *layer.tensors))
-    out = formula(layer.over(own), layout, x, cos, sin)
+    out = formula(own, layout, x, cos, sin)
     return out, *torch.autograd.grad(out, [x, *own], upstream.double())
 
 
@@ -74,7 +115,7 @@ def test_any_strides_and_any_upstream_again_and_again(recompute):
     weights[0, 0] = 0
     dense = weights[..., :HIDDEN].contiguous()
     before = [x.clone() for x in (*inputs, *layer.tensors, weights, dense)]
-    out = lean(layer, layout, *inputs, recompute).add_(0)
+    out = fused(layer, layout, *inputs, recompute).add_(0)
     for upstream in dense, weights[..., ::2], weights.new_full((), -2).expand_as(out):
         found = out, *torch.autograd.grad(out, leaves, upstream, retain_graph=True)
         assert max(map(error, found, exact(layer, layout, inputs, upstream))) <= 1e-5
@@ -86,7 +127,7 @@ def test_gradients_add_up_through_autograd(recompute):
     layer, layout, seen = build(), layout_of([(3, 0)]), []
     inputs, (first, *_) = states(layout), layer.tensors
     x = inputs[0].clone().requires_grad_()
-    total = lean(layer, layout, x, *inputs[1:], recompute).sum()
+    total = fused(layer, layout, x, *inputs[1:], recompute).sum()
     _, _, *once = exact(layer, layout, inputs, torch.ones_like(inputs[0]))
 
     def assert_totals(times):
@@ -105,7 +146,7 @@ def test_gradients_add_up_through_autograd(recompute):
 
 def test_a_weight_that_is_frozen_after_forward_gets_nothing_more():
     layer, layout = build(), layout_of([(3, 0)])
-    total, weight = lean(layer, layout, *states(layout), True).sum(), layer.groups[2][0].weight
+    total, weight = fused(layer, layout, *states(layout), True).sum(), layer.tensors[GATE]
     total.backward(retain_graph=True)
     before = weight.grad.clone()
     weight.requires_grad_(False)
@@ -115,8 +156,8 @@ def test_a_weight_that_is_frozen_after_forward_gets_nothing_more():
 
 def test_a_weight_with_two_places_in_the_layer_adds_up_too():
     layer, layout = build(), layout_of([(3, 0)])
-    layer.groups[2][1] = layer.groups[2][0]
-    total, weight = lean(layer, layout, *states(layout), True).sum(), layer.groups[2][0].weight
+    layer.tensors[UP] = layer.tensors[GATE]
+    total, weight = fused(layer, layout, *states(layout), True).sum(), layer.tensors[GATE]
     (once,) = torch.autograd.grad(total, weight, retain_graph=True)
     total.backward(retain_graph=True)
     total.backward()
@@ -126,7 +167,7 @@ def test_a_weight_with_two_places_in_the_layer_adds_up_too():
 @both_ways
 def test_a_zero_gradient_stays_zero_and_an_overflow_reaches_the_scaler(recompute):
     layer, layout = build(torch.float16), layout_of([(3, 0)])
-    total = lean(layer, layout, *states(layout, torch.float16), recompute).float().sum()
+    total = fused(layer, layout, *states(layout, torch.float16), recompute).float().sum()
     assert not any(x.any() for x in torch.autograd.grad(total * 0, layer.tensors, retain_graph=True))
     assert not any(x.isfinite().all() for x in torch.autograd.grad(total * 2.0**20, layer.tensors))
 
@@ -139,7 +180,7 @@ def test_the_last_sequence_when_gate_and_up_pass_two_to_the_31(recompute, sequen
     inputs = states(layout, torch.bfloat16)
     upstream = torch.zeros_like(inputs[0])
     upstream[:, -64:].normal_()
-    out = lean(layer, layout, inputs[0].requires_grad_(), *inputs[1:], recompute)
+    out = fused(layer, layout, inputs[0].requires_grad_(), *inputs[1:], recompute)
     grad, *found = torch.autograd.grad(out, [inputs[0], *layer.tensors], upstream)
     expected = exact(layer, layout_of([(64, 0)]), [x[:, -64:] for x in inputs], upstream[:, -64:])
     assert max(map(error, (out[:, -64:], grad[:, -64:], *found), expected)) <= 3e-2
