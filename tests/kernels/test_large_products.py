@@ -81,14 +81,14 @@ def test_every_token_past_two_to_the_31(width, sizes):
         out, grad, *found = by_hand(linears, x, upstream)
     assert seen.reach < 2**31 < max(x.numel(), out.numel())
 
-    exact = {id(tensor): tensor.float().requires_grad_() for tensor in tensors(linears)}
+    projection, exact = linears[0], [tensor.detach().float().requires_grad_() for tensor in linears[1]]
     for rows in products.blocks(tokens, 4096):
         states = x[rows].float().requires_grad_()
         parts = [
-            torch.nn.functional.linear(states, exact[id(weight)], exact.get(id(bias)))
-            + scale * states @ exact[id(a)].T @ exact[id(b)].T
-            for weight, bias, (a, b, scale, _) in linears
+            torch.nn.functional.linear(states, exact[each.weight], each.bias and exact[each.bias])
+            + lora.scale * states @ exact[lora.a].T @ exact[lora.b].T
+            for each, lora in zip(projection.weights, projection.adapters, strict=True)
         ]
         (expected := torch.cat(parts, 1)).backward(upstream[rows].float())
         assert max(error(out[rows], expected.double()), error(grad[rows], states.grad.double())) <= 1e-2
-    assert max(error(ours, leaf.grad.double()) for ours, leaf in zip(found, exact.values(), strict=True)) <= 1e-2
+    assert max(error(ours, leaf.grad.double()) for ours, leaf in zip(found, exact, strict=True)) <= 1e-2
