@@ -156,7 +156,8 @@ class _Edges(torch.autograd.Function):
 @torch.enable_grad()
 def _accumulator_hooks(parameters: list[nn.Parameter]) -> list[Any]:
     """Torch shows the hooks of such a node only to one who adds another."""
-    nodes = [node for node, _ in _Edges.apply(*parameters).grad_fn.next_functions] if parameters else []
+    output = _Edges.apply(*parameters)  # which keeps its node alive
+    nodes = [node for node, _ in output.grad_fn.next_functions] if parameters else []
     handles = [register(print) for node in nodes for register in (node.register_prehook, node.register_hook)]
     for handle in handles:
         handle.remove()
