@@ -10,7 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from patchkit.cli import main
-from tests.support import RELEASES, environment, extended, python, run, trl_release
+from patchkit.engine.swaps import Swap
+from tests.support import RELEASES, ROOT, environment, extended, python, run, trl_release
 
 NEW, OLD = RELEASES
 
@@ -29,10 +30,16 @@ def copy_of(release, folder):
 def test_check():
     outcomes = json.loads(patchkit("check", "trl", "--json", "--path", trl_release(OLD)).stdout)
     assert {tuple(outcome) for outcome in outcomes} == {
-        ("rule", "feature", "package", "version", "module", "status", "reason")
+        ("rule", "feature", "package", "version", "module", "status", "code", "reason")
     }
     assert {outcome["version"] for outcome in outcomes} == {OLD}
-    assert all(o["status"] == "not-needed" and o["reason"] for o in outcomes if o["status"] != "applied")
+    assert {(o["status"], bool(o["code"]), bool(o["reason"])) for o in outcomes} == {
+        ("applied", False, False),
+        ("not-needed", True, True),
+    }
+    assert {"module-absent", "rule-other-variant", "rule-when-unmet", "rule-unless-met"} <= {
+        o["code"] for o in outcomes
+    }
 
 
 def test_check_downloads_releases_and_prints_features_by_release():
@@ -41,7 +48,7 @@ def test_check_downloads_releases_and_prints_features_by_release():
     header, _, row, *notes = (line.split() for line in result.stdout.splitlines())
     assert header == ["trl", "feature", "0.21.0", "0.22.0,", "1.9.2"]
     assert row == ["RLOO", "packing", "not-needed", "applied"]
-    assert notes[-1][:2] == ["RLOO", "(packing):"] and "seam" in notes[-1]
+    assert notes[-1][:2] == ["RLOO", "(packing):"]
 
 
 def test_a_release_that_is_too_old_is_declined_with_the_place():
@@ -52,23 +59,23 @@ def test_a_release_that_is_too_old_is_declined_with_the_place():
 def test_a_declined_rule_fails_check_and_is_named_by_diff(tmp_path):
     path = copy_of(OLD, tmp_path) / "trl" / "trainer" / "rloo_trainer.py"
     path.write_text(path.read_text().replace("logits.div_(self.temperature)", "logits.mul_(self.temperature)"))
-    assert "declined" in patchkit("check", "--path", tmp_path, status=1).stdout
+    assert re.search("declined +rule-mismatch", patchkit("check", "--path", tmp_path, status=1).stdout)
     assert (
         "rloo-logits"
         in patchkit("check", "trl.trainer.rloo_trainer", "--feature", "packing", "--path", tmp_path, status=1).stdout
     )
     result = patchkit("diff", "--stat", "--feature", "head", "--path", tmp_path)
     assert "rloo" not in result.stdout
-    assert "rloo_trainer.py: expected `" in result.stderr
-    assert "expected `$logits.div_(self.temperature)` once, but the closest is line 966: `logits.mul_(" in result.stderr
+    assert re.search(r"rloo_trainer.py: .*`\$logits.div_\(self.temperature\)`.* line 966: `logits.mul_", result.stderr)
 
 
 @pytest.mark.parametrize("release", [NEW, extended(OLD)])
 def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_path):
     diff = run(["-m", "patchkit", "diff", "trl"], trl_release(release)).stdout
-    subprocess.run(
-        ["patch", "-p1", "--fuzz=0"], input=diff, text=True, cwd=copy_of(release, tmp_path / "copy"), check=True
-    )
+    assert diff.startswith("# ")
+    copy = copy_of(release, tmp_path / "copy")
+    for command in ["git", "apply", "--check"], ["patch", "-p1", "--fuzz=0"]:
+        subprocess.run(command, input=diff, text=True, cwd=copy, check=True)
     python(
         "import patchkit; patchkit.patch_all(strict=True)", trl_release(release), PATCHKIT_CACHE_DIR=tmp_path / "cache"
     )
@@ -92,11 +99,40 @@ def test_diff_and_check_import_neither_torch_nor_trl(target):
 def test_diff_of_one_module_one_feature_or_as_counts():
     path = ["--path", trl_release(NEW)]
     counts = patchkit("diff", "trl.trainer.grpo_trainer", "--stat", "--feature", "head", *path).stdout
-    assert counts == "trl/trainer/grpo_trainer.py | +2 -1\n"
+    assert counts.splitlines()[0] == "trl/trainer/grpo_trainer.py | +2 -1"
     assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 7
     assert patchkit("diff", "--feature", "dataset", *path).stdout.count("+++ b/") == 1
     layers = patchkit("diff", "transformers.models.qwen3").stdout
     assert layers.count("+++ b/") == 1 and all(name in layers for name in ("fused_rms_norm", "fused_rope", "gated("))
+
+
+@pytest.mark.parametrize(
+    ("target", "features"),
+    [
+        ("trl.trainer.rloo_trainer", ()),
+        ("trl.trainer.rloo_trainer", ("head", "skip-zero")),
+        ("transformers.models.qwen3", ("layers",)),
+        ("trl.trainer.sft_trainer", ("dataset",)),
+    ],
+)
+def test_diff_opens_with_the_swaps_of_the_chosen_features(target, features):
+    arguments = ["diff", target, *(f"--feature={feature}" for feature in features)]
+    expected = [swap for swap in Swap if swap.feature in features or not features]
+    comment = patchkit(*arguments).stdout.partition("--- a/")[0]
+    assert all(line.startswith("#") for line in comment.splitlines()) and bool(comment) == bool(expected)
+    assert [swap for swap in Swap if swap.runs in comment] == expected
+    last = patchkit(*arguments, "--stat").stdout.splitlines()[-1]
+    assert last.startswith("swaps") == bool(expected) and all(swap.feature in last for swap in expected)
+
+
+def test_swaps_alone_stay_out_of_the_pipe():
+    result = patchkit("diff", "trl.trainer.rloo_trainer", "--feature", "packing")
+    assert not result.stdout and Swap.ATTENTION.runs in result.stderr
+
+
+def test_a_package_of_ones_own_has_no_swaps():
+    folder = ROOT / "examples" / "custom_rule"
+    assert run(["-m", "patchkit", "diff", "my_loop", "--rules", folder / "my_rules.py"]).stdout.startswith("--- a/")
 
 
 def test_diff_is_coloured_on_a_terminal():

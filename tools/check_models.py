@@ -37,7 +37,7 @@ other kinds, or with fewer, may take another path, which its [report](usage.md#r
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
 under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The columns say what
-ran. A model marked "image" had one in its batch, which keeps the batch padded; on text alone it may be packed and lean.
+ran. A model marked "image" had one in its batch, which keeps the batch padded; text alone may be packed and fused.
 
 {table}
 
@@ -93,7 +93,7 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     plain, trained = counts[1] - counts[0], counts[2] - counts[1]
     row = {"Model": f"`{model_type}`" + " (image)" * ("pixel_values" in inputs)}
     row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
-    for title, feature in ("Head", "head"), ("Packed", "packing"), ("Lean", "layers"):
+    for title, feature in ("Head", "head"), ("Packed", "packing"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
     return results, row | {"added": tiny_models.additions(model)}
 
@@ -141,9 +141,8 @@ def main() -> None:
     added = "\n".join(f"- {row['Model']}: {kinds}" for row in rows if (kinds := row.pop("added")))
     table = tabulate(rows, "keys", "github")
     summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
-    summary += (
-        f"{sum(bool(row['Kernels']) for row in rows)}, and the lean layer in {sum(bool(r['Lean']) for r in rows)}"
-    )
+    kernels, fused = (sum(bool(row[column]) for row in rows) for column in ("Kernels", "Fused"))
+    summary += f"{kernels}, and the fused layer in {fused}"
     print(f"{table}\n\n{summary}.")
     if wrong or (args.models and unbuilt):
         sys.exit(1)

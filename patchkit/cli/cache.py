@@ -1,10 +1,12 @@
 """`patchkit cache`."""
 
+import shutil
 from pathlib import Path
 
 import click
 
-from patchkit.patcher.cache import Cache, chosen_folder
+from patchkit.patcher import eviction
+from patchkit.patcher.cache import chosen_folder
 
 
 def _size(path: Path) -> int:
@@ -23,8 +25,7 @@ def cache(clear: bool) -> None:
     """
     if (folder := chosen_folder()) is None:
         raise click.ClickException("there is no home folder, and so no cache. Set PATCHKIT_CACHE_DIR.")
-    store = Cache(folder)
-    entries = store.entries()
+    entries = eviction.entries(folder)  # and nothing else that the folder may hold
     size = sum(_size(path) for entry in entries for path in entry.rglob("*"))
     summary = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {size / 1024:.0f} KiB"
     if not clear:
@@ -34,7 +35,8 @@ def cache(clear: bool) -> None:
                 click.echo(f"  {path.relative_to(folder)}")
         return
     try:
-        store.clear()
+        for entry in entries:
+            shutil.rmtree(entry)
     except OSError as error:
         raise click.ClickException(f"cannot clear {folder}: {error}") from None
     click.echo(f"{folder}: removed {summary}")

@@ -10,8 +10,9 @@ from pathlib import Path
 import click
 from tabulate import tabulate
 
-from patchkit.cli.inspection import chosen_features, feature_option, inspect, path_option, rules_option
+from patchkit.cli.inspection import chosen_features, feature_option, inspect, path_option
 from patchkit.cli.releases import releases_named, unpacked
+from patchkit.cli.rules_file import rules_option
 from patchkit.patcher.report import RuleOutcome, rule_table
 from patchkit.patcher.sources import package_of
 from patchkit.replacements import NEEDS, RL_REPLACEMENTS

@@ -13,7 +13,7 @@ from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import RuleOutcome
 from patchkit.patcher.rewrite import linked_rules, rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree, package_of
-from patchkit.replacements import PACKAGES, RL_REPLACEMENTS, named_features
+from patchkit.replacements import PACKAGES, RL_REPLACEMENTS
 
 _MANY = 8  # groups of files, beyond which more processes pay
 
@@ -25,12 +25,6 @@ path_option = click.option(
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     metavar="DIR",
     help="Read the package folder inside DIR, such as a checkout or an unpacked wheel, not the installed one.",
-)
-rules_option = click.option(
-    "--rules",
-    "rules_file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="First run this Python file, which registers rules of your own.",
 )
 
 
@@ -59,11 +53,8 @@ def chosen_features(features: tuple[str, ...], rules_file: Path | None) -> set[s
     """First runs the file of rules, which may add features."""
     if rules_file is not None:
         sys.path.insert(0, str(rules_file.parent))  # as if it were run as a script
-        load(rules_file)
-    try:
-        return named_features("--feature", features)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
+    load(rules_file, feature=features)
+    return set(features)
 
 
 def inspect(target: str | None, chosen: Collection[str], path: Path | None) -> list[Result]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from patchkit.cli.rules_file import rules_option
 from patchkit.cli.script import Script
 from patchkit.cli.startup import Patching
 
@@ -28,12 +29,7 @@ _PARAMETERS = (
         metavar="DIR",
         help="Where rewritten source is kept.",
     ),
-    click.option(
-        "--rules",
-        "rules_file",
-        type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-        help="First run this Python file, which registers rules of your own.",
-    ),
+    rules_option,
     click.argument("target", metavar="SCRIPT"),
     click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED),
 )

@@ -1,12 +1,21 @@
-"""Run the file that `--rules` names. Whatever is wrong with it is a usage error."""
+"""Run the file that `--rules` names, and check the features named beside it. Any fault is a usage error."""
 
 import contextlib
 import runpy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
+
+from patchkit.replacements import named_features
+
+rules_option = click.option(
+    "--rules",
+    "rules_file",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="First run this Python file, which registers rules of your own.",
+)
 
 
 class BrokenRules(click.ClickException):
@@ -34,6 +43,13 @@ def check_syntax(path: Path) -> None:
         compile(path.read_bytes(), path, "exec", dont_inherit=True)
 
 
-def load(path: Path) -> None:
-    with _blamed(path):
-        runpy.run_path(str(path))
+def load(path: Path | None, **features: Iterable[str]) -> None:
+    """`features` has the names that each option gave. They are checked last, since the file may add some."""
+    if path is not None:
+        with _blamed(path):
+            runpy.run_path(str(path))
+    try:
+        for option, names in features.items():
+            named_features(f"--{option}", names)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None

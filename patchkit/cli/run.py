@@ -28,7 +28,6 @@ def run(script: Script, patching: Patching, report: bool) -> None:
     script.enter()
     patching.extend_path()
     patching.load_rules()
-    patching.check_features()
     try:
         patching.switch_on()
     except patchkit.PatchkitError as error:

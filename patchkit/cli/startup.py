@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
 import patchkit
 from patchkit.cli.rules_file import load
-from patchkit.replacements import named_features
 
 
 @dataclass(frozen=True)
@@ -27,16 +24,7 @@ class Patching:
             sys.path.insert(1, str(self.rules_file.parent))
 
     def load_rules(self) -> None:
-        if self.rules_file is not None:
-            load(self.rules_file)
-
-    def check_features(self) -> None:
-        """After `load_rules`, which may add features."""
-        try:
-            for option in "only", "skip":
-                named_features(f"--{option}", self.options.get(option, ()))
-        except ValueError as error:
-            raise click.UsageError(str(error)) from None
+        load(self.rules_file, only=self.options.get("only", ()), skip=self.options.get("skip", ()))
 
     def switch_on(self) -> None:
         """The script may call `patch_all` again, but cannot undo an option of the command line."""

@@ -46,7 +46,7 @@ def verify(script: Script, patching: Patching, steps: int) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise click.UsageError("verify runs one process on one device. Start it without torchrun or accelerate launch.")
     if patching.rules_file is None:
-        patching.check_features()
+        patching.load_rules()  # which checks the features
     else:
         check_syntax(patching.rules_file)  # only the patched run executes it
     for name in {"SIGTERM", "SIGHUP"}.intersection(dir(signal)):  # so that the run is ended, and the folder removed

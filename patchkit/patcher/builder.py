@@ -5,30 +5,31 @@ import builtins
 import functools
 import itertools
 import symtable
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from patchkit.patcher import limits, patterns
 from patchkit.patcher.edit_check import check_edited
-from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matcher import Edit, Function, find_function
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.sources import SourceFile, decode, newline_of
 
 
 class ParsedModule:
     def __init__(self, file: SourceFile) -> None:
         self._edited: dict[tuple[Edit, ...], str] = {}
-        limits.check_size(file.content)
+        if len(file.content) > limits.MOST_BYTES:
+            raise Mismatch(RuleWhy.SOURCE_TOO_LARGE(size=len(file.content), limit=limits.MOST_BYTES))
         try:
             self.lines, self.encoding = decode(file.content)
             self.tree = ast.parse("".join(self.lines))
         except (SyntaxError, ValueError, LookupError) as error:  # the last for a cookie that names no text encoding
-            raise Mismatch(f"the file cannot be parsed: {error}") from None
+            raise Mismatch(RuleWhy.SOURCE_UNPARSABLE(detail=error)) from None
         except (RecursionError, MemoryError):  # the parser's two ways to say so
-            raise Mismatch("the file cannot be parsed: it is nested too deeply for Python") from None
+            raise Mismatch(RuleWhy.SOURCE_UNPARSABLE(detail="it is nested too deeply for Python")) from None
         limits.check_depth(self.tree)
         if "".join(self.lines).encode(self.encoding, "replace") != file.content:
-            raise Mismatch(f"the file would not keep its bytes if it were written again as {self.encoding}")
+            raise Mismatch(RuleWhy.SOURCE_ENCODING(encoding=self.encoding))
 
     def count(self, pattern: ast.AST) -> int:
         kind = patterns.kind_of(pattern)
@@ -67,7 +68,7 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
     edits = sorted(edit for change in changes for edit in change.edits)
     for first, second in itertools.pairwise(edits):
         if second.start < first.end:
-            raise Mismatch(f"two edits overlap at line {second.start[0]}")
+            raise Mismatch(RuleWhy.RULE_OVERLAP(line=second.start[0]))
 
     functions = dict(_outermost(module.tree, change.function) for change in changes)
     lines = list(module.lines)
@@ -86,8 +87,8 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
         check_edited(function, find_function(tree, name), edits)
     try:
         return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
-    except UnicodeEncodeError as error:
-        raise Mismatch(f"the new code does not fit the file's encoding: {error}") from None
+    except UnicodeEncodeError:
+        raise Mismatch(RuleWhy.SOURCE_ENCODING(encoding=module.encoding)) from None
 
 
 def _outermost(tree: ast.Module, name: str) -> tuple[str, Function]:
@@ -116,51 +117,38 @@ def _check(module: ParsedModule, new_text: str, preamble: str, functions: Iterab
         compile(new_text, "<rewritten>", "exec", dont_inherit=True)
         old, new, added = (symtable.symtable(text, "<rewritten>", "exec") for text in (old_text, new_text, preamble))
     except SyntaxError as error:
-        raise Mismatch(f"the rewritten code does not compile: {error.msg}") from None
+        raise Mismatch(RuleWhy.RULE_INVALID(detail=error.msg)) from None
 
-    if clashes := _defined(old) & _defined(added) - _shared_imports(module.tree, ast.parse(preamble)):
-        raise Mismatch(f"the module already defines `{min(clashes)}`")
+    repeated = {name for name, _ in _imports(module.tree) & _imports(ast.parse(preamble))}
+    if clashes := _defined(old) & _defined(added) - repeated:
+        raise Mismatch(RuleWhy.RULE_NAME_CLASH(scope="the module", name=min(clashes)))
     known = _defined(new) | set(dir(builtins))
     if missing := _globals(added) - known:
-        raise Mismatch(f"a source string reads `{min(missing)}`, which nothing defines")
+        raise Mismatch(RuleWhy.RULE_UNDEFINED(scope="a source string", name=min(missing)))
     for name in functions:
-        before, after = _scope(old, name), _scope(new, name)
+        before, after = (functools.reduce(_child, name.split("."), table) for table in (old, new))
         own = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
         if hidden := _defined(added) & own:
-            raise Mismatch(f"`{name}` has a `{min(hidden)}` of its own, which would hide the replacement")
+            raise Mismatch(RuleWhy.RULE_NAME_CLASH(scope=f"`{name}`", name=min(hidden)))
         for symbol in sorted(_globals(after) - _globals(before)):
             if symbol not in known or symbol in own:
-                raise Mismatch(f"the rewritten `{name}` would read `{symbol}` without assigning it")
+                raise Mismatch(RuleWhy.RULE_UNDEFINED(scope=f"the rewritten `{name}`", name=symbol))
         if _frees(before) != _frees(after):
-            raise Mismatch(f"the rule would change the closure of `{name}`, as adding or removing `super()` does")
+            raise Mismatch(RuleWhy.RULE_CLOSURE(function=name))
 
 
 def _defined(table: symtable.SymbolTable) -> set[str]:
     return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
 
 
-def _shared_imports(*trees: ast.Module) -> set[str]:
-    """The names that all `trees` bind by the same top-level import, which is harmless to repeat."""
-
-    def imports(tree: ast.Module) -> set[tuple[str, str, str | None, int]]:
-        return {
-            ((alias.asname or alias.name).partition(".")[0], alias.name, *_origin(node))
-            for node in tree.body
-            if isinstance(node, ast.Import | ast.ImportFrom)
-            for alias in node.names
-        }
-
-    return {name for name, *_ in set.intersection(*map(imports, trees))}
-
-
-def _origin(node: ast.Import | ast.ImportFrom) -> tuple[str | None, int]:
-    return (node.module, node.level) if isinstance(node, ast.ImportFrom) else (None, 0)
-
-
-def _scope(table: symtable.SymbolTable, qualified_name: str) -> symtable.SymbolTable:
-    for name in qualified_name.split("."):
-        table = _child(table, name)
-    return table
+def _imports(tree: ast.Module) -> set[tuple[str, str]]:
+    """Each name that a top-level import binds, with that import. The same import is harmless to repeat."""
+    found = set()
+    for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+            found |= {((each.asname or each.name).partition(".")[0], f"{origin}:{each.name}") for each in node.names}
+    return found
 
 
 def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
@@ -169,14 +157,9 @@ def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
     return child if child.get_type() in ("function", "class") else _child(child, name)
 
 
-def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
-    yield from table.get_symbols()
-    for child in table.get_children():
-        yield from _symbols(child)
-
-
 def _globals(table: symtable.SymbolTable) -> set[str]:
-    return {symbol.get_name() for symbol in _symbols(table) if symbol.is_global()}
+    own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
+    return own.union(*map(_globals, table.get_children()))
 
 
 def _frees(table: symtable.SymbolTable) -> set[str]:

@@ -3,7 +3,6 @@
 import functools
 import importlib.resources
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Mapping
@@ -14,8 +13,9 @@ import platformdirs
 from patchkit.patcher import eviction
 from patchkit.patcher.entries import Entry, Files, digest, is_private
 from patchkit.patcher.errors import PatchkitWarning
+from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Resolved
-from patchkit.patcher.rewrite import Obstacle, Rewrite, is_repeatable, rewrite
+from patchkit.patcher.rewrite import Rewrite, is_repeatable, rewrite
 from patchkit.patcher.sources import SourceTree
 
 _UNUSABLE: set[Path | None] = set()  # the folders that this process has warned of
@@ -32,7 +32,7 @@ def _patcher_digest() -> str:
 _PATCHER = _patcher_digest()  # taken now, in case patchkit is upgraded while this process runs
 
 
-def _entry_name(rules: list[Resolved], files: Files, blocked: Mapping[str, Obstacle]) -> str:
+def _entry_name(rules: list[Resolved], files: Files, blocked: Mapping[str, Reason]) -> str:
     paths = {module: file and file.path for module, file in files.items()}
     settings = (_PATCHER, sys.implementation.cache_tag, rules, paths, sorted(blocked.items()))
     contents = (file.content for file in files.values() if file is not None)
@@ -48,7 +48,7 @@ def chosen_folder(folder: str | os.PathLike[str] | None = None) -> Path | None:
         return None
 
 
-def _stand_in() -> Path:
+def _temporary_folder() -> Path:
     """Always the same for one user, so that killed processes leave none behind. `tempfile` may choose the cwd."""
     roots = (os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP"))
     root = next(filter(os.path.isabs, roots), os.path.abspath("/tmp"))
@@ -64,7 +64,7 @@ class Cache:
         self.folder = folder
 
     def rewrite(
-        self, rules: list[Resolved], files: Files, blocked: Mapping[str, Obstacle]
+        self, rules: list[Resolved], files: Files, blocked: Mapping[str, Reason]
     ) -> tuple[dict[str, Rewrite], Entry]:
         """What `rewrite.rewrite` returns, and the entry that holds the new files."""
         name = _entry_name(rules, files, blocked)
@@ -89,7 +89,7 @@ class Cache:
             except OSError as error:
                 problem = str(error)
         try:
-            result, outcome = fetch(stand_in := _stand_in()), f"uses {stand_in}"
+            result, outcome = fetch(fallback := _temporary_folder()), f"uses {fallback}"
         except OSError:
             result, outcome = (compute(), in_memory), "rewrites on every start"
         if self.folder not in _UNUSABLE:
@@ -98,11 +98,3 @@ class Cache:
             message = f"patchkit cannot keep its cache in {where} ({problem}), so it {outcome}"
             warnings.warn(f"{message}. Set PATCHKIT_CACHE_DIR to a private folder.", PatchkitWarning, stacklevel=1)
         return result
-
-    def entries(self) -> list[Path]:
-        return eviction.entries(self.folder) if self.folder else []
-
-    def clear(self) -> None:
-        """Remove the entries, and nothing else that the folder may hold."""
-        for entry in self.entries():
-            shutil.rmtree(entry)

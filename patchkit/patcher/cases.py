@@ -4,14 +4,14 @@ import ast
 import textwrap
 from dataclasses import replace
 
-from patchkit.patcher.registry import EraRule, Resolved, Sweep
+from patchkit.patcher.registry import Resolved, Sweep, VariantRule
 from patchkit.patcher.rewrite import rewrite
 from patchkit.patcher.sources import SourceFile
 
 
 def check_cases(resolved: Resolved) -> None:
     rule = resolved.rule
-    if isinstance(rule, EraRule):  # a case is only the function
+    if isinstance(rule, VariantRule):  # a case is only the function
         rule = replace(rule, signs=())
     definitions = (ast.FunctionDef, ast.ClassDef) if isinstance(rule, Sweep) else (ast.FunctionDef,)
     for kind, cases in ("matches", rule.matches), ("near_misses", rule.near_misses):
@@ -22,6 +22,6 @@ def check_cases(resolved: Resolved) -> None:
                 raise ValueError(f"rule {rule.name!r}: {kind}[{index}] must define a function")
             alone = replace(resolved, rule=replace(rule, function=functions[-1], helper_of=()))
             result = rewrite([alone], {rule.module: SourceFile("case.py", text.encode())})
-            ((_, status, reason),) = result[rule.module].verdicts
+            ((_, status, _, reason),) = result[rule.module].verdicts
             if (status == "applied") != (kind == "matches"):
                 raise AssertionError(f"rule {rule.name!r}: {kind}[{index}] was {status}. {reason}\n{text}")

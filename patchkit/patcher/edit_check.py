@@ -6,14 +6,14 @@ Rules match on `ast` and libcst edits, so this catches any place at which the tw
 import ast
 from collections.abc import Iterable
 
-from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matcher import Edit, Function
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 
 
 def check_edited(old: Function, new: Function | None, edits: Iterable[Edit]) -> None:
     by_node = {edit.node: edit for edit in edits}
     if new is None or _shape(old, by_node) != _shape(new, {}):
-        raise Mismatch(f"libcst would change more of the function at line {old.lineno} than the rule matched")
+        raise Mismatch(RuleWhy.SOURCE_LIBCST(line=old.lineno, detail="it would change more than the rule matched"))
 
 
 def _shape(value: object, edits: dict[ast.AST, Edit]) -> object:

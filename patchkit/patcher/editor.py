@@ -16,8 +16,8 @@ import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
 from patchkit.patcher import limits
-from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matcher import Edit, Function, Position
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.sources import newline_of
 
 _Line = cst.SimpleStatementLine
@@ -72,7 +72,7 @@ class _Editor(cst.CSTTransformer):
             return cst.FlattenSentinel(statements)
         lines = [statement for statement in statements if isinstance(statement, _Line)]
         if len(lines) < len(statements):
-            raise Mismatch(f"line {edit.start[0]} holds other code too, so a block cannot replace part of it")
+            raise Mismatch(RuleWhy.RULE_BAD_PLACE(line=edit.start[0], detail="a block would share its line"))
         return cst.FlattenSentinel(small for line in lines for small in line.body)
 
 
@@ -87,14 +87,15 @@ def edit_function(function: Function, lines: list[str], edits: list[Edit]) -> st
         module = cst.parse_module(text)
         printed = _lines(module.code)
         if list(map(_ink, printed)) != list(map(_ink, original)):
-            raise Mismatch(f"libcst does not reproduce the function at line {function.lineno}")
+            raise Mismatch(RuleWhy.SOURCE_LIBCST(line=function.lineno, detail="it does not reproduce the source"))
         editor = _Editor(edits, original, printed, offset)
         edited = _lines(MetadataWrapper(module, unsafe_skip_copy=True).visit(editor).code)
     except (cst.ParserSyntaxError, cst.CSTValidationError, cst.CSTLogicError, SyntaxError, TokenError) as error:
-        reason = " ".join(getattr(error, "message", str(error)).split())
-        raise Mismatch(f"libcst cannot rewrite the function at line {function.lineno}: {reason}") from None
+        detail = " ".join(getattr(error, "message", str(error)).split())
+        raise Mismatch(RuleWhy.SOURCE_LIBCST(line=function.lineno, detail=detail)) from None
     if editor.pending:
-        raise Mismatch(f"libcst cannot find the code to edit at line {editor.pending[0][0].start[0]}")
+        detail = f"it cannot find the code to edit at line {editor.pending[0][0].start[0]}"
+        raise Mismatch(RuleWhy.SOURCE_LIBCST(line=function.lineno, detail=detail))
     return "".join(_restored(original, printed, edited, newline_of(lines))[len(opener) :])
 
 

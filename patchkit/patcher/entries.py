@@ -1,6 +1,6 @@
 """One entry of the cache.
 
-    manifest.json                     verdicts, and a checksum of each file
+    manifest.txt                      verdicts and a checksum of each file, as JSON behind a checksum
     trl/trainer/grpo_trainer.py       mirrors the package path, from which transformers derives names
     trl/trainer/grpo_trainer.code     its bytecode behind a checksum, once it has been imported
 
@@ -23,11 +23,12 @@ from pathlib import Path
 from types import CodeType
 
 from patchkit.patcher.builder import Built
-from patchkit.patcher.eviction import MANIFEST, UNFINISHED, mark_used
+from patchkit.patcher.eviction import UNFINISHED
 from patchkit.patcher.rewrite import Rewrite, Verdict
 from patchkit.patcher.sources import SourceFile, no_compiler_warnings
 
 Files = Mapping[str, SourceFile | None]
+_MANIFEST = "manifest.txt"
 
 
 def digest(*parts: bytes) -> str:
@@ -48,11 +49,9 @@ class Entry:
         try:
             if not is_private(self.folder.lstat()):
                 return None
-            mark_used(self.folder)
-            manifest = json.loads(self._read(MANIFEST))
-            records = manifest["modules"]
-            if manifest["checksum"] != self._checksum(records):
-                return None
+            with contextlib.suppress(OSError):  # a read-only cache
+                os.utime(self.folder)  # for eviction
+            records = json.loads(self._read_sealed(_MANIFEST, self.folder.name.encode()))
             result = {}
             for module, file in files.items():
                 record, built = records[module], None
@@ -61,7 +60,7 @@ class Entry:
                     if digest(built.content) != record["checksum"]:
                         return None
                 result[module] = Rewrite([Verdict(*verdict) for verdict in record["verdicts"]], built)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        except OSError:
             return None
         return result
 
@@ -79,28 +78,31 @@ class Entry:
             if file is not None and built is not None:
                 self._write(file.path, built.content)
                 record.update(checksum=digest(built.content), functions=built.functions, preamble=built.preamble)
-        self._write(MANIFEST, json.dumps({"checksum": self._checksum(records), "modules": records}).encode())
+        self._write_sealed(_MANIFEST, json.dumps(records).encode(), self.folder.name.encode())
 
     def compiled(self, content: bytes, path: str) -> CodeType:
         """The code of `content`, which is that file. Compiling would be most of a warm start."""
         source, store = self.folder / path, f"{path.removesuffix('.py')}.code"
-
-        def seal(code: bytes) -> bytes:
-            return digest(code, content, os.fsencode(source), MAGIC_NUMBER, bytes([sys.flags.optimize])).encode()
-
+        context = content, os.fsencode(source), MAGIC_NUMBER, bytes([sys.flags.optimize])
         with contextlib.suppress(OSError):
-            checksum, _, stored = (self._read(store) if self.on_disk else b"").partition(b"\n")
-            if checksum == seal(stored):
-                return marshal.loads(stored)
+            if self.on_disk:
+                return marshal.loads(self._read_sealed(store, *context))
         with no_compiler_warnings():
             code = compile(content, str(source), "exec", dont_inherit=True)
         with contextlib.suppress(OSError):
             if self.on_disk and is_private(self.folder.lstat()):
-                self._write(store, seal(stored := marshal.dumps(code)) + b"\n" + stored)
+                self._write_sealed(store, marshal.dumps(code), *context)
         return code
 
-    def _checksum(self, records: object) -> str:
-        return digest(self.folder.name.encode(), json.dumps(records).encode())
+    def _read_sealed(self, path: str, *context: bytes) -> bytes:
+        """Only what `_write_sealed` wrote with the same `context`, so nothing damaged reaches a parser."""
+        checksum, _, content = self._read(path).partition(b"\n")
+        if checksum != digest(content, *context).encode():
+            raise OSError(f"{path} is damaged")
+        return content
+
+    def _write_sealed(self, path: str, content: bytes, *context: bytes) -> None:
+        self._write(path, digest(content, *context).encode() + b"\n" + content)
 
     def _read(self, path: str) -> bytes:
         """Checks the file that it has opened, since whoever can write to a folder above can swap what lies below."""

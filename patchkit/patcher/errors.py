@@ -1,5 +1,7 @@
 """What the patcher raises and warns with."""
 
+STRICT = "patchkit (strict=True): "  # opens the message of a decline that is raised
+
 
 class PatchkitError(RuntimeError):
     """Under `strict=True`, something that would otherwise have run as stock."""
@@ -7,7 +9,3 @@ class PatchkitError(RuntimeError):
 
 class PatchkitWarning(UserWarning):
     """Something runs as stock, or without the cache."""
-
-
-class Mismatch(Exception):
-    """The source, or the live module, is not what a rule expects. Becomes the reason for a decline."""

@@ -12,11 +12,11 @@ import stat
 import time
 from pathlib import Path
 
-UNFINISHED, MANIFEST = ".tmp", "manifest.json"
+UNFINISHED = ".tmp"
 MOST_ENTRIES = 256
 _DAY = 24 * 3600
 _LONGEST_UNUSED = 30 * _DAY
-_NAME, _BARE_NAME = re.compile(r"patchkit-[0-9a-f]{40}"), re.compile(r"[0-9a-f]{64}")
+_NAME = re.compile(r"patchkit-[0-9a-f]{40}")
 
 
 def entry_name(key: str) -> str:
@@ -31,20 +31,9 @@ def entries(folder: Path) -> list[Path]:
         with contextlib.suppress(OSError):  # another process has just pruned it
             status = path.lstat()
             is_own = not hasattr(os, "getuid") or status.st_uid == os.geteuid()
-            if stat.S_ISDIR(status.st_mode) and is_own and _is_entry(path):
+            if stat.S_ISDIR(status.st_mode) and is_own and _NAME.fullmatch(path.name):
                 found.append(path)
     return sorted(found)
-
-
-def _is_entry(path: Path) -> bool:
-    if _BARE_NAME.fullmatch(path.name):  # as earlier versions named theirs
-        return re.match(rb'\{"checksum": "\w{64}", "modules"', (path / MANIFEST).read_bytes()) is not None
-    return _NAME.fullmatch(path.name) is not None
-
-
-def mark_used(entry: Path) -> None:
-    with contextlib.suppress(OSError):  # a read-only cache
-        os.utime(entry)
 
 
 @functools.cache

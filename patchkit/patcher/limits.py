@@ -1,4 +1,4 @@
-"""The size and depth beyond which source runs as stock. docs/rules.md states them.
+"""The size and depth beyond which source runs as stock.
 
 libcst's parser is native and recursive, so source that is deep enough would end the process, not raise.
 """
@@ -7,16 +7,11 @@ import ast
 import io
 import tokenize
 
-from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 
 MOST_BYTES = 1_000_000
 DEEPEST = 60
 MOST_COMPARISONS = 200_000  # of a pattern with a node, for one rule in one function
-
-
-def check_size(content: bytes) -> None:
-    if len(content) > MOST_BYTES:
-        raise Mismatch(f"the file has {len(content):,} bytes, and the limit is {MOST_BYTES:,}")
 
 
 def check_depth(tree: ast.AST) -> None:
@@ -31,7 +26,7 @@ def check_depth(tree: ast.AST) -> None:
             depth += ((node.name if isinstance(node, ast.alias) else node.module) or "").count(".")
         depth += len(getattr(node, "generators", ()))
         if depth > DEEPEST:
-            raise Mismatch(f"line {line} is nested more than {DEEPEST} levels deep")
+            raise Mismatch(RuleWhy.SOURCE_TOO_DEEP(line=line, limit=DEEPEST, things="levels of nesting"))
         queue += ((child, depth + 1, line) for child in ast.iter_child_nodes(node))
 
 
@@ -49,4 +44,5 @@ def check_strings(text: str, line_offset: int) -> None:
         elif kind not in ("NL", "COMMENT"):
             runs[-1] = 0
         if runs[-1] > DEEPEST:
-            raise Mismatch(f"line {token.start[0] + line_offset} joins more than {DEEPEST} string literals")
+            line = token.start[0] + line_offset
+            raise Mismatch(RuleWhy.SOURCE_TOO_DEEP(line=line, limit=DEEPEST, things="adjacent string literals"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from patchkit.patcher import limits, patterns
-from patchkit.patcher.errors import Mismatch
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.steps import Choice, Step
 
 Position = tuple[int, int]  # line from 1, and column in characters
@@ -87,11 +87,11 @@ class FunctionMatcher:
         dead_ends: list[_DeadEnd] = []
         solutions = self._solve(steps, _Progress(), aliases, dead_ends)
         if not solutions:
-            raise Mismatch(self._diagnose(dead_ends))
+            raise Mismatch(RuleWhy.RULE_MISMATCH(detail=self._diagnose(dead_ends)))
         if len(solutions) > 1:
             disputed = frozenset.union(*solutions) - frozenset.intersection(*solutions)
             lines = ", ".join(map(str, sorted({edit.start[0] for edit in disputed})))
-            raise Mismatch(f"expected one match, but found {len(solutions)}, which differ at lines {lines}")
+            raise Mismatch(RuleWhy.RULE_AMBIGUOUS(count=len(solutions), lines=lines))
         return sorted(solutions.pop())
 
     def _solve(
@@ -127,8 +127,7 @@ class FunctionMatcher:
     def _spend(self, comparisons: int) -> None:
         self._comparisons += comparisons
         if self._comparisons > limits.MOST_COMPARISONS:
-            where = f"the function at line {self._function.lineno}"
-            raise Mismatch(f"matching {where} takes more than {limits.MOST_COMPARISONS:,} comparisons")
+            raise Mismatch(RuleWhy.RULE_TOO_COSTLY(line=self._function.lineno, limit=limits.MOST_COMPARISONS))
 
     def _of_kind(self, kind: type[ast.AST]) -> list[ast.expr | ast.stmt]:
         if kind not in self._kinds:
@@ -191,9 +190,9 @@ class FunctionMatcher:
     def edit(self, step: Step, site: Site, aliases: Mapping[str, str]) -> Edit:
         node, found = site
         if any(isinstance(ancestor, ast.JoinedStr) for ancestor in self._ancestors(node)):
-            raise Mismatch(f"`{step.text}` matches inside an f-string, at line {node.lineno}")
+            raise Mismatch(RuleWhy.RULE_BAD_PLACE(line=node.lineno, detail=f"`{step.text}` is inside an f-string"))
         if isinstance(node, ast.Tuple) and isinstance(self._parent[node], ast.Subscript):
-            raise Mismatch(f"`{step.text}` matches the indices of a subscript, at line {node.lineno}")
+            raise Mismatch(RuleWhy.RULE_BAD_PLACE(line=node.lineno, detail=f"`{step.text}` is a subscript's indices"))
         new = patterns.fill(step.new, found.bindings, self._spell, aliases)
         if isinstance(node, ast.expr):
             written = ast.parse(f"({new}\n)", mode="eval").body
@@ -228,7 +227,7 @@ class FunctionMatcher:
         return ast.unparse(node)
 
     def _diagnose(self, dead_ends: list[_DeadEnd]) -> str:
-        """Where matching got furthest. Another era's form may get there by luck, so a nearer miss is named too."""
+        """Where matching got furthest. Another variant's form may get there by luck, so a nearer miss is named too."""
         furthest, step, sites = max(dead_ends, key=lambda dead_end: dead_end[0])
         missing = {other.text: other for depth, other, found in dead_ends if depth >= furthest - 1 and not found}
         nearest = step if sites or len(missing) == 1 else max(missing.values(), key=lambda s: self._closest(s)[0])
@@ -245,10 +244,10 @@ class FunctionMatcher:
 
     def _explain(self, step: Step, sites: list[Site]) -> str:
         if step.marker in "!~":
-            node, where = sites[0][0], " at that point" * (step.marker == "~")
-            return f"expected no other `{step.text}`{where}, but line {node.lineno} has `{self._line(node)}`"
+            line, where = sites[0][0].lineno, " at that point" * (step.marker == "~")
+            return f"no other `{step.text}`{where}, but line {line} has `{self._lines[line - 1].strip()}`"
         times = {None: "at least once", 1: "once"}.get(step.count, f"{step.count} times")
-        expected = f"expected `{step.text}` {times}"
+        expected = f"`{step.text}` {times}"
         if step.allows(len(sites)):
             return f"{expected}, but found it out of order or in another block, at line {sites[0][0].lineno}"
         if sites:
@@ -256,6 +255,3 @@ class FunctionMatcher:
         if not (closest := self._closest(step)[1]):
             return f"{expected} in the function at line {self._function.lineno}, but found nothing like it"
         return f"{expected}, but the closest is {closest}"
-
-    def _line(self, node: ast.expr | ast.stmt) -> str:
-        return self._lines[node.lineno - 1].strip()

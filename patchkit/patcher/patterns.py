@@ -118,8 +118,8 @@ class Match:
     def _unify_lists(self, patterns: list[object], nodes: list[object]) -> bool:
         match patterns:
             case [ast.Expr(value=ast.Name(id=name)), *rest] if name == _STATEMENTS:
-                tails = (nodes[start:] for start in range(len(nodes) + 1))
-                fitting = next((tail for tail in tails if Match(dict(self.bindings))._unify_lists(rest, tail)), None)
+                suffixes = (nodes[start:] for start in range(len(nodes) + 1))
+                fitting = next((end for end in suffixes if Match(dict(self.bindings))._unify_lists(rest, end)), None)
                 return fitting is not None and self._unify_lists(rest, fitting)
             case [first, *rest]:
                 return bool(nodes) and self._unify(first, nodes[0]) and self._unify_lists(rest, nodes[1:])

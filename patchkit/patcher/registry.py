@@ -14,7 +14,7 @@ from patchkit.patcher.steps import parse_patch, parse_pattern
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """One change to one function. docs/rules.md has the details.
+    """One change to one function.
 
     Attributes:
         name: Appears in reports, and is the registry's key for `patch`.
@@ -83,7 +83,7 @@ class Sign(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EraRule(Rule):
+class VariantRule(Rule):
     """For code that only some releases have, or that has moved. Where its `signs` hold, it must apply.
 
     Attributes:
@@ -126,14 +126,9 @@ def rules_for(rules: Iterable[Rule], module: str) -> list[Rule]:
     return [replace(rule, module=module) if isinstance(rule, Sweep) else rule for rule in reaching]
 
 
-@dataclass(frozen=True)
-class _Lazy:
-    target: str
-
-
-@dataclass(frozen=True)
-class _Derived:
-    derive: Callable[[], str]
+class _Deferred(NamedTuple):
+    make: Callable[[], Any]
+    is_source: bool
 
 
 class Registry(MutableMapping[str, Any]):
@@ -146,7 +141,7 @@ class Registry(MutableMapping[str, Any]):
     def __init__(self, module: str, variable: str) -> None:
         """Rewritten code will reach this object by `from {module} import {variable}`."""
         self._module, self._variable = module, variable
-        self._entries: dict[str, Callable[..., Any] | str | _Lazy | _Derived] = {}
+        self._entries: dict[str, Callable[..., Any] | str | _Deferred] = {}
         self._rules: dict[str, Rule] = {}
 
     def add_rule(self, rule: Rule) -> None:
@@ -161,11 +156,11 @@ class Registry(MutableMapping[str, Any]):
 
     def add_lazy(self, name: str, target: str) -> None:
         """Register the function at `target`, written `package.module:function`, to be imported on first use."""
-        self._entries[name] = _Lazy(target)
+        self._entries[name] = _Deferred(functools.partial(pkgutil.resolve_name, target), is_source=False)
 
     def add_derived(self, name: str, derive: Callable[[], str]) -> None:
         """Register the source string that `derive` returns. It is called on first use."""
-        self._entries[name] = _Derived(derive)
+        self._entries[name] = _Deferred(derive, is_source=True)
 
     def check_cases(self, name: str) -> None:
         """Raise AssertionError unless the rule applies to each of its `matches` and none of its `near_misses`."""
@@ -179,10 +174,8 @@ class Registry(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
-        if isinstance(entry, _Lazy):
-            entry = self._entries[name] = pkgutil.resolve_name(entry.target)
-        elif isinstance(entry, _Derived):
-            entry = self[name] = entry.derive()
+        if isinstance(entry, _Deferred):
+            entry = self[name] = entry.make()
         return entry
 
     def __setitem__(self, name: str, value: Callable[..., Any] | str) -> None:
@@ -227,7 +220,9 @@ class Resolved:
 
 def resolve(registry: Registry, rule: Rule) -> Resolved:
     """Imports none of the functions."""
-    sources = {name: registry[name] for name in rule.uses if isinstance(registry._entries[name], str | _Derived)}
+    entries = {name: registry._entries[name] for name in rule.uses}
+    texts = (name for name, e in entries.items() if (e.is_source if isinstance(e, _Deferred) else isinstance(e, str)))
+    sources = {name: registry[name] for name in texts}
     aliases = {name: f'{registry._variable}["{name}"]' for name in rule.uses if name not in sources}
     imports = [f"from {registry._module} import {registry._variable}"] if aliases else []
     return Resolved(rule, aliases, (*imports, *(textwrap.dedent(source).strip() for source in sources.values())))

@@ -1,12 +1,12 @@
-"""What applied to the source, and what ran."""
+"""What applied to the source, what ran, and what was swapped at run time."""
 
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, Literal, Protocol
 
-from patchkit.patcher.errors import PatchkitError, PatchkitWarning
+from patchkit.patcher.errors import STRICT, PatchkitError, PatchkitWarning
 from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Rule
 from patchkit.patcher.rewrite import Status, Verdict
@@ -25,6 +25,7 @@ class RuleOutcome:
     version: str
     module: str
     status: Status
+    code: str
     reason: str
 
     @classmethod
@@ -47,6 +48,22 @@ class PathOutcome:
     calls: int
 
 
+class SwapKind(Protocol):
+    """Code that takes the place of a live object's own, which no rewrite of source shows."""
+
+    feature: str
+    replaces: str
+    runs: str
+
+
+@dataclass(frozen=True, order=True)
+class SwapOutcome:
+    feature: str
+    target: str
+    replaces: str
+    runs: str
+
+
 def _table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     from tabulate import tabulate
 
@@ -58,11 +75,12 @@ def rule_table(outcomes: Iterable[RuleOutcome]) -> str:
     """A rule with one verdict on many modules takes one row."""
     modules: dict[tuple[str, ...], list[str]] = {}
     for o in outcomes:
-        modules.setdefault((o.rule, o.feature, f"{o.package} {o.version}", o.status, o.reason), []).append(o.module)
+        key = o.rule, o.feature, f"{o.package} {o.version}", o.status, o.code, o.reason
+        modules.setdefault(key, []).append(o.module)
     rows = []
     for (*fields, reason), names in modules.items():
         rows.append((*fields, ": ".join(filter(None, [f"in {len(names)} modules" * (len(names) > 1), reason]))))
-    return _table(("rule", "feature", "package", "status", "reason"), rows)
+    return _table(("rule", "feature", "package", "status", "code", "reason"), rows)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,19 +90,22 @@ class Report:
     rules: tuple[RuleOutcome, ...]
     paths: tuple[PathOutcome, ...]
     tokens: dict[str, int]
+    swaps: tuple[SwapOutcome, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
-        return {"rules": list(map(asdict, self.rules)), "paths": list(map(asdict, self.paths)), "tokens": self.tokens}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
 
     def __repr__(self) -> str:
         if not self.rules and not self.paths:
             return "patchkit has changed nothing: it is off, or no module that it rewrites has been imported."
         needed = [outcome for outcome in self.rules if outcome.status != "not-needed"]
-        rows = [(p.feature, p.trainer, p.stage, p.status, p.calls, p.backend or p.reason) for p in self.paths]
-        headers = ("feature", "trainer", "stage", "status", "calls", "backend or reason")
+        rows = [(p.feature, p.trainer, p.stage, p.status, p.calls, p.code, p.backend or p.reason) for p in self.paths]
+        headers = ("feature", "trainer", "stage", "status", "calls", "code", "backend or reason")
         parts = [rule_table(needed) if needed else "No rule was needed."]
         parts.append(_table(headers, rows) if rows else "No fast path has been reached.")
+        if self.swaps:
+            parts.append(_table(("feature", "swapped at run time", "replaces", "runs"), list(map(astuple, self.swaps))))
         if self.tokens:
             counts = (f"{self.tokens[kind]:,} {kind}" for kind in _TOKEN_KINDS if kind in self.tokens)
             parts.append("tokens: " + ", ".join(counts))
@@ -97,7 +118,7 @@ class Journal:
     def __init__(self) -> None:
         self.strict = False
         self.tokens: Counter[str] = Counter()
-        self.swaps: set[tuple[Any, str]] = set()  # each kind of swap that was made, with its target
+        self.swaps: set[tuple[SwapKind, str]] = set()  # each kind of swap that was made, with its target
         self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str]] = Counter()
         self._warned: set[str] = set()
 
@@ -109,16 +130,15 @@ class Journal:
         status: PathStatus = "not-needed" if outcome.expected else "declined"
         self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text] += 1
         if status == "declined":
-            self.complain(
-                f"feature {feature} does not apply to {trainer}: {outcome.text}", f"{trainer}: {outcome.text}"
-            )
+            cause = f"{trainer}: {outcome.text}"
+            self.complain(f"feature {feature} does not apply to {cause}", cause)
 
     def count(self, feature: str, trainer: str) -> int:
         return sum(calls for key, calls in self._calls.items() if key[:2] == (feature, trainer))
 
     def complain(self, message: str, cause: str = "") -> None:
         if self.strict:
-            raise PatchkitError(f"patchkit (strict=True): {message}")
+            raise PatchkitError(STRICT + message)
         self.warn(message, cause)
 
     def warn(self, message: str, cause: str = "") -> None:
@@ -129,6 +149,9 @@ class Journal:
 
     def paths(self) -> tuple[PathOutcome, ...]:
         return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())
+
+    def swapped(self) -> tuple[SwapOutcome, ...]:
+        return tuple(sorted(SwapOutcome(s.feature, target, s.replaces, s.runs) for s, target in self.swaps.copy()))
 
 
 JOURNAL = Journal()

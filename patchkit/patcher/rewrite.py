@@ -4,33 +4,32 @@ A *unit* is one feature of one module: its rules there, and its helpers' rules e
 all.
 """
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from patchkit.patcher.builder import Built, Change, ParsedModule, build
-from patchkit.patcher.errors import Mismatch
 from patchkit.patcher.matcher import FunctionMatcher, find_function
-from patchkit.patcher.registry import EraRule, Resolved, Rule, Sweep, rules_for
+from patchkit.patcher.reasons import Reason
+from patchkit.patcher.registry import Resolved, Rule, Sweep, VariantRule, rules_for
+from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.sources import SourceFile, no_compiler_warnings
 from patchkit.patcher.steps import parse_patch, parse_pattern
 from patchkit.patcher.sweeps import Sweeper
 
 Status = Literal["applied", "not-needed", "declined"]
-_OUT_OF_STACK = "rewriting it reached Python's recursion limit"
-
-
-class Obstacle(NamedTuple):
-    """Why a module cannot change."""
-
-    reason: str
-    sweeps_yield: bool = False  # with no warning, as they should to another kernel library
 
 
 class Verdict(NamedTuple):
     rule: str
     status: Status
+    code: str = ""
     reason: str = ""
+
+    @classmethod
+    def of(cls, rule: str, status: Status, reason: Reason) -> "Verdict":
+        return cls(rule, status, reason.code, reason.text)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def linked_rules(rules: Collection[Rule], module: str) -> list[Rule]:
 
 
 def rewrite(
-    rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, Obstacle] | None = None
+    rules: list[Resolved], files: Mapping[str, SourceFile | None], blocked: Mapping[str, Reason] | None = None
 ) -> dict[str, Rewrite]:
     """Decide `rules` on `files`, which is keyed by module. So is `blocked`, for those that cannot change."""
     decision = _Decision(files, blocked or {})
@@ -70,16 +69,16 @@ def rewrite(
 
 def is_repeatable(result: Mapping[str, Rewrite]) -> bool:
     """False if it depends on how deep the caller's stack was."""
-    return not any(verdict.reason.endswith(_OUT_OF_STACK) for each in result.values() for verdict in each.verdicts)
+    return not any(v.code == RuleWhy.RULE_RECURSION.code for each in result.values() for v in each.verdicts)
 
 
 class _Decision:
-    def __init__(self, files: Mapping[str, SourceFile | None], blocked: Mapping[str, Obstacle]) -> None:
+    def __init__(self, files: Mapping[str, SourceFile | None], blocked: Mapping[str, Reason]) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.built: dict[str, Built] = {}
         self._files, self._blocked = files, blocked
         self._parsed: dict[str, ParsedModule] = {}
-        self._unreadable: dict[str, str] = {}
+        self._unreadable: dict[str, Reason] = {}
         self._sweepers: dict[str, Sweeper] = {}
         self._changes: dict[str, list[Change]] = {}  # by rule, for those that matched
         self._accepted: dict[str, Rule] = {}
@@ -88,42 +87,41 @@ class _Decision:
         """Match one rule, by itself."""
         rule = resolved.rule
         try:
-            parsed = self._parse(rule.module)
-            result = self._sweep(resolved, parsed) if isinstance(rule, Sweep) else _match(resolved, parsed)
-            if isinstance(result, str):
-                self.verdicts[rule.name] = Verdict(rule.name, "not-needed", result)
-            elif _edits(result) and rule.module in self._blocked:
-                raise Mismatch(self._blocked[rule.module].reason)
-            else:
-                self._changes[rule.name] = result
+            with self._naming(rule.module):
+                parsed = self._parse(rule.module)
+                result = self._sweep(resolved, parsed) if isinstance(rule, Sweep) else _match(resolved, parsed)
+                if isinstance(result, Reason):
+                    self.verdicts[rule.name] = Verdict.of(rule.name, "not-needed", result)
+                elif _edits(result) and rule.module in self._blocked:
+                    raise Mismatch(self._blocked[rule.module])
+                else:
+                    self._changes[rule.name] = result
         except Mismatch as mismatch:
-            self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, mismatch))
-        except RecursionError:
-            self.verdicts[rule.name] = Verdict(rule.name, "declined", self._located(rule.module, _OUT_OF_STACK))
+            self.verdicts[rule.name] = Verdict.of(rule.name, "declined", mismatch.reason)
 
     def _parse(self, module: str) -> ParsedModule | None:
         """Once, whether or not it succeeds."""
         file = self._files[module]
         if file is None and module in self._blocked:  # it is loaded, but not from a file that we can read
-            raise Mismatch(self._blocked[module].reason)
+            raise Mismatch(self._blocked[module])
         if file is not None and module not in self._parsed and module not in self._unreadable:
             try:
                 self._parsed[module] = ParsedModule(file)
             except Mismatch as mismatch:
-                self._unreadable[module] = str(mismatch)
+                self._unreadable[module] = mismatch.reason
         if module in self._unreadable:
             raise Mismatch(self._unreadable[module])
         return self._parsed.get(module)
 
-    def _sweep(self, resolved: Resolved, parsed: ParsedModule | None) -> list[Change] | str:
+    def _sweep(self, resolved: Resolved, parsed: ParsedModule | None) -> list[Change] | Reason:
         module = resolved.rule.module
         if parsed is None:
-            return "there is no such module"
-        if module in self._blocked and self._blocked[module].sweeps_yield:
-            return self._blocked[module].reason
+            return RuleWhy.MODULE_ABSENT()
+        if (obstacle := self._blocked.get(module)) and obstacle.code == RuleWhy.MODULE_CHANGED.code:
+            return obstacle  # sweeps yield to another kernel library, with no warning
         if module not in self._sweepers:
             self._sweepers[module] = Sweeper(parsed)
-        return self._sweepers[module].changes(resolved) or "no function has one of the forms that it accelerates"
+        return self._sweepers[module].changes(resolved) or RuleWhy.RULE_NO_FORM()
 
     def settle(self, unit: list[Rule]) -> None:
         """Accept all of a unit's matched rules, or decline them. A helper stays if any of its units is accepted."""
@@ -131,27 +129,29 @@ class _Decision:
         failed = [r.name for r in unit if r.name not in matched and self.verdicts[r.name].status == "declined"]
         try:
             if failed:
-                raise Mismatch(f"it only applies together with {', '.join(failed)}")
+                raise Mismatch(RuleWhy.RULE_LINKED(rules=", ".join(failed)))
             edited = dict.fromkeys(rule.module for rule in matched.values() if _edits(self._changes[rule.name]))
             self.built |= {module: self._build(module, self._accepted | matched) for module in edited}
         except Mismatch as mismatch:
-            self.verdicts |= {n: Verdict(n, "declined", str(mismatch)) for n in matched if n not in self._accepted}
+            self.verdicts |= {n: Verdict.of(n, "declined", mismatch.reason) for n in matched if n not in self._accepted}
         else:
             self._accepted |= matched
             self.verdicts |= {name: Verdict(name, "applied") for name in matched}
 
     def _build(self, module: str, rules: Mapping[str, Rule]) -> Built:
         changes = [change for name, rule in rules.items() if rule.module == module for change in self._changes[name]]
-        try:
+        with self._naming(module):
             return build(self._parsed[module], [change for change in changes if change.edits])
-        except Mismatch as mismatch:
-            raise Mismatch(self._located(module, mismatch)) from None
-        except RecursionError:
-            raise Mismatch(self._located(module, _OUT_OF_STACK)) from None
 
-    def _located(self, module: str, mismatch: Mismatch | str) -> str:
-        file = self._files[module]
-        return f"{module if file is None else file.path}: {mismatch}"
+    @contextlib.contextmanager
+    def _naming(self, module: str) -> Iterator[None]:
+        """Put the file's name before the reason of a Mismatch. Running out of stack is one too."""
+        try:
+            yield
+        except (Mismatch, RecursionError) as error:
+            reason = error.reason if isinstance(error, Mismatch) else RuleWhy.RULE_RECURSION()
+            file = self._files[module]
+            raise Mismatch(replace(reason, text=f"{file.path if file else module}: {reason.text}")) from None
 
 
 def _edits(changes: list[Change]) -> bool:
@@ -166,27 +166,24 @@ def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
     return units.values()
 
 
-def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | str:
+def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | Reason:
     """The rule's change, or the reason why it is not needed. Raises Mismatch if it is needed and does not fit."""
     rule = resolved.rule
-    if isinstance(rule, EraRule) and (reason := _out_of_era(rule, module)):
-        return reason
+    if isinstance(rule, VariantRule):
+        if module is None and rule.homes:
+            return RuleWhy.MODULE_ABSENT()
+        for sign in rule.signs:
+            if module and (module.count(parse_pattern(sign.pattern)) >= sign.times) != sign.present:
+                return RuleWhy.RULE_OTHER_VARIANT(detail=sign.otherwise)
     found = [(name, function) for name in rule.functions if module and (function := find_function(module.tree, name))]
     if module is None or not found:
-        absent = "there is no such module" if module is None else f"there is no single function `{rule.function}`"
+        absent = RuleWhy.MODULE_ABSENT() if module is None else RuleWhy.RULE_NO_FUNCTION(function=rule.function)
         if rule.when is None:
             raise Mismatch(absent)
         return absent
     name, matcher = found[0][0], FunctionMatcher(found[0][1], module.lines)
     if rule.when is not None and not matcher.contains(parse_pattern(rule.when)):
-        return f"the function has no `{rule.when}`"
+        return RuleWhy.RULE_WHEN_UNMET(pattern=rule.when)
     if rule.unless is not None and matcher.contains(parse_pattern(rule.unless)):
-        return f"the function has `{rule.unless}`"
+        return RuleWhy.RULE_UNLESS_MET(pattern=rule.unless)
     return [Change(name, matcher.edits(parse_patch(rule.patch), resolved.aliases), resolved.preamble)]
-
-
-def _out_of_era(rule: EraRule, module: ParsedModule | None) -> str | None:
-    if module is None:
-        return "there is no such module" if rule.homes else None
-    unmet = (sign for sign in rule.signs if (module.count(parse_pattern(sign.pattern)) >= sign.times) != sign.present)
-    return next((sign.otherwise for sign in unmet), None)

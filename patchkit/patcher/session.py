@@ -13,9 +13,11 @@ from patchkit.patcher import graft
 from patchkit.patcher.builder import Built
 from patchkit.patcher.cache import Cache
 from patchkit.patcher.hook import Finder, SubstituteLoader, foreign_loader, is_running, loaded_spec
+from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Registry, Rule, Sweep, resolve, rules_for
 from patchkit.patcher.report import Journal, Report, RuleOutcome
-from patchkit.patcher.rewrite import Obstacle, Verdict, linked_rules
+from patchkit.patcher.rewrite import Verdict, linked_rules
+from patchkit.patcher.rule_reasons import RuleWhy
 from patchkit.patcher.source_lines import Substitute
 from patchkit.patcher.sources import SourceFile, SourceTree, no_compiler_warnings, package_of
 from patchkit.patcher.watch import Watch
@@ -43,7 +45,7 @@ class _Module:
 
     spec: ModuleSpec
     plan: _Plan
-    obstacle: Obstacle | None  # in the way that it was loaded
+    obstacle: Reason | None  # in the way that it was loaded
 
 
 class Session:
@@ -55,14 +57,14 @@ class Session:
         self._modules: dict[str, _Module] = {}
         self._found: dict[str, ModuleSpec] = {}
         self._loading: set[str] = set()
-        self._blocked: dict[str, Obstacle] = {}
+        self._blocked: dict[str, Reason] = {}
 
     def activate(self, is_on: Callable[[str], bool], cache: Cache, strict: bool) -> None:
         """Bring loaded modules, and those imported from now on, into line with the features that are on.
 
         If it raises, the call before it still holds.
         """
-        before = self._is_on, self._cache, self._journal.strict, self._blocked
+        in_force = self._is_on, self._cache, self._journal.strict, self._blocked
         self._is_on, self._cache, self._journal.strict, self._blocked = is_on, cache, strict, {}
         self._finder.install()
         self._watch.aim(())
@@ -72,22 +74,21 @@ class Session:
                     if tree := SourceTree.installed(package_of(module)):
                         self._complain(self._plan(module, tree))
             self._update_loaded()
-        except BaseException:
-            self._is_on, self._cache, self._journal.strict, self._blocked = before
-            raise
+            in_force = self._is_on, self._cache, self._journal.strict, self._blocked
         finally:
+            self._is_on, self._cache, self._journal.strict, self._blocked = in_force
             self._watch.aim(self._globs())
 
     def report(self) -> Report:
         known = [module for name in list(self._modules) if (module := self._known(loaded_spec(name)))]
         outcomes = [outcome for module in known for outcome in module.plan.outcomes()]
         seen = {(outcome.rule, outcome.module) for outcome in outcomes}
-        reason = "the module was loaded past patchkit's hook, or before this rule; call patch_all() again"
+        why = RuleWhy.MODULE_PAST_HOOK()
         for name in self._loaded_targets():
             missed = [r for r in rules_for(self._rules(), name) if r.module == name and (r.name, name) not in seen]
             if spec := loaded_spec(name):
-                outcomes += _Plan(_tree(spec), [(r, Verdict(r.name, "declined", reason)) for r in missed]).outcomes()
-        return Report(tuple(outcomes), self._journal.paths(), dict(self._journal.tokens))
+                outcomes += _Plan(_tree(spec), [(r, Verdict.of(r.name, "declined", why)) for r in missed]).outcomes()
+        return Report(tuple(outcomes), self._journal.paths(), dict(self._journal.tokens), self._journal.swapped())
 
     # What the hook and the watch call.
 
@@ -168,7 +169,7 @@ class Session:
         if declined := plan.outcomes(only_declined=True):
             self._journal.complain("; ".join(outcome.complaint() for outcome in declined))
 
-    def _begin(self, spec: ModuleSpec, obstacle: Obstacle | None) -> _Plan:
+    def _begin(self, spec: ModuleSpec, obstacle: Reason | None) -> _Plan:
         """For a module that is about to run from its first line."""
         self._blocked.pop(spec.name, None)
         if obstacle:
@@ -194,7 +195,8 @@ class Session:
             name, plan = module.spec.name, self._plan(module.spec.name, _tree(module.spec))
             functions, missing = _live_functions(module, plan)
             if missing and name not in self._blocked:
-                self._blocked[name] = _changed(module.spec, missing[0])
+                why = RuleWhy.MODULE_IMPORTING if is_running(module.spec) else RuleWhy.MODULE_CHANGED
+                self._blocked[name] = why(function=missing[0])
                 return self._update_loaded(but)  # nothing has changed yet, and every plan may differ now
             changes.append((module, plan, functions))  # if it is blocked, those that we can reach go back to stock
         for _, plan, _ in changes:
@@ -244,18 +246,9 @@ def _live_functions(module: _Module, new: _Plan) -> tuple[graft.Functions, list[
     return functions, [name for name in names if name not in functions]
 
 
-def _obstacle(spec: ModuleSpec) -> Obstacle | None:
-    loader = foreign_loader(spec)
-    return Obstacle(f"it is loaded by {loader}, not from a plain source file") if loader else _misplaced(spec)
+def _obstacle(spec: ModuleSpec) -> Reason | None:
+    return RuleWhy.MODULE_LOADER(loader=loader) if (loader := foreign_loader(spec)) else _misplaced(spec)
 
 
-def _misplaced(spec: ModuleSpec) -> Obstacle | None:
-    if _tree(spec).holds(spec.name, str(spec.origin)):
-        return None
-    return Obstacle(f"it is loaded from {spec.origin}, a path that does not spell its name")
-
-
-def _changed(spec: ModuleSpec, function: str) -> Obstacle:
-    if is_running(spec):
-        return Obstacle("it was still being imported; call patch_all() again")
-    return Obstacle(f"`{function}` is already loaded and differs from the file; something else has changed it", True)
+def _misplaced(spec: ModuleSpec) -> Reason | None:
+    return None if _tree(spec).holds(spec.name, str(spec.origin)) else RuleWhy.MODULE_MISPLACED(path=spec.origin)

@@ -1,4 +1,4 @@
-"""The patch language: lines of Python, each behind a marker. docs/rules.md is its manual.
+"""The patch language: lines of Python, each behind a marker.
 
     - old     replace this statement or expression with the `+` lines below it, or delete it
     + new

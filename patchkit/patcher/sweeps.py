@@ -1,4 +1,4 @@
-"""Match a `Sweep`: each form in its patch, wherever it occurs in a module. docs/rules.md has the language."""
+"""Match a `Sweep`: each form in its patch, wherever it occurs in a module."""
 
 import ast
 import functools
@@ -14,17 +14,12 @@ from patchkit.patcher.steps import Step, parse_patch
 _RESULT = "patchkit_result"
 
 
-@dataclass(frozen=True)
-class _Form:
-    step: Step
-    given: Step | None  # must match in the class's `__init__`
-
-
-def _forms(patch: str) -> Iterator[_Form]:
+def _forms(patch: str) -> Iterator[tuple[Step, Step | None]]:
+    """Each `-` line, with the `=` line, if any, that must match in the class's `__init__`."""
     steps = [step for step in parse_patch(patch) if isinstance(step, Step)]
     for before, step in zip([None, *steps], steps, strict=False):
         if step.marker == "-":
-            yield _Form(step, before if before and before.marker == "=" and not step.opens_paragraph else None)
+            yield step, before if before and before.marker == "=" and not step.opens_paragraph else None
 
 
 def _unique(body: list[ast.stmt]) -> dict[str, Definition]:
@@ -85,9 +80,12 @@ class Sweeper:
         changes, forms = [], list(_forms(resolved.rule.patch))
         for function in self._functions:
             edits = []
-            for form in forms:
-                whole = isinstance(form.step.pattern, ast.Return)
-                for edit in (self._early_return if whole else self._sites)(function, form, resolved):
+            for step, given in forms:
+                if isinstance(step.pattern, ast.Return):
+                    found = self._early_return(function, step, resolved)
+                else:
+                    found = self._sites(function, step, given, resolved)
+                for edit in found:
                     if all(edit.end <= other.start or other.end <= edit.start for other in self._taken):
                         self._taken.append(edit)
                         edits.append(edit)
@@ -95,24 +93,24 @@ class Sweeper:
                 changes.append(Change(function.name, edits, resolved.preamble))
         return changes
 
-    def _sites(self, function: _Function, form: _Form, resolved: Resolved) -> Iterator[Edit]:
+    def _sites(self, function: _Function, step: Step, given: Step | None, resolved: Resolved) -> Iterator[Edit]:
         contexts: list[patterns.Bindings] = [{}]
-        if form.given is not None:
-            found = (patterns.match(form.given.pattern, node, {}) for node in self._assignments.get(function.owner, ()))
+        if given is not None:
+            found = (patterns.match(given.pattern, node, {}) for node in self._assignments.get(function.owner, ()))
             contexts = [context.bindings for context in found if context]
         for bindings in contexts:
             for node in function.operations:
-                if site := patterns.match(form.step.pattern, node, bindings):
-                    yield function.matcher.edit(form.step, (node, site), resolved.aliases)
+                if site := patterns.match(step.pattern, node, bindings):
+                    yield function.matcher.edit(step, (node, site), resolved.aliases)
 
-    def _early_return(self, function: _Function, form: _Form, resolved: Resolved) -> Iterator[Edit]:
-        found = function.result and patterns.match(form.step.pattern, ast.Return(function.result), {})
+    def _early_return(self, function: _Function, step: Step, resolved: Resolved) -> Iterator[Edit]:
+        found = function.result and patterns.match(step.pattern, ast.Return(function.result), {})
         if not found or not all(_is_plain(node) for nodes in found.bindings.values() for node in nodes):
             return
         first = inliner.statements(function.node)[0]
         if first.lineno == function.node.lineno:
             return
-        call = patterns.fill(form.step.new, found.bindings, ast.unparse, resolved.aliases)
+        call = patterns.fill(step.new, found.bindings, ast.unparse, resolved.aliases)
         reads = any(isinstance(node, ast.Attribute) for nodes in found.bindings.values() for node in nodes)
         if function.owner and (function.calls_method or reads):  # a subclass could override it, or make it a property
             call = f'{call} if type(self).__qualname__ == "{function.owner.name}" else None'

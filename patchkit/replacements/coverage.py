@@ -10,7 +10,7 @@ from patchkit.patcher.rewrite import Status
 from patchkit.replacements import FEATURES, NEEDS, rules
 
 _PACKED, _SHARED = ("packing",), ("packing", "shared-prompt")
-# Each one's modules, and the features that it gets behind the seam, which need no rules of their own.
+# Each one's modules, and the features that it gets from the engine's `score`, which need no rules of their own.
 SUBJECTS = {
     "GRPO": ((rules.GRPO,), _SHARED),
     "RLOO": ((rules.RLOO,), _SHARED),

@@ -100,7 +100,7 @@ DECLINED, FAST = ("head", "training", "declined", "virtual tokens"), ("head", "t
     ],
 )
 def test_only_what_was_asked_for_and_ran_passes(paths, active, has_trainer, outcome, reason, is_timed):
-    rows = tuple(PathOutcome(feature, "any", stage, status, "", why, 1) for feature, stage, status, why in paths)
+    rows = tuple(PathOutcome(feature, "any", stage, status, "", "", why, 1) for feature, stage, status, why in paths)
     report = Report((), rows, {})
     patched = run(
         step(),

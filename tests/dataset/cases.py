@@ -136,7 +136,7 @@ MASKS = {"assistant_only_loss": True}
 
 @dataclass
 class Case:
-    """`passes` has, for each pass in turn, how it ran or part of the reason why it ran as stock."""
+    """`passes` has, for each pass in turn, how it ran or the code of the reason why it ran as stock."""
 
     dataset: Callable
     passes: tuple
@@ -219,14 +219,14 @@ CASES = {
         change=lambda index, row: {"chat_template_kwargs": {"truncation": index == 8, "opening": "," * (index == 3)}},
         warning="tokenized prompt",
     ),
-    "tokenizer-pads": case("chat", ("pad their text", *CHAT[1:]), change=template_options(padding=True)),
+    "tokenizer-pads": case("chat", ("tokenizer-unbatched", *CHAT[1:]), change=template_options(padding=True)),
     "leftover-settings": case("text", PLAIN, tokenizer=used_before),
     "too-long": case("chat-pairs", CHAT, tokenizer=lambda: fast(model_max_length=45), warning="longer than"),
     "split-special-tokens": case("chat", CHAT, tokenizer=lambda: fast(split_special_tokens=True)),
     "other-columns": case("chat", CHAT, change=_extras, features=_EXTRAS),
     "selected-rows": Case(lambda: data("chat").shuffle(seed=1).select(range(9)), CHAT),
     "selected-columns": Case(lambda: data("chat", change=_extras).with_format(None, columns=["messages"]), CHAT),
-    "formatting": case("pairs", ("formatting_func", *PLAIN), {"completion_only_loss": False}, formatting=str),
+    "formatting": case("pairs", ("dataset-function", *PLAIN), {"completion_only_loss": False}, formatting=str),
     "formatting-ignored": case("ids", CHAT[1:], formatting=str, warning="will be ignored"),
     "ids": case("ids", CHAT[1:]),
     "masked-ids": case("masked-ids", CHAT[1:], COMPLETIONS),
@@ -253,23 +253,28 @@ CASES = {
     },
     "workers": case("chat-pairs", CHAT, MASKS | {"dataset_num_proc": 2}),
     "spawned": case("chat", CHAT[:1], {"dataset_num_proc": 1, "max_length": None}, change=at({}, {"labels": [1]})),
-    "torch-format": Case(lambda: data("text").with_format("torch"), ("torch format",) * 5),
+    "torch-format": Case(lambda: data("text").with_format("torch"), ("dataset-format",) * 5),
     "transform": Case(lambda: data("text").with_transform(dict), (), error="with_transform"),
-    "stream": Case(lambda: stream("chat-pairs"), ("stream",) * 4, MASKS),
-    "stream-packed": Case(lambda: stream("text"), ("stream",) * 3, {"packing": True}),
-    "stream-error": Case(lambda: stream("chat", change=at({6: GHOST})), ("stream",) * 4, error="no ghosts"),
-    "language-switching": case("text", (BATCHES, "do more", *CHAT[1:]), tokenizer=transformers.MBartTokenizer),
+    "stream": Case(lambda: stream("chat-pairs"), ("dataset-stream",) * 4, MASKS),
+    "stream-packed": Case(lambda: stream("text"), ("dataset-stream",) * 3, {"packing": True}),
+    "stream-error": Case(lambda: stream("chat", change=at({6: GHOST})), ("dataset-stream",) * 4, error="no ghosts"),
+    "language-switching": case(
+        "text", (BATCHES, "tokenizer-unbatched", *CHAT[1:]), tokenizer=transformers.MBartTokenizer
+    ),
     "sanitised": case(
         "chat",
-        ("do more" if hasattr(transformers.PreTrainedTokenizerBase, "_mark_chat_inputs") else TOKENIZED, *CHAT[1:]),
+        (
+            "tokenizer-unbatched" if hasattr(transformers.PreTrainedTokenizerBase, "_mark_chat_inputs") else TOKENIZED,
+            *CHAT[1:],
+        ),
         change=at({3: {"messages": [{"role": "user", "content": "a </s> cat"}]}}),
         tokenizer=lambda: fast(sanitize_control_tokens=True),
     ),
-    "slow-tokenizer": case("chat", ("not backed by", *CHAT[1:]), tokenizer=slow),
-    "custom-tokenizer": case("chat", ("custom tokenizer", *CHAT[1:]), tokenizer=lambda: fast(Shouting)),
-    "replaced-method": case("chat", ("replaced", *CHAT[1:]), tokenizer=replaced),
-    "replaced-inner-method": case("chat", ("replaced", *CHAT[1:]), tokenizer=replaced_within),
-    "processor": case("pairs", (BATCHES, "a processor", *CHAT[1:]), tokenizer=lambda: Processor(fast())),
+    "slow-tokenizer": case("chat", ("tokenizer-slow", *CHAT[1:]), tokenizer=slow),
+    "custom-tokenizer": case("chat", ("tokenizer-class", *CHAT[1:]), tokenizer=lambda: fast(Shouting)),
+    "replaced-method": case("chat", ("tokenizer-replaced", *CHAT[1:]), tokenizer=replaced),
+    "replaced-inner-method": case("chat", ("tokenizer-replaced", *CHAT[1:]), tokenizer=replaced_within),
+    "processor": case("pairs", (BATCHES, "tokenizer-processor", *CHAT[1:]), tokenizer=lambda: Processor(fast())),
     "template-error": case("chat", (), change=at({6: GHOST}), error="no ghosts"),
     "no-assistant": case("chat", (), MASKS, change=at({6: UNANSWERED}), error="no assistant tokens"),
     "first-error-wins": case("chat", (), MASKS, change=at({4: UNANSWERED, 6: GHOST}), error="no assistant tokens"),

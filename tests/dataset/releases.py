@@ -19,7 +19,7 @@ _TRANSFORMED = _without_labels(
 ) | {
     "pairs-that-merge": replace(CASES["pairs-that-merge"], passes=(BATCHES, TOKENIZED)),
     "torch-format": replace(CASES["torch-format"], passes=(BATCHES, TOKENIZED)),
-    "images": replace(CASES["images"], passes=("images or sounds",)),
+    "images": replace(CASES["images"], passes=("dataset-media",)),
     "packed": replace(CASES["chat"], passes=(TOKENIZED,), config=MASKS | {"packing": True}),
     "no-limit": replace(CASES["no-limit"], passes=(TOKENIZED,)),
 }

@@ -52,6 +52,11 @@ def same(value):
     return value
 
 
+def code_and_name(path):
+    """With the name that its message blames, if there is one."""
+    return " ".join([path.code, *re.findall(r"`(.+?)`", path.reason)])
+
+
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
     """Runs a text both ways, and returns what it gave, and how each pass ran."""
@@ -90,7 +95,7 @@ def compare(tmp_path, monkeypatch):
         stock = execute(text, kind, masks, scope, subclass, change)
         assert stock["error"] is None
         assert execute(result.built.content.decode(), kind, masks, scope, subclass, change) == stock
-        return stock, tuple(path.backend or path.reason for path in journal.paths()[-4:])
+        return stock, tuple(path.backend or code_and_name(path) for path in journal.paths()[-4:])
 
     return both
 
@@ -105,6 +110,10 @@ def test_comments_formatting_and_renamed_locals_do_not_matter(source, compare):
 
 START = 'tools = example.get("tools")'
 END = 'if "assistant_masks" in output and'
+
+
+def effects(name):
+    return f"tokenizer-effects {name}"
 
 
 def before(anchor, code):
@@ -122,8 +131,8 @@ def before(anchor, code):
         ('example["labels"][sl]', 'example["labels"][1:][sl]', 2, BATCHES),
         ("slice(None, args.max_length)", "slice(2, args.max_length)", 2, ARRAYS),
         ("slice(None, args.max_length)", "slice(None, args.max_length, 2)", 2, ARRAYS),
-        ('fn_kwargs={"sl": sl}', 'fn_kwargs={"sl": sl}, features=dataset.features, writer_batch_size=2', 2, "features"),
-        ("any(label != -100", "any(label == -100", 3, "unknown test"),
+        ('{"sl": sl}', '{"sl": sl}, features=dataset.features, writer_batch_size=2', 2, "dataset-argument"),
+        ("any(label != -100", "any(label == -100", 3, "dataset-filter"),
         ("add_generation_prompt=True", "add_generation_prompt=False", 0, TOKENIZED),
         ("[0] * prompt_len + [1]", "[1] * prompt_len + [1]", 0, TOKENIZED),
         (*before(START, 'example["prompt"].insert(0, {"role": "system", "content": "a"})'), 0, TOKENIZED),
@@ -139,11 +148,19 @@ def before(anchor, code):
             0,
             TOKENIZED,
         ),
-        (*before(START, 'example["prompt"][0]["content"] += str(random.random())'), 0, "`random`"),
-        (*before(START, 'import random as r\nexample["prompt"][0]["content"] += str(r.random())'), 0, "`random`"),
-        (*before(START, 'example["prompt"][0]["content"] += dataset_name'), 0, "`dataset_name`"),
-        (*before(END, 'processing_class.chat_template = "a" + processing_class.chat_template'), 0, "`chat_template`"),
-        (*before(START, 'with warnings.catch_warnings(): example["prompt"] *= 2'), 0, "most rows"),
+        (*before(START, 'example["prompt"][0]["content"] += str(random.random())'), 0, effects("random")),
+        (
+            *before(START, 'import random as r\nexample["prompt"][0]["content"] += str(r.random())'),
+            0,
+            effects("random"),
+        ),
+        (*before(START, 'example["prompt"][0]["content"] += dataset_name'), 0, effects("dataset_name")),
+        (
+            *before(END, 'processing_class.chat_template = "a" + processing_class.chat_template'),
+            0,
+            effects("chat_template"),
+        ),
+        (*before(START, 'with warnings.catch_warnings(): example["prompt"] *= 2'), 0, "tokenizer-unbatched"),
     ],
 )
 def test_a_change_of_meaning_is_carried_through(source, compare, unchanged, old, new, place, outcome):
@@ -151,8 +168,8 @@ def test_a_change_of_meaning_is_carried_through(source, compare, unchanged, old,
     if not unchanged:
         unchanged |= compare(source)[0]
     changed, passes = compare(source.replace(old, new))
-    assert changed != unchanged or outcome == "features"
-    assert outcome in passes[place]
+    assert changed != unchanged or outcome == "dataset-argument"
+    assert passes[place] == outcome
     assert passes[:place] + passes[place + 1 :] == CHAT[:place] + CHAT[place + 1 :]
 
 
@@ -164,12 +181,12 @@ def test_an_overridden_helper_is_called_as_under_stock(source, compare):
         return sft_trainer._tokenize(*args, **kwargs)
 
     _, passes = compare(source, _tokenize=helper)
-    assert "`_tokenize`" in passes[0]
+    assert passes[0] == effects("_tokenize")
     assert calls[:40] == calls[40:]
 
 
 def test_a_shadowed_builtin_is_not_taken_for_the_real_one(source, compare):
-    assert "`all`" in compare(source, all=lambda bits: not any(bits))[1][1]
+    assert compare(source, all=lambda bits: not any(bits))[1][1] == "dataset-function all"
 
 
 @pytest.mark.parametrize(("kind", "masks", "texts"), [("chat", False, 1), ("chat", True, 1), ("chat-pairs", True, 2)])
@@ -219,7 +236,7 @@ def test_a_subclass_with_its_own_helper_is_called_as_under_stock(compare, releas
 
         return Counting
 
-    assert "tokenize`" in compare(with_helper(release), subclass=overriding)[1][0]
+    assert re.fullmatch(effects(".*tokenize"), compare(with_helper(release), subclass=overriding)[1][0])
     assert len(calls) == 80
     assert calls[:40] == calls[40:]
 
@@ -228,13 +245,17 @@ def test_a_subclass_with_its_own_helper_is_called_as_under_stock(compare, releas
     ("anchor", "code", "outcome"),
     [
         (START, 'example["prompt"][0]["content"] += self.word', TOKENIZED),
-        (START, 'example["prompt"][0]["content"] += self.queue.pop()', "`self.queue`"),
-        (START, 'example["prompt"][0]["content"] += self.drawn', "`self.drawn`"),
-        (START, 'example["prompt"][0]["content"] += getattr(self, "drawn")', "`self`"),
-        (START, 'self.word += "a"; example["prompt"][0]["content"] += self.word', "`word`"),
+        (START, 'example["prompt"][0]["content"] += self.queue.pop()', effects("self.queue")),
+        (START, 'example["prompt"][0]["content"] += self.drawn', effects("self.drawn")),
+        (START, 'example["prompt"][0]["content"] += getattr(self, "drawn")', effects("self")),
+        (START, 'self.word += "a"; example["prompt"][0]["content"] += self.word', effects("word")),
         ("if isinstance(input, list):", 'input = [*input, {"role": "user", "content": self.word}]', TOKENIZED),
-        ("if isinstance(input, list):", 'input = [*input, {"role": "user", "content": self.drawn}]', "`self.drawn`"),
-        ("if isinstance(input, list):", 'input[0]["content"] += vars(self)["queue"].pop()', "`self._tokenize`"),
+        (
+            "if isinstance(input, list):",
+            'input = [*input, {"role": "user", "content": self.drawn}]',
+            effects("self.drawn"),
+        ),
+        ("if isinstance(input, list):", 'input[0]["content"] += vars(self)["queue"].pop()', effects("self._tokenize")),
     ],
 )
 def test_only_a_trainers_constants_are_read_ahead(compare, anchor, code, outcome):
@@ -249,12 +270,12 @@ def test_only_a_trainers_constants_are_read_ahead(compare, anchor, code, outcome
 
     text, count = re.subn(rf"( +)(?={re.escape(anchor)})", rf"\1{code}\n\1", with_helper(BOUND))
     assert count == 1
-    assert outcome in compare(text, subclass=stateful)[1][0]
+    assert compare(text, subclass=stateful)[1][0] == outcome
 
 
-def test_a_helper_that_a_call_rebinds_is_not_rehearsed(compare):
+def test_a_helper_that_a_call_rebinds_has_no_dry_run(compare):
     text = with_helper(STATIC).replace(START, f"nonlocal tokenize; tokenize = tokenize; {START}")
-    assert "`tokenize`" in compare(text)[1][0]
+    assert compare(text)[1][0] == effects("tokenize")
 
 
 def test_what_is_read_of_the_trainer_is_in_the_fingerprint(compare, tmp_path):
@@ -280,10 +301,10 @@ def echo(batch):
     ("transform", "options", "outcome"),
     [
         (remove_none_values, {}, TOKENIZED),
-        (remove_none_values, {"columns": ["prompt", "completion"]}, "chosen columns"),
-        (echo, {}, "`echo`"),
+        (remove_none_values, {"columns": ["prompt", "completion"]}, "dataset-columns"),
+        (echo, {}, "dataset-transform echo"),
     ],
 )
 def test_only_trls_transform_is_applied_in_batches(compare, transform, options, outcome):
     _, passes = compare(with_helper(BOUND), change=lambda dataset: dataset.with_transform(transform, **options))
-    assert outcome in passes[0]
+    assert passes[0] == outcome

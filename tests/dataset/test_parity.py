@@ -1,4 +1,4 @@
-"""Real SFTTrainers, stock and patched in processes of their own, on a release of each era."""
+"""Real SFTTrainers, stock and patched in processes of their own, on a release of each generation of TRL."""
 
 import functools
 import pickle
@@ -51,8 +51,7 @@ def test_a_user_sees_what_stock_shows(results, release, name):
     assert case.error in (stock["error"] or "") if case.error else stock["error"] is None
     assert stock["rows"] or case.error or name == "only-empty-ids"
     assert case.warning is None or any(case.warning in warning for warning in stock["warnings"])
-    assert len(paths) == len(case.passes), paths
-    assert all(expected in detail for expected, (_, detail) in zip(case.passes, paths, strict=True)), paths
+    assert tuple(how for _, how in paths) == case.passes
 
 
 @pytest.mark.parametrize("release", [*map(on, TRAINED)])

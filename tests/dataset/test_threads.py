@@ -16,13 +16,13 @@ def test_the_tokenizers_threads_after_a_map_in_workers_and_after_a_fork():
             rows = datasets.Dataset.from_dict({"text": ["some of the same words, again and again"] * 50})
             args = trl.SFTConfig(use_cpu=True, bf16=False, report_to="none")
             trainer = trl.SFTTrainer(tiny.model("llama"), args, train_dataset=rows, processing_class=tokenizer)
-            return {path.backend or path.reason for path in patchkit.report().paths}
+            return {path.backend or path.code for path in patchkit.report().paths}
 
         def threads():
             return set(os.listdir("/proc/self/task"))
 
         def child():
-            os._exit(not any("child process" in reason for reason in prepare(tokenizer)))
+            os._exit("tokenizer-forked" not in prepare(tokenizer))
 
         datasets.Dataset.from_dict({"a": [1, 2]}).map(dict, num_proc=2)
         tokenizer = cases.fast()
@@ -40,7 +40,7 @@ def test_the_tokenizers_threads_after_a_map_in_workers_and_after_a_fork():
 
         del os.environ["TOKENIZERS_PARALLELISM"]
         tokenizer.backend_tokenizer.model.dropout = 0.5
-        assert any("the tokenizer samples" in reason for reason in prepare(tokenizer))
+        assert "tokenizer-dropout" in prepare(tokenizer)
     """,
         OMP_NUM_THREADS=1,
     )

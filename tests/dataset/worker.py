@@ -90,7 +90,7 @@ def prepare(case, folder, dataset=None):
 def status_of(outcome):
     if isinstance(outcome, str):
         return "ran", outcome
-    return "not-needed" if outcome.expected else "declined", outcome.text
+    return "not-needed" if outcome.expected else "declined", outcome.code
 
 
 def run(case, folder):

@@ -1,6 +1,5 @@
 """The cache, on a toy package: its key, its checks, crowds, faults and pruning."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -8,9 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from patchkit.cli import main
 from patchkit.patcher import eviction
-from patchkit.patcher.cache import Cache
 from tests.patcher.toy import TOY, WORKS, Toy
 from tests.support import ROOT
 
@@ -39,7 +39,7 @@ def test_cache_dir_overrides_the_environment(toy, tmp_path):
     assert len(list(tmp_path.glob("mine/*/toy/things.py"))) == 1
 
 
-@pytest.mark.parametrize("file", ["toy/things.py", "manifest.json"])
+@pytest.mark.parametrize("file", ["toy/things.py", "manifest.txt"])
 @pytest.mark.parametrize("damage", ["truncated", "edited", "missing"])
 def test_a_damaged_entry_is_rebuilt_and_never_run(toy, file, damage):
     toy(WORKS)
@@ -156,7 +156,7 @@ def test_sixteen_cold_processes_at_once_of_which_one_is_killed(toy):
     assert len(entries) == 60
     for entry in entries:
         files = sorted(path.name for path in entry.rglob("*.*"))
-        assert [name for name in files if not name.endswith(".tmp")] == ["manifest.json", "things.code", "things.py"]
+        assert [name for name in files if not name.endswith(".tmp")] == ["manifest.txt", "things.code", "things.py"]
         assert len(files) <= 4
 
 
@@ -231,17 +231,17 @@ def test_an_ordinary_user_with_nowhere_to_write_gets_a_private_temporary_folder(
     open_toy.cache.chmod(0o555 if fault == "read-only cache" else 0o777)
     chosen = "" if "home" in fault else open_toy.cache
     said = open_toy(code, cwd=cwd, HOME=home, XDG_CACHE_HOME="", PATCHKIT_CACHE_DIR=chosen).stderr
-    (stand_in,) = open_toy.temporary.iterdir()
-    assert said.count(WARNING) == said.count(f"so it uses {stand_in}") == 2  # once in each process
-    assert stand_in.stat().st_mode & 0o777 == 0o700 and not list(cwd.iterdir())
+    (fallback,) = open_toy.temporary.iterdir()
+    assert said.count(WARNING) == said.count(f"so it uses {fallback}") == 2  # once in each process
+    assert fallback.stat().st_mode & 0o777 == 0o700 and not list(cwd.iterdir())
 
 
 def test_a_temporary_folder_that_others_can_write_to_is_not_used(toy):
     toy.cache.touch()
-    (stand_in := toy.temporary / f"patchkit-{os.getuid()}").mkdir()
-    stand_in.chmod(0o777)
+    (fallback := toy.temporary / f"patchkit-{os.getuid()}").mkdir()
+    fallback.chmod(0o777)
     assert "rewrites on every start" in toy(f"warnings.resetwarnings(); {WORKS}").stderr
-    assert not list(stand_in.iterdir())
+    assert not list(fallback.iterdir())
 
 
 def test_a_running_process_outlives_its_entry(toy):
@@ -294,14 +294,16 @@ def test_what_a_killed_writer_left_is_pruned(tmp_path):
     assert [path.name for path in folder.iterdir()] == ["being-written.tmp"]
 
 
-@pytest.mark.parametrize("remove", [eviction.prune_once, lambda folder: Cache(folder).clear()], ids=["prune", "clear"])
-def test_an_earlier_versions_entries_go_too_and_nothing_else_does(tmp_path, remove):
-    manifests = {"a" * 64: {"checksum": "0" * 64, "modules": {}}, "b" * 64: {"layers": []}, "patchkit-notes": {}}
-    for name, manifest in manifests.items():
+def clear(folder):
+    assert CliRunner().invoke(main, ["cache", "--clear"], env={"PATCHKIT_CACHE_DIR": str(folder)}).exit_code == 0
+
+
+@pytest.mark.parametrize("remove", [eviction.prune_once, clear])
+def test_nothing_but_entries_is_removed(tmp_path, remove):
+    for name in "a" * 64, "patchkit-notes":
         (tmp_path / name).mkdir()
-        (tmp_path / name / "manifest.json").write_text(json.dumps(manifest))
-    (tmp_path / ("c" * 64)).mkdir()
     (tmp_path / eviction.entry_name("d" * 40)).symlink_to("patchkit-notes")
-    before = {aged(path, 99).name for path in tmp_path.iterdir()}
+    others = {aged(path, 99) for path in tmp_path.iterdir()}
+    entry(tmp_path, 1, 99)
     remove(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == before - {"a" * 64}
+    assert set(tmp_path.iterdir()) == others

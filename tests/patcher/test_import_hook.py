@@ -1,6 +1,7 @@
 """`patch_all` on a toy package, each test in new processes: the hook, grafting and the options."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -56,7 +57,8 @@ def test_a_graft_is_all_or_none(toy):
             warnings.simplefilter("always")
             patch_all()
         assert values() == (7, 20)
-        assert "`Thing.value` is already loaded and differs" in str(caught[0].message)
+        assert "`Thing.value`" in str(caught[0].message)
+        assert {outcome.code for outcome in report().rules} == {"module-changed"}
         assert set(statuses().values()) == {"declined"}
     """)
 
@@ -96,7 +98,7 @@ def test_a_decline_warns_or_under_strict_raises(toy):
     assert (
         "PatchkitWarning: patchkit: rule other does not apply to toy unknown: toy/things.py: expected" in output.stderr
     )
-    assert "declined" in output.stdout
+    assert re.search(r"declined +rule-ambiguous", output.stdout)
     assert "PatchkitError: patchkit (strict=True): rule other" in toy("patch_all(strict=True)", status=1).stderr
     toy("patch_all(strict=True, skip='mine'); assert values() == (1001, 20)")
 
@@ -105,15 +107,16 @@ def test_the_report_is_data(toy):
     data = json.loads(toy(f"{WORKS}; import json; print(json.dumps(report().as_dict()))").stdout)
     assert data["rules"][0] == {
         **{"rule": "value", "feature": "head", "package": "toy", "version": "unknown"},
-        **{"module": "toy.things", "status": "applied", "reason": ""},
+        **{"module": "toy.things", "status": "applied", "code": "", "reason": ""},
     }
+    assert (data["paths"], data["tokens"], data["swaps"]) == ([], {}, [])
 
 
-RIVAL = """
+OTHER_HOOK = """
         from importlib.machinery import PathFinder, SourceFileLoader
         class Loader(SourceFileLoader):
             pass
-        class Rival:
+        class OtherFinder:
             def find_spec(self, name, path, target=None):
                 if name == "toy.things":
                     spec = PathFinder.find_spec(name, path)
@@ -124,25 +127,25 @@ RIVAL = """
 
 
 @pytest.mark.parametrize(
-    ("order", "reason"),
+    ("order", "code"),
     [
-        ("sys.meta_path.insert(0, Rival()); patch_all()", "loaded by __main__.Loader"),
-        ("patch_all(); sys.meta_path.insert(0, Rival())", "loaded past patchkit's hook"),
+        ("sys.meta_path.insert(0, OtherFinder()); patch_all()", "module-loader"),
+        ("patch_all(); sys.meta_path.insert(0, OtherFinder())", "module-past-hook"),
     ],
 )
-def test_another_import_hook_is_noticed(toy, order, reason):
-    toy(f"""{RIVAL}
+def test_another_import_hook_is_noticed(toy, order, code):
+    toy(f"""{OTHER_HOOK}
         {order}
         assert values() == STOCK
-        assert [({reason!r} in o.reason, o.status) for o in report().rules] == [(True, "declined")] * 2
+        assert [(o.code, o.status) for o in report().rules] == [({code!r}, "declined")] * 2
     """)
 
 
 @pytest.mark.parametrize("then", ["", "import wave; print('next', file=sys.stderr)"], ids=["exit", "next import"])
 def test_a_hook_that_gets_ahead_is_warned_of_unasked(toy, then):
-    said = toy(f"""{RIVAL}
+    said = toy(f"""{OTHER_HOOK}
         patch_all()
-        sys.meta_path.insert(0, Rival())
+        sys.meta_path.insert(0, OtherFinder())
         values()
         {then}
     """).stderr
@@ -159,10 +162,10 @@ HELPER = """
 
 def test_a_module_whose_helper_another_hook_takes_stays_stock(toy):
     toy.source.with_name("user.py").write_text("from toy import things\ndef f():\n    return 1\n")
-    toy(f"""{RIVAL}{HELPER}
+    toy(f"""{OTHER_HOOK}{HELPER}
         def run(place):
             patch_all()
-            sys.meta_path.insert(place, Rival())
+            sys.meta_path.insert(place, OtherFinder())
             from toy import user
             assert (user.f(), values(), set(statuses().values())) == (1, STOCK, {{"declined"}})
         assert [status_of(fork(run, place)) for place in (0, 1)] == [0, 0]
@@ -204,8 +207,8 @@ def test_finding_a_module_is_not_importing_it(toy):
 
 def test_a_zipped_package_is_declined_with_the_reason(toy, tmp_path):
     archive = shutil.make_archive(tmp_path / "packed", "zip", toy.site)
-    said = toy("warnings.resetwarnings(); patch_all(); assert values() == STOCK", archive).stderr
-    assert "it is loaded by zipimport.zipimporter" in said
+    said = toy("warnings.resetwarnings(); patch_all(); assert values() == STOCK; print(report())", archive)
+    assert "zipimport.zipimporter" in said.stderr and "module-loader" in said.stdout
 
 
 def test_imports_in_other_threads_do_not_upset_the_hook(toy):

@@ -5,7 +5,8 @@ import textwrap
 import pytest
 
 from patchkit.patcher.registry import Registry, Rule, resolve
-from patchkit.patcher.rewrite import Obstacle, linked_rules, rewrite
+from patchkit.patcher.rewrite import linked_rules, rewrite
+from patchkit.patcher.rule_reasons import RuleWhy
 from patchkit.patcher.sources import SourceFile
 
 
@@ -76,47 +77,47 @@ def test_rewrites(patch, before, after):
 
 
 @pytest.mark.parametrize(
-    ("patch", "body", "reason"),
+    ("patch", "body", "code", "named"),
     [
-        ("- g($x, 1)\n+ h($x)", "g(a, 2)", "expected `g($x, 1)` once, but the closest is line 2: `g(a, 2)`"),
-        ("- g(1)\n+ h()", "g(True), g(1.0)", "expected `g(1)` once"),
-        ("- g($x, $x)\n+ h($x)", "g(a, b)", "expected `g($x, $x)` once"),
-        ("- g($x)\n+ h($x)", "g(a, k=1), g(*a)", "expected `g($x)` once"),
-        ("- a[$x]\n+ h($x)", "a[1:2], a[:, 0]", "expected `a[$x]` once"),
-        ("- g($x)\n+ h($x)", "g(a)\ng(a)", "found 2, at line 2, 3"),
-        ("- g($x)\n+ h($x)", "g(a)\ng(b)", "found 2, which differ at lines 2, 3"),
-        ("@ 3\n- g($x)\n+ h($x)", "g(a)\ng(b)", "3 times, but found 2"),
-        ("- g()\n- h()", "h()\ng()", "out of order"),
-        ("- g()\n- h()", "g()\nif a:\n    h()", "in another block, at line 4"),
-        ("- $t = g()\n+ $t = h()\n! $t", "u = g()\nreturn f'{u}'", "expected no other `$t`, but line 3"),
-        ("- $t = g()", "u = g()\nreturn lambda: u", "would read `u` without assigning it"),
-        ("- $t = g()", "max = g()\nreturn max", "would read `max` without assigning it"),
-        ("- g()\n+ missing()", "g()", "would read `missing` without assigning it"),
-        ("- g()\n+ break", "g()", "does not compile"),
-        ("@ 2\n- g($x)\n+ h($x)", "g(g(a) + 1)", "overlap"),
-        ("- g($x)\n+ h($x)", "return f'{g(a)}'", "inside an f-string"),
-        ("- g()\n+ if a:\n+     h()", "b; g()", "holds other code too"),
-        ("- (1, 2)\n+ 3", "return a[1, 2]", "indices of a subscript"),
-        ("- g()", "g(", "cannot be parsed"),
-        ("= $t = g()\n~ $t = $_\n- h($t)", "u = g()\nu |= a\nh(u)", "at that point, but line 3"),
-        ("- g()\n~ h()", "h()\ng()\nh()", "at that point, but line 4"),
-        ("(\n- g()\n|\n= h()\n- h(1)\n)", "h()\nh(2)", "expected `h(1)` once, but the closest is line"),
-        ("(\n= $t = g()\n|\n! g\n)\n- h()\n! $t", "u = g()\nh()\nu", "expected no other `$t`, but line 4"),
-        ("= a\n(\n- g()\n|\n- h()\n)", "a\nif b:\n    g()", "in another block"),
-        ("- g(a.?copy())\n+ h()", "g(a.copy(1)), g(a.sort())", "expected `g(a.?copy())` once"),
-        ("- $t = g()\n+ $t = h()\n~ $t\n= $t.fix()", "u = g()\nb(u)\nu.fix()", "at that point, but line 3 has `b(u)`"),
-        ("= if a:\n=     $...\n=     g()\n- h()", "if a:\n    g()\n    b()\nh()", "expected `if a:"),
+        ("- g($x, 1)\n+ h($x)", "g(a, 2)", "rule-mismatch", "line 2: `g(a, 2)`"),
+        ("- g(1)\n+ h()", "g(True), g(1.0)", "rule-mismatch", "`g(1)`"),
+        ("- g($x, $x)\n+ h($x)", "g(a, b)", "rule-mismatch", "`g($x, $x)`"),
+        ("- g($x)\n+ h($x)", "g(a, k=1), g(*a)", "rule-mismatch", "`g($x)`"),
+        ("- a[$x]\n+ h($x)", "a[1:2], a[:, 0]", "rule-mismatch", "`a[$x]`"),
+        ("- g($x)\n+ h($x)", "g(a)\ng(a)", "rule-mismatch", "line 2, 3"),
+        ("- g($x)\n+ h($x)", "g(a)\ng(b)", "rule-ambiguous", "lines 2, 3"),
+        ("@ 3\n- g($x)\n+ h($x)", "g(a)\ng(b)", "rule-mismatch", "line 2, 3"),
+        ("- g()\n- h()", "h()\ng()", "rule-mismatch", "line 2"),
+        ("- g()\n- h()", "g()\nif a:\n    h()", "rule-mismatch", "line 4"),
+        ("- $t = g()\n+ $t = h()\n! $t", "u = g()\nreturn f'{u}'", "rule-mismatch", "line 3"),
+        ("- $t = g()", "u = g()\nreturn lambda: u", "rule-undefined", "`u`"),
+        ("- $t = g()", "max = g()\nreturn max", "rule-undefined", "`max`"),
+        ("- g()\n+ missing()", "g()", "rule-undefined", "`missing`"),
+        ("- g()\n+ break", "g()", "rule-invalid", "break"),
+        ("@ 2\n- g($x)\n+ h($x)", "g(g(a) + 1)", "rule-overlap", "line 2"),
+        ("- g($x)\n+ h($x)", "return f'{g(a)}'", "rule-bad-place", "line 2"),
+        ("- g()\n+ if a:\n+     h()", "b; g()", "rule-bad-place", "line 2"),
+        ("- (1, 2)\n+ 3", "return a[1, 2]", "rule-bad-place", "line 2"),
+        ("- g()", "g(", "source-unparsable", "line 2"),
+        ("= $t = g()\n~ $t = $_\n- h($t)", "u = g()\nu |= a\nh(u)", "rule-mismatch", "line 3"),
+        ("- g()\n~ h()", "h()\ng()\nh()", "rule-mismatch", "line 4"),
+        ("(\n- g()\n|\n= h()\n- h(1)\n)", "h()\nh(2)", "rule-mismatch", "`h(1)`"),
+        ("(\n= $t = g()\n|\n! g\n)\n- h()\n! $t", "u = g()\nh()\nu", "rule-mismatch", "line 4"),
+        ("= a\n(\n- g()\n|\n- h()\n)", "a\nif b:\n    g()", "rule-mismatch", "line 4"),
+        ("- g(a.?copy())\n+ h()", "g(a.copy(1)), g(a.sort())", "rule-mismatch", "`g(a.?copy())`"),
+        ("- $t = g()\n+ $t = h()\n~ $t\n= $t.fix()", "u = g()\nb(u)\nu.fix()", "rule-mismatch", "`b(u)`"),
+        ("= if a:\n=     $...\n=     g()\n- h()", "if a:\n    g()\n    b()\nh()", "rule-mismatch", "`if a:"),
         *(
-            ("= $t = g()\n- h($t)\n! $t = $_", f"u = g()\n{write}\nh(u)", "expected no other `$t = $_`, but line 3")
+            ("= $t = g()\n- h($t)\n! $t = $_", f"u = g()\n{write}\nh(u)", "rule-mismatch", "line 3")
             for write in ("u = 1", "u += 1", "u, b = a", "u[0][1] = 2", "for u in a: pass")
         ),
     ],
 )
-def test_declines(patch, body, reason):
+def test_declines(patch, body, code, named):
     verdicts, built = decide([rule(patch)], a=function(body))
-    assert (verdicts["r"].status, built) == ("declined", {})
+    assert (verdicts["r"].status, verdicts["r"].code, built) == ("declined", code, {})
     assert verdicts["r"].reason.startswith("pkg/a.py: ")
-    assert reason in verdicts["r"].reason
+    assert named in verdicts["r"].reason
 
 
 @pytest.mark.parametrize(
@@ -160,32 +161,33 @@ def test_a_source_string_is_defined_in_the_module():
     namespace = {}
     exec(decide([change], replacements=twice, a=source)[1]["a"], namespace)
     assert namespace["f"](4, 0, None, None) == 8
-    for replacements, altered, reason in (
-        (twice, source + "twice = 2\n", "already defines `twice`"),
-        (twice, source.replace("g, h", "twice"), "would hide the replacement"),
-        ({"twice": "def twice(x): return np.add(x, x)"}, source, "reads `np`, which nothing defines"),
+    for replacements, altered, code, name in (
+        (twice, source + "twice = 2\n", "rule-name-clash", "`twice`"),
+        (twice, source.replace("g, h", "twice"), "rule-name-clash", "`f`"),
+        ({"twice": "def twice(x): return np.add(x, x)"}, source, "rule-undefined", "`np`"),
     ):
-        assert reason in decide([change], replacements=replacements, a=altered)[0]["r"].reason
+        verdict = decide([change], replacements=replacements, a=altered)[0]["r"]
+        assert verdict.code == code and name in verdict.reason
 
 
 def test_a_rule_may_not_add_super():
     verdicts, _ = decide([rule("- g()\n+ super().f()", function="C.f")], a="class C:\n  def f(self, g):\n    g()\n")
-    assert "closure" in verdicts["r"].reason
+    assert verdicts["r"].code == "rule-closure"
 
 
 @pytest.mark.parametrize(
-    ("fields", "status"),
+    ("fields", "status", "code"),
     [
-        ({"when": "h"}, "not-needed"),
-        ({"when": "g"}, "applied"),
-        ({"unless": "g($$_)"}, "not-needed"),
-        ({"unless": "h"}, "applied"),
-        ({"function": "gone"}, "declined"),
-        ({"function": "gone", "when": "g"}, "not-needed"),
+        ({"when": "h"}, "not-needed", "rule-when-unmet"),
+        ({"when": "g"}, "applied", ""),
+        ({"unless": "g($$_)"}, "not-needed", "rule-unless-met"),
+        ({"unless": "h"}, "applied", ""),
+        ({"function": "gone"}, "declined", "rule-no-function"),
+        ({"function": "gone", "when": "g"}, "not-needed", "rule-no-function"),
     ],
 )
-def test_conditions(fields, status):
-    assert decide([rule("- g()\n+ h()", **fields)], a=function("g()"))[0]["r"].status == status
+def test_conditions(fields, status, code):
+    assert decide([rule("- g()\n+ h()", **fields)], a=function("g()"))[0]["r"][1:3] == (status, code)
 
 
 FITS, MISFITS = "- g()\n+ h()", "- g(1)\n+ h()"
@@ -205,7 +207,7 @@ def test_a_feature_applies_to_a_module_whole_and_takes_nothing_else_down():
     ]
     assert statuses(rules) == ({"other-feature", "other-module"}, {"a", "b"})
     verdicts, built = decide(rules[:3], a=function("g()\na()"))
-    assert verdicts["first"].reason == "it only applies together with second"
+    assert verdicts["first"].code == "rule-linked" and "second" in verdicts["first"].reason
     assert built["a"].decode() == function("g()\nb()")
 
 
@@ -229,7 +231,7 @@ def test_a_helper_stands_or_falls_with_the_modules_that_it_serves(a, b, helper, 
 
 def test_a_blocked_helper_keeps_its_module_stock():
     rules = [rule(FITS, "a"), rule(FITS, "c", module="pkg.c", helper_of=("pkg.a",))]
-    assert statuses(rules, blocked={"pkg.c": Obstacle("in use")}) == (set(), set())
+    assert statuses(rules, blocked={"pkg.c": RuleWhy.MODULE_IMPORTING()}) == (set(), set())
 
 
 EVERY = "@ *\n- g($x)\n+ h($x)"
@@ -244,4 +246,4 @@ def test_a_star_changes_every_match(calls):
 def test_a_star_needs_one_match():
     verdicts, built = decide([rule(EVERY)], a=function("h(a)"))
     assert not built
-    assert "at least once" in str(verdicts)
+    assert verdicts["r"].code == "rule-mismatch"

@@ -18,11 +18,11 @@ EVERY = "@ *\n- slow($x)\n+ fast($x)"
 
 
 def outcome(patch, source, name="f", **fields):
-    """The status, the reason, and the source that would run."""
+    """The status, the reason's code, and the source that would run."""
     verdicts, built = decide([rule(patch, function=name, **fields)], replacements={"mine": print}, a=source)
-    _, status, reason = verdicts["r"]
-    assert bool(built) == (status == "applied") != bool(reason)
-    return status, reason, built.get("a", source)
+    _, status, code, reason = verdicts["r"]
+    assert bool(built) == (status == "applied") != bool(reason) == bool(code)
+    return status, code, built.get("a", source)
 
 
 def compiles(source):
@@ -61,7 +61,7 @@ def test_new_code_keeps_its_meaning_wherever_it_lands(new):
     applied = 0
     for seed in SEEDS[:25]:
         made = program(seed)
-        status, reason, result = outcome(f"@ *\n- slow($x)\n+ {new}", made.before, made.function, uses=("mine",))
+        status, code, result = outcome(f"@ *\n- slow($x)\n+ {new}", made.before, made.function, uses=("mine",))
         if status == "applied":
             applied += 1
             compiles(result)
@@ -69,7 +69,7 @@ def test_new_code_keeps_its_meaning_wherever_it_lands(new):
             tree.body = [node for node in tree.body if not isinstance(node, ast.ImportFrom)]
             assert ast.dump(tree) == ast.dump(Expected().visit(ast.parse(made.after))), seed
         else:
-            assert new == "(yield)" and "does not compile" in reason, seed
+            assert new == "(yield)" and code == "rule-invalid", seed
     assert applied
 
 
@@ -78,7 +78,7 @@ def test_a_replaced_statement_compiles_and_leaves_the_other_lines_alone(new):
     applied = 0
     for seed in SEEDS[:40]:
         made = program(seed)
-        status, reason, result = outcome(f"@ *\n- return slow($x)\n{new}", made.before, made.function)
+        status, code, result = outcome(f"@ *\n- return slow($x)\n{new}", made.before, made.function)
         if status == "applied":
             applied += 1
             compiles(result)
@@ -88,7 +88,7 @@ def test_a_replaced_statement_compiles_and_leaves_the_other_lines_alone(new):
                 kept = [line for line in kept if line.strip()[:1] not in b"#"]
             assert all(line in remaining for line in kept), seed
         else:
-            assert "holds other code too" in reason, seed
+            assert code == "rule-bad-place", seed
     assert applied > 30
 
 
@@ -107,24 +107,24 @@ def test_damaged_source_is_declined_or_compiles():
 
 DEEP = limits.DEEPEST + 1
 PAST_A_LIMIT = {
-    "size": ("#" * limits.MOST_BYTES, "the limit is 1,000,000"),
-    "brackets": ("[" * DEEP + "]" * DEEP, "line 3 is nested more than 60 levels"),
-    "operators": ("a" + " + a" * DEEP, "nested more than"),
-    "or": ("a" + " or a" * 5000, "nested more than"),
-    "for": ("[a" + " for a in b" * 5000 + "]", "nested more than"),
-    "elif": ("if a: 1\n" + "elif a: 1\n" * DEEP, "nested more than"),
-    "dots": ("import a" + ".a" * 5000, "nested more than"),
-    "strings": ("'a' " * 5000, "line 3 joins more than 60 string literals"),
-    "f-strings": ("f'{a}' " * DEEP, "joins more than 60"),
-    "too deep for Python": ("-" * 50_000 + "a", "nested too deeply for Python"),
+    "size": ("#" * limits.MOST_BYTES, "source-too-large"),
+    "brackets": ("[" * DEEP + "]" * DEEP, "source-too-deep"),
+    "operators": ("a" + " + a" * DEEP, "source-too-deep"),
+    "or": ("a" + " or a" * 5000, "source-too-deep"),
+    "for": ("[a" + " for a in b" * 5000 + "]", "source-too-deep"),
+    "elif": ("if a: 1\n" + "elif a: 1\n" * DEEP, "source-too-deep"),
+    "dots": ("import a" + ".a" * 5000, "source-too-deep"),
+    "strings": ("'a' " * 5000, "source-too-deep"),
+    "f-strings": ("f'{a}' " * DEEP, "source-too-deep"),
+    "too deep for Python": ("-" * 50_000 + "a", "source-unparsable"),
 }
 
 
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
 def test_source_past_a_limit_never_reaches_libcst(name, monkeypatch):
-    code, reason = PAST_A_LIMIT[name]
+    text, code = PAST_A_LIMIT[name]
     monkeypatch.delattr(libcst, "parse_module")
-    assert reason in outcome(EVERY, function(f"slow(a)\n{code}"))[1]
+    assert outcome(EVERY, function(f"slow(a)\n{text}"))[1] == code
 
 
 def test_source_just_inside_the_depth_limit_is_rewritten():
@@ -136,7 +136,7 @@ def test_source_just_inside_the_depth_limit_is_rewritten():
 def test_a_match_that_would_take_too_long_is_given_up(monkeypatch):
     monkeypatch.setattr(limits, "MOST_COMPARISONS", 5000)
     source = function("\n".join(f"g({n})" for n in range(60)))
-    assert "more than 5,000 comparisons" in outcome("= g($a)\n= g($b)\n= g($c)\n= g($d)\n- h()", source)[1]
+    assert outcome("= g($a)\n= g($b)\n= g($c)\n= g($d)\n- h()", source)[1] == "rule-too-costly"
 
 
 def test_running_out_of_stack_is_a_decline():
@@ -144,29 +144,29 @@ def test_running_out_of_stack_is_a_decline():
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(len(inspect.stack(0)) + 100)
     try:
-        reason = outcome(EVERY, source)[1]
+        code = outcome(EVERY, source)[1]
     finally:
         sys.setrecursionlimit(limit)
-    assert "recursion limit" in reason
+    assert code == "rule-recursion"
 
 
 @pytest.mark.parametrize(
-    ("source", "reason"),
+    ("source", "code"),
     [
-        (function("slow(a)\n(b): int = 1").encode(), "libcst cannot rewrite the function at line 1"),
-        (b"# coding: hex\n" + function("slow(a)").encode(), "cannot be parsed"),
-        (b"# coding: utf-7\n# +AGE-\n" + function("slow(a)").encode(), "would not keep its bytes"),
-        (function("slow(a)").encode() + b"if g:\n    def f(): pass\n", "there is no single function `f`"),
+        (function("slow(a)\n(b): int = 1").encode(), "source-libcst"),
+        (b"# coding: hex\n" + function("slow(a)").encode(), "source-unparsable"),
+        (b"# coding: utf-7\n# +AGE-\n" + function("slow(a)").encode(), "source-encoding"),
+        (function("slow(a)").encode() + b"if g:\n    def f(): pass\n", "rule-no-function"),
     ],
 )
-def test_source_that_cannot_be_rewritten_faithfully_is_declined(source, reason):
-    assert reason in outcome(EVERY, source)[1]
+def test_source_that_cannot_be_rewritten_faithfully_is_declined(source, code):
+    assert outcome(EVERY, source)[1] == code
 
 
 def test_an_edit_that_strays_beyond_its_match_is_declined(monkeypatch):
     edit = editor.edit_function
     monkeypatch.setattr(editor, "edit_function", lambda *arguments: edit(*arguments).replace("+", "-"))
-    assert "would change more" in outcome("- g()\n+ h()", function("return g() + 1"))[1]
+    assert outcome("- g()\n+ h()", function("return g() + 1"))[1] == "source-libcst"
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""The rules on altered copies of TRL: one release of each era."""
+"""The rules on altered copies of TRL: one release of each generation of its source."""
 
 import ast
 import functools
@@ -154,7 +154,7 @@ ADDITIONS = {
 
 
 @pytest.mark.parametrize("release", [NEW, extended(OLD)])
-def test_new_terms_and_changed_seams_train_as_stock(release, tmp_path_factory):
+def test_new_terms_and_changed_scoring_calls_train_as_stock(release, tmp_path_factory):
     copy = shutil.copytree(trl_release(release), tmp_path_factory.mktemp("trl"), dirs_exist_ok=True)
     for module, text in sources(release).items():
         if short(module) in ADDITIONS:

@@ -1,4 +1,4 @@
-"""Small stand-ins for batches, weights and gradients, by which runs are compared without keeping them."""
+"""Small summaries of batches, weights and gradients, by which runs are compared without keeping them."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from patchkit import PatchkitError
+from patchkit.patcher.errors import STRICT, PatchkitError
 from patchkit.patcher.report import Report
 
 
@@ -25,7 +25,7 @@ def strict_decline(error: BaseException | None) -> str:
     """The decline that `strict` raised, if that is behind `error`."""
     seen = []
     while error is not None and error not in seen:
-        if isinstance(error, PatchkitError) and (reason := str(error).partition("(strict=True): ")[2]):
+        if isinstance(error, PatchkitError) and (reason := str(error).partition(STRICT)[2]):
             return reason
         seen.append(error)
         error = error.__cause__ or error.__context__

@@ -54,7 +54,6 @@ class Worker:
     def _switch_on(self) -> None:
         try:
             self.job.patching.load_rules()
-            self.job.patching.check_features()
         except click.ClickException as error:
             self.run.misuse = error.message
             self.finish()

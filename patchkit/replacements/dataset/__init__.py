@@ -1,6 +1,6 @@
-"""What SFT's rewritten dataset preparation calls. docs/dataset.md has the reasons.
+"""What SFT's rewritten dataset preparation calls.
 
 TRL still chooses the passes, and writes each as a function of one row. `passes` picks how to run that function over a
-batch: `columns` has it as an array operation, `tokenizing` batches its calls of the tokenizer, or `rows` just calls it.
+batch: `columns` has it as an array operation, `token_batches` batches its tokenizer calls, or `rows` just calls it.
 `functions` reads it, to tell which of those is exact. Older releases need `closures` and `transforms` first.
 """

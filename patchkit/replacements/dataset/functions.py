@@ -1,19 +1,18 @@
 """Read a live function: what it is written as, and whether calling it could have effects."""
 
 import ast
-import dis
 import inspect
 import linecache
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import lru_cache
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from patchkit.patcher.graft import nested_code
 from patchkit.patcher.inliner import statements
 
 VOICES = ("logger", "warnings")  # the names through which TRL warns
 _CONSTANTS = (str, int, float, slice, frozenset, type(None))
-_EFFECTS = {"IMPORT_NAME", "STORE_ATTR", "DELETE_ATTR"}
 _PURE_MODULES = {"copy", "json"}
 _PURE_CLASSES = ("transformers.", "collections.abc.")
 _IMPURE_BUILTINS = {"__import__", "delattr", "eval", "exec", "globals", "input", "locals", "open", "print", "setattr"}
@@ -38,35 +37,44 @@ def form(node: ast.FunctionDef | ast.Lambda) -> str:
 
 def form_of(function: FunctionType) -> str | None:
     """None if its source is not at hand, or if a name in it could mean anything but its own variable or a builtin."""
-    if function.__closure__ or any(name in function.__globals__ for _, name in _outer_names(function.__code__)):
+    if function.__closure__ or (node := definition(function)) is None:
         return None
-    return form(node) if (node := definition(function)) else None
+    return form(node) if function.__globals__.keys().isdisjoint(_global_names(function, node)) else None
 
 
 def definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda | None:
     code = function.__code__
-    found = [
-        node
-        for node in _definitions("".join(linecache.getlines(code.co_filename, function.__globals__)))
-        if (node.lineno, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
-    ]
+    place = code.co_firstlineno, code.co_name
+    nodes = _definitions("".join(linecache.getlines(code.co_filename, function.__globals__)))
+    found = [node for node in nodes if (_first_line(node), getattr(node, "name", "<lambda>")) == place]
     return found[0] if len(found) == 1 else None
 
 
-@lru_cache(maxsize=1)
+def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+@lru_cache(maxsize=4)
 def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
     return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
-def _outer_names(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Each global, import, assigned attribute and assigned nonlocal in the code, with the instruction that has it."""
-    for instruction in dis.get_instructions(code):
-        rebinds = instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in code.co_freevars
-        if instruction.opname.endswith("_GLOBAL") or instruction.opname in _EFFECTS or rebinds:
-            yield instruction.opname, instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _outer_names(constant)
+def _global_names(function: FunctionType, node: ast.AST) -> list[str]:
+    """All the names in its code but its own variables, and those that its source has only as attributes."""
+    parts = list(ast.walk(node))
+    attributes = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+    attributes -= {part.id for part in parts if isinstance(part, ast.Name)}
+    return [name for code in nested_code(function.__code__) for name in code.co_names if name not in attributes]
+
+
+def _effect(node: ast.AST) -> str | None:
+    """The name that it imports, or assigns outside the function."""
+    match node:
+        case ast.Import(names=[ast.alias(name=name), *_]) | ast.ImportFrom(names=[ast.alias(name=name), *_]):
+            return name
+        case ast.Global(names=[outer, *_]) | ast.Nonlocal(names=[outer, *_]):
+            return outer
+    return node.attr if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load) else None
 
 
 def contents(cell: CellType) -> object:
@@ -109,8 +117,12 @@ def _foreign_name(name: str, value: Any, but: Collection[str], seen: set[object]
             return outer
         if foreign := _foreign_name(outer, held, (), seen):
             return foreign
-    for operation, outer in _outer_names(value.__code__):
-        if operation != "LOAD_GLOBAL" or outer in _IMPURE_BUILTINS:
+    if (node := definition(value)) is None:
+        return name
+    if effect := next(filter(None, map(_effect, ast.walk(node))), None):
+        return effect
+    for outer in _global_names(value, node):
+        if outer in _IMPURE_BUILTINS:
             return outer
         is_checked = outer in value.__globals__ and outer not in but
         if is_checked and (foreign := _foreign_name(outer, value.__globals__[outer], (), seen)):

@@ -1,6 +1,6 @@
 """Batch the tokenizer underneath TRL's function of one row.
 
-Each row is rehearsed: TRL's function runs until it reaches the Rust tokenizer with a new text, and stops there. Those
+Each row has a dry run: TRL's function runs until it reaches the Rust tokenizer with a new text, and stops there. Those
 texts are encoded together, on the tokenizer's threads. Then the function runs for real, row after row, and finds the
 texts rendered and encoded already. So TRL and transformers make every decision, and warn and fail in their own order.
 """
@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, NoReturn
 from datasets.formatting.formatting import LazyBatch
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, ProcessorMixin
 
+from patchkit.patcher.reasons import Reason
 from patchkit.replacements.dataset.functions import VOICES, foreign_name, is_constant, with_globals
+from patchkit.replacements.dataset.reasons import DatasetWhy
 from patchkit.replacements.dataset.rows import Columns, gather, rows_of, unread
 from patchkit.replacements.dataset.threads import may_hang
 from patchkit.replacements.dataset.transforms import Transform
-from patchkit.replacements.outcomes import Decline
 
 _CHUNK = 200  # texts that are encoded while the next are rendered
 _RENDER = "render_jinja_template"
@@ -35,29 +36,29 @@ def tokenizer_argument(arguments: Mapping[str, Any]) -> str | None:
     return next((name for name, value in arguments.items() if isinstance(value, kinds)), None)
 
 
-def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Decline | None:
-    """Why `function`, which takes a tokenizer as `arguments[name]`, cannot be rehearsed."""
+def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Reason | None:
+    """Why `function`, which takes a tokenizer as `arguments[name]`, cannot have a dry run."""
     tokenizer = arguments[name]
     kind = type(tokenizer)
     if isinstance(tokenizer, ProcessorMixin):
-        return Decline("a processor takes one row at a time", expected=True)
+        return DatasetWhy.TOKENIZER_PROCESSOR()
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        return Decline(f"{kind.__name__} is not backed by the `tokenizers` library", expected=True)
+        return DatasetWhy.TOKENIZER_SLOW(name=kind.__name__)
     if getattr(tokenizer._tokenizer.model, "dropout", None):
-        return Decline("the tokenizer samples, so equal texts must be encoded apart", expected=True)
+        return DatasetWhy.TOKENIZER_DROPOUT()
     if may_hang():
-        return Decline("TOKENIZERS_PARALLELISM is on in a child process, where a batch can hang", expected=True)
+        return DatasetWhy.TOKENIZER_FORKED()
     if not all(base.__module__.startswith("transformers.") for base in kind.__mro__[:-1]):
-        return Decline(f"{kind.__name__} is a custom tokenizer class")
+        return DatasetWhy.TOKENIZER_CLASS(name=kind.__name__)
     for method in filter(partial(hasattr, kind), _ROUTE):
         scope = getattr(vars(tokenizer).get(method, getattr(kind, method)), "__globals__", {})
         if method in vars(tokenizer) or not scope.get("__name__", "").startswith("transformers."):
-            return Decline(f"something has replaced the tokenizer's `{method}`")
+            return DatasetWhy.TOKENIZER_REPLACED(method=method)
     if _RENDER not in kind.apply_chat_template.__code__.co_names:
-        return Decline(f"{kind.__name__} renders chats in a way of its own")
+        return DatasetWhy.TOKENIZER_RENDERER(name=kind.__name__)
     stateful = (key for key, value in arguments.items() if key != name and not is_constant(value))
     if foreign := next(stateful, None) or foreign_name(function, but=VOICES):
-        return Decline(f"tokenizing a row uses `{foreign}`, which is not known to be safe to repeat")
+        return DatasetWhy.TOKENIZER_EFFECTS(name=foreign)
     return None
 
 
@@ -74,50 +75,43 @@ class Tokenize:
     def __call__(self, batch: LazyBatch, /, **arguments: Any) -> Columns | None:
         tokenizer, rows = arguments[self.name], rows_of(batch, self.transform)
         with contextlib.closing(_Memory(tokenizer._tokenizer, len(rows))) as memory:
-            real = arguments | {self.name: _stand_in(tokenizer, memory)}
-            quiet = _stand_in(tokenizer, memory, deprecation_warnings=_AllSaid())
+            real = arguments | {self.name: _proxy(tokenizer, memory)}
+            quiet = _proxy(tokenizer, memory, deprecation_warnings=_AllSaid())
             silent = with_globals(self.function, **dict.fromkeys(VOICES, _Silence()))
-            practise = partial(silent, **arguments | {self.name: quiet})
+            run_quietly = partial(silent, **arguments | {self.name: quiet})
 
             def perform(index: int) -> Any:
-                memory.begin(index, rehearsing=False)
+                memory.begin(index, is_dry=False)
                 return self.function(rows[index], **real)
 
             # The first row shows how many texts a row has, and leaves the Rust tokenizer set up as it will be used.
             outputs = [perform(0)]
-            texts, memory.alone, failure = memory.alone, 0, None
+            texts, memory.alone = memory.alone, 0
             try:
-                for _ in range(texts):  # the function may change its row, so each rehearsal decodes its own
-                    memory.rehearse(practise, rows_of(unread(batch), self.transform))
-            except Exception as error:  # noqa: BLE001 - the real run meets it too, after the warnings that come first
-                failure = error
-            outputs += map(perform, range(1, len(rows)))
-            if failure is not None:
-                raise failure
+                for _ in range(texts):  # the function may change its row, so each dry run decodes its own
+                    memory.dry_run(run_quietly, rows_of(unread(batch), self.transform))
+            finally:  # the real run meets a dry run's error too, after the warnings and errors that come first
+                outputs += map(perform, range(1, len(rows)))
         self.together += memory.together
         self.alone += memory.alone
         return gather(batch, rows, outputs)
 
 
 class _Pause(BaseException):
-    """Ends a row's rehearsal. It is no Exception, so that no handler on the way takes it."""
-
-
-def _ignore(*_: object, **__: object) -> None:
-    pass
+    """Ends a row's dry run. It is no Exception, so that no handler on the way takes it."""
 
 
 class _Silence:
-    """Stands in for a logger, or for `warnings`. A rehearsal stops at anything but a message."""
+    """Takes the place of a logger, or of `warnings`. A dry run stops at anything but a message."""
 
-    debug = info = warn = warning = warning_once = error = staticmethod(_ignore)
+    debug = info = warn = warning = warning_once = error = staticmethod(lambda *_, **__: None)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _Pause
 
 
 class _AllSaid(dict[str, bool]):
-    """Stands in for a tokenizer's record of the warnings that it gives only once."""
+    """Takes the place of a tokenizer's record of the warnings that it gives only once."""
 
     def get(self, *_: Any) -> Any:
         return True
@@ -140,7 +134,7 @@ class _Memory:
     def __init__(self, backend: Any, rows: int) -> None:
         self.backend = backend
         self.row = self.together = self.alone = 0
-        self.rehearsing = False
+        self.is_dry = False
         self._chats: list[list[Any]] = [[] for _ in range(rows)]  # by row, in the order of its calls
         self._chat = self._text = 0  # how many the current row has asked for
         self._offsets_read: set[int] = set()  # of which of a row's texts
@@ -150,17 +144,17 @@ class _Memory:
         self._pool = ThreadPoolExecutor(1)  # it waits for the tokenizer's threads, while this one runs Python
         self._last: Future[Any] | None = None
 
-    def begin(self, row: int, rehearsing: bool) -> None:
-        self.row, self.rehearsing, self._chat, self._text = row, rehearsing, 0, 0
+    def begin(self, row: int, is_dry: bool) -> None:
+        self.row, self.is_dry, self._chat, self._text = row, is_dry, 0, 0
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        # A stand-in refers to itself, so these would otherwise wait for the garbage collector.
+        # A proxy refers to itself, so these would otherwise wait for the garbage collector.
         self._chats, self._encoded, self._last = [], {}, None
 
     def exclusive(self) -> Any:
-        """The Rust tokenizer, once it is safe to change. A rehearsal may not, and stops here."""
-        if self.rehearsing:
+        """The Rust tokenizer, once it is safe to change. A dry run may not, and stops here."""
+        if self.is_dry:
             raise _Pause
         if self._last:
             wait([self._last])
@@ -169,14 +163,14 @@ class _Memory:
     def _settings(self) -> list[Any]:
         return [getattr(self.backend, name) for name in _SETTINGS]
 
-    def rehearse(self, run: Callable[[Any], object], rows: list[Any]) -> None:
+    def dry_run(self, run: Callable[[Any], object], rows: list[Any]) -> None:
         """Take each row but the first as far as its next new text, and start to encode those."""
         if self.backend.padding is not None:  # it would depend on the other texts
             return
         self._encoded_under = self._settings()
         for start in range(1, len(rows), _CHUNK):
             for index, row in enumerate(rows[start : start + _CHUNK], start):
-                self.begin(index, rehearsing=True)
+                self.begin(index, is_dry=True)
                 with contextlib.suppress(_Pause):
                     run(row)
             while self._wanted:
@@ -210,10 +204,10 @@ class _Memory:
         known = self._encoded.get((texts[0], add_special_tokens)) if is_plain else None
         # A chunk fails as a whole. Alone, each of its texts gets its own result or error.
         if known and self._settings() == self._encoded_under and known.job.exception() is None:
-            self.together += not self.rehearsing
+            self.together += not self.is_dry
             encoding = known.job.result()[known.place]
             return [encoding if known.has_offsets else _Encoding(encoding, in_full)]
-        if self.rehearsing:
+        if self.is_dry:
             if is_plain and not known:
                 options = _Options(add_special_tokens, place in self._offsets_read)
                 self._wanted.setdefault(options, []).append(texts[0])
@@ -236,7 +230,7 @@ class _Encoding:
 
 
 class _Backend:
-    """Stands in for the Rust tokenizer."""
+    """A proxy for the Rust tokenizer."""
 
     _memory: _Memory
 
@@ -250,7 +244,7 @@ class _Backend:
         setattr(self._memory.exclusive(), name, value)
 
 
-def _stand_in(tokenizer: Any, memory: _Memory, **attributes: object) -> Any:
+def _proxy(tokenizer: Any, memory: _Memory, **attributes: object) -> Any:
     """A shallow copy of the tokenizer, which renders and encodes through `memory`."""
     copy, apply = object.__new__(type(tokenizer)), type(tokenizer).apply_chat_template
     remembering = with_globals(apply, **{_RENDER: partial(memory.render, apply.__globals__[_RENDER])})

@@ -10,8 +10,9 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
+from patchkit.patcher.reasons import Reason
 from patchkit.replacements.dataset.functions import foreign_name
-from patchkit.replacements.outcomes import Decline
+from patchkit.replacements.dataset.reasons import DatasetWhy
 
 Transform = Callable[[dict[str, list[Any]]], dict[str, list[Any]]]
 
@@ -20,19 +21,19 @@ def transform_of(dataset: Dataset) -> Transform | None:
     return dataset.format["format_kwargs"].get("transform")
 
 
-def obstacle(dataset: Dataset) -> Decline | None:
+def obstacle(dataset: Dataset) -> Reason | None:
     """Why the rows of a batch cannot be formatted as the dataset would format each."""
     kind, transform = dataset.format["type"], transform_of(dataset)
     if kind is None:
         return None
     if transform is None:
-        return Decline(f"the dataset has the {kind} format", expected=True)
+        return DatasetWhy.DATASET_FORMAT(format=kind)
     if foreign := foreign_name(transform):
-        return Decline(f"the dataset's transform uses `{foreign}`, which is not part of TRL", expected=True)
+        return DatasetWhy.DATASET_TRANSFORM(name=foreign)
     if dataset._format_columns is not None or dataset.format["output_all_columns"]:
-        return Decline("the dataset's transform is for chosen columns", expected=True)
+        return DatasetWhy.DATASET_COLUMNS()
     if any(map(_holds_files, dataset.data.schema.types)):
-        return Decline("under a transform, a whole batch of images or sounds would be decoded at once", expected=True)
+        return DatasetWhy.DATASET_MEDIA()
     return None
 
 

@@ -1,9 +1,8 @@
-"""The rules: one file for each shape in which a trainer scores tokens, the planner's, and the layers'.
+"""The rules: one file for each shape in which a trainer scores tokens, the planner's, and the layers'."""
 
-docs/rules.md has the language.
-"""
+from functools import partial
 
-from patchkit.patcher.registry import Sign
+from patchkit.patcher.registry import Sign, VariantRule
 
 GRPO = "trl.trainer.grpo_trainer"
 RLOO = "trl.trainer.rloo_trainer"
@@ -23,17 +22,22 @@ def _homes(name: str) -> tuple[str, str]:
 
 # These have moved between the two, and leave a thin subclass behind.
 KTO, ORPO, CPO, ONLINE_DPO, GKD, DISTILLATION = map(_homes, ("kto", "orpo", "cpo", "online_dpo", "gkd", "distillation"))
-AT_HOME = Sign("self.accelerator", True, "the trainer is defined in another module")
+_AT_HOME = Sign("self.accelerator", True, "the trainer is defined in another module")
 
 # A function either has this or not, so every release needs exactly one of its two rules.
 FUSED_CALL = "$_($$_, fused_lm_head=True)"
 
-RLOO_SEAM = Sign("self.ref_policy", False, "this RLOO runs its model inline in a training loop of its own: no seam")
+RLOO_SCORES = Sign("self.ref_policy", False, "this RLOO runs its model inline, in a training loop of its own")
 
 
-def eras(pattern: str, has: str, lacks: str) -> tuple[Sign, Sign]:
+def variants(pattern: str, has: str, lacks: str) -> tuple[Sign, Sign]:
     """The signs of the releases with this code and of those without, given a description of each."""
     return Sign(pattern, True, lacks), Sign(pattern, False, has)
+
+
+def head_rules(homes: tuple[str, ...], *signs: Sign) -> partial[VariantRule]:
+    """Makes rules of the feature `head` for a trainer that has moved, in whichever of its `homes` defines it."""
+    return partial(VariantRule, feature="head", module=homes[0], homes=homes, signs=(_AT_HOME, *signs))
 
 
 def either(*alternatives: str) -> str:

@@ -1,16 +1,19 @@
 """SFT's chunked cross-entropy, from TRL 1.4 to 1.14. These rules change nothing.
 
-`scoring_model` stands in for the chunked forward, so that forward's loss must still be a plain mean of negative
+`scoring_model` replaces the chunked forward, so that forward's loss must still be a plain mean of negative
 log-probs, plus the balancing loss.
 """
 
-from patchkit.patcher.registry import EraRule, Sign
+from functools import partial
+
+from patchkit.patcher.registry import Sign, VariantRule
 from patchkit.replacements.rules import FUSED_CALL, SFT
 
 _SIGNS = (
     Sign('"chunked_nll"', True, "this SFT has no chunked cross-entropy"),
     Sign(FUSED_CALL, False, "this SFT uses TRL's fused head"),
 )
+_rule = partial(VariantRule, feature="head", module=SFT, signs=_SIGNS)
 
 _CHUNK = """
 def _chunk(h, w, y):
@@ -41,12 +44,9 @@ def f(model):
 """
 
 RULES = (
-    EraRule(
+    _rule(
         name="sft-chunked-term",
-        feature="head",
-        module=SFT,
         function="_chunk",
-        signs=_SIGNS,
         patch="""
             (
             = $logits = $_.float() @ $_.float().t()
@@ -76,12 +76,9 @@ RULES = (
             _CHUNK.replace("    return", "    nll += z\n    return"),
         ),
     ),
-    EraRule(
+    _rule(
         name="sft-chunked-mean",
-        feature="head",
-        module=SFT,
         function="_chunked_cross_entropy_loss",
-        signs=_SIGNS,
         patch="""
             = $loss = $loss + $_
 
@@ -102,12 +99,9 @@ RULES = (
             _SUM.replace("/ num_items_in_batch", "/ rows"),
         ),
     ),
-    EraRule(
+    _rule(
         name="sft-chunked-forward",
-        feature="head",
-        module=SFT,
         function="_patch_chunked_ce_lm_head",
-        signs=_SIGNS,
         patch="""
             = $loss, $_, $_, $_ = _chunked_cross_entropy_loss(
             =     $$_, logit_scale=logit_scale, final_logit_softcapping=final_logit_softcapping

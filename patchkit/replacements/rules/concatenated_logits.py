@@ -1,7 +1,7 @@
-"""ORPO and CPO. The logits of their concatenated batch become a stand-in, so each use of them is matched."""
+"""ORPO and CPO. The logits of their concatenated batch become lazy logits, so each use of them is matched."""
 
-from patchkit.patcher.registry import EraRule, Sign
-from patchkit.replacements.rules import AT_HOME, CPO, ORPO
+from patchkit.patcher.registry import Sign, VariantRule
+from patchkit.replacements.rules import CPO, ORPO, head_rules
 
 _FORWARD = """
     = $count = batch["chosen_labels"].shape[0]
@@ -136,14 +136,10 @@ def f(self, model, batch):
 """
 
 
-def logprobs_rule(name: str, homes: tuple[str, ...], trainer: str, *signs: Sign) -> EraRule:
-    return EraRule(
+def logprobs_rule(name: str, homes: tuple[str, ...], trainer: str, *signs: Sign) -> VariantRule:
+    return head_rules(homes, *signs)(
         name=f"{name}-logprobs",
-        feature="head",
-        module=homes[0],
-        homes=homes,
         function=f"{trainer}.get_batch_logps",
-        signs=(AT_HOME, *signs),
         uses=("read_logprobs",),
         patch=_LOGPROBS,
         matches=(_LOGPROBS_CASE,),
@@ -154,15 +150,11 @@ def logprobs_rule(name: str, homes: tuple[str, ...], trainer: str, *signs: Sign)
     )
 
 
-def _rules(name: str, homes: tuple[str, ...], trainer: str, nll_covers_prompt: bool) -> tuple[EraRule, ...]:
+def _rules(name: str, homes: tuple[str, ...], trainer: str, nll_covers_prompt: bool) -> tuple[VariantRule, ...]:
     case = _FORWARD_CASE.format(labels=_WHOLE_ROWS_CASE * nll_covers_prompt)
-    forward = EraRule(
+    forward = head_rules(homes)(
         name=f"{name}-logits",
-        feature="head",
-        module=homes[0],
-        homes=homes,
         function=f"{trainer}.concatenated_forward",
-        signs=(AT_HOME,),
         uses=("score_concatenated", "read_cross_entropy"),
         patch=_FORWARD.format(
             argument=", whole_rows=$count" * nll_covers_prompt,
@@ -176,13 +168,9 @@ def _rules(name: str, homes: tuple[str, ...], trainer: str, nll_covers_prompt: b
             case.replace("z[:n], truth[:n]", "z[n:], truth[n:]"),
         ),
     )
-    metrics = EraRule(
+    metrics = head_rules(homes)(
         name=f"{name}-metrics",
-        feature="head",
-        module=homes[0],
-        homes=homes,
         function=f"{trainer}.get_batch_loss_metrics",
-        signs=(AT_HOME,),
         uses=("forward_for_loss",),
         patch=_METRICS,
         matches=(_METRICS_CASE,),

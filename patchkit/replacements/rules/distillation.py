@@ -1,15 +1,15 @@
 """GKD and Distillation, whose losses need whole distributions."""
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import AT_HOME, DISTILLATION, GKD, eras
+from patchkit.replacements.rules import DISTILLATION, GKD, head_rules, variants
 
 _INPUTS = 'input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]'
 
-_OLD, _NEW = eras(
+_OLD, _NEW = variants(
     "self._get_teacher_logits($$_)",
     has="this distillation trainer builds full logits",
     lacks="this distillation trainer works on hidden states",
 )
+_gkd, _on_logits, _on_states = head_rules(GKD), head_rules(DISTILLATION, _OLD), head_rules(DISTILLATION, _NEW)
 
 _DIVERGENCE = """- self.generalized_jsd_loss(
     -     student_logits=$student_logits, teacher_logits=$teacher_logits, labels=$labels, $$options
@@ -163,13 +163,9 @@ def f(self, student, inputs):
 """
 
 RULES = (
-    EraRule(
+    _gkd(
         name="gkd-logits",
-        feature="head",
-        module=GKD[0],
-        homes=GKD,
         function="GKDTrainer.compute_loss",
-        signs=(AT_HOME,),
         uses=("defer_forward", "defer_beside", "chunked_divergence", "built_logits"),
         patch=_GKD,
         matches=(_GKD_CASE.format(liger=""), _GKD_CASE.format(liger=_LIGER_CASE)),
@@ -184,13 +180,9 @@ RULES = (
         ),
     ),
     # Changes nothing. Both passes are put off until the divergence, so they must not need a context that ends earlier.
-    EraRule(
+    _gkd(
         name="gkd-contexts",
-        feature="head",
-        module=GKD[0],
-        homes=GKD,
         function="GKDTrainer.compute_loss",
-        signs=(AT_HOME,),
         patch=f"""
             = $_ = model({_INPUTS})
             = with torch.no_grad():
@@ -202,13 +194,9 @@ RULES = (
         matches=(_GKD_CASE.format(liger=""),),
         near_misses=(_GKD_CASE.format(liger="").replace("no_grad()", "no_grad(), model.disable_adapter()"),),
     ),
-    EraRule(
+    _on_logits(
         name="distillation-logits",
-        feature="head",
-        module=DISTILLATION[0],
-        homes=DISTILLATION,
         function="DistillationTrainer.compute_loss",
-        signs=(AT_HOME, _OLD),
         uses=("defer_forward", "defer_teacher", "chunked_divergence"),
         patch=_EARLY,
         matches=(_EARLY_CASE,),
@@ -217,14 +205,10 @@ RULES = (
             _EARLY_CASE.replace("    return", "    self.log(y.max())\n    return"),
         ),
     ),
-    # Changes nothing. `defer_teacher` stands in for this method.
-    EraRule(
+    # Changes nothing. `defer_teacher` replaces this method.
+    _on_logits(
         name="distillation-teacher",
-        feature="head",
-        module=DISTILLATION[0],
-        homes=DISTILLATION,
         function="DistillationTrainer._get_teacher_logits",
-        signs=(AT_HOME, _OLD),
         patch=f"""
             = self.teacher_model.eval()
             = with torch.no_grad():
@@ -240,13 +224,9 @@ RULES = (
             _TEACHER_CASE.replace("no_grad()", "no_grad(), other()"),
         ),
     ),
-    EraRule(
+    _on_states(
         name="distillation-states",
-        feature="head",
-        module=DISTILLATION[0],
-        homes=DISTILLATION,
         function="DistillationTrainer._get_last_hidden_state",
-        signs=(AT_HOME, _NEW),
         uses=("completion_states",),
         patch="""
             - $states = $backbone(**$inputs).last_hidden_state
@@ -265,13 +245,9 @@ RULES = (
         ),
     ),
     # Changes nothing. `completion_states` leaves padding at 0, so the loss must mask it.
-    EraRule(
+    _on_states(
         name="distillation-masking",
-        feature="head",
-        module=DISTILLATION[0],
-        homes=DISTILLATION,
         function="DistillationTrainer._compute_loss",
-        signs=(AT_HOME, _NEW),
         patch=f"""
             = $completion = inputs["completion_mask"]
             (

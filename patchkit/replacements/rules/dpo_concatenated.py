@@ -1,9 +1,9 @@
-"""DPO up to TRL 0.28, where one method scores policy and reference. Its logits become a stand-in."""
+"""DPO up to TRL 0.28, where one method scores policy and reference. Its logits become lazy logits."""
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import DPO, eras
+from patchkit.patcher.registry import VariantRule
+from patchkit.replacements.rules import DPO, variants
 
-CONCATENATED, INLINE = eras(
+CONCATENATED, INLINE = variants(
     "self.concatenated_forward($$_)",
     has="this DPO scores in `concatenated_forward`",
     lacks="this DPO has no `concatenated_forward`",
@@ -85,7 +85,7 @@ def f(self, model, ids, kw, n):
 """
 
 RULES = (
-    EraRule(
+    VariantRule(
         name="dpo-concatenated",
         feature="head",
         module=DPO,

@@ -1,6 +1,8 @@
-"""DPO where its loss builds full logits, from TRL 0.29 to 1.14. They become a stand-in, so each use is matched."""
+"""DPO where its loss builds full logits, from TRL 0.29 to 1.14. They become lazy logits, so each use is matched."""
 
-from patchkit.patcher.registry import EraRule
+from functools import partial
+
+from patchkit.patcher.registry import VariantRule
 from patchkit.replacements.rules import DPO, FUSED_CALL
 from patchkit.replacements.rules.dpo_concatenated import INLINE
 from patchkit.replacements.rules.reductions import READERS, masked_logprobs
@@ -200,14 +202,11 @@ def f(self, model, inputs, kw):
     lp[m == 0] = 0.0
 """
 
+_rule = partial(VariantRule, feature="head", module=DPO, signs=(INLINE,), unless=FUSED_CALL)
 RULES = (
-    EraRule(
+    _rule(
         name="dpo-logits",
-        feature="head",
-        module=DPO,
         function="DPOTrainer._compute_loss",
-        signs=(INLINE,),
-        unless=FUSED_CALL,
         uses=("score_pairs", "read_entropy", "read_nll", "read_log_sum_sq", *READERS),
         patch=_LOSS,
         matches=(_LOSS_CASE, _LOSS_CASE.replace("    return", "    loss += out.aux_loss + lp.sum()\n    return")),
@@ -223,14 +222,10 @@ RULES = (
             _LOSS_CASE.replace("completion_mask", "attention_mask"),
         ),
     ),
-    EraRule(
+    _rule(
         name="dpo-reference-logits",
-        feature="head",
-        module=DPO,
         function="DPOTrainer.compute_ref_log_probs",
         renamed="DPOTrainer._compute_ref_log_probs",
-        signs=(INLINE,),
-        unless=FUSED_CALL,
         uses=("score_pairs", *READERS),
         patch=_REFERENCE,
         matches=(_REFERENCE_CASE,),

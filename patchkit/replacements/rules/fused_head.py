@@ -1,13 +1,13 @@
 """Trainers that ask their model for log-probs through TRL's own fused head, from TRL 1.15."""
 
-from patchkit.patcher.registry import EraRule, Sign
-from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, RLOO_SEAM, SFT, UTILS
+from patchkit.patcher.registry import Sign, VariantRule
+from patchkit.replacements.rules import DPO, FUSED_CALL, GRPO, KTO, RLOO, RLOO_SCORES, SFT, UTILS
 
 
-def _calls(name: str, module: str, function: str, count: int, *signs: Sign) -> EraRule:
+def _calls(name: str, module: str, function: str, count: int, *signs: Sign) -> VariantRule:
     call = "    out = model(**batch, labels=labels, fused_lm_head=True)\n"
     case = "def f(self, model, batch, labels):\n" + call * count
-    return EraRule(
+    return VariantRule(
         name=name,
         feature="head",
         module=module,
@@ -49,16 +49,16 @@ def f(model, temperature, cast_lm_head_to_fp32, outputs):
 
 RULES = (
     _calls("grpo-fused", GRPO, "GRPOTrainer._get_per_token_logps_and_entropies", 1),
-    _calls("rloo-fused", RLOO, "RLOOTrainer._get_per_token_logps_and_entropies", 1, RLOO_SEAM),
+    _calls("rloo-fused", RLOO, "RLOOTrainer._get_per_token_logps_and_entropies", 1, RLOO_SCORES),
     _calls("dpo-fused", DPO, "DPOTrainer._compute_loss", 3),
     _calls("dpo-reference-fused", DPO, "DPOTrainer.compute_ref_log_probs", 1),
     _calls("sft-fused", SFT, "SFTTrainer.compute_loss", 3),
     _calls("kto-fused", KTO[0], "KTOTrainer._compute_loss", 3),
     _calls("kto-kl-fused", KTO[0], "KTOTrainer._compute_kl_logps", 1),
     _calls("kto-reference-fused", KTO[0], "KTOTrainer.compute_ref_log_probs", 2),
-    # Changes nothing. `score_labels` stands in for this head, and reads these settings from its closure, so a head
+    # Changes nothing. `score_labels` replaces this head, and reads these settings from its closure, so a head
     # that gains an input, an output or a step must stop the rules above.
-    EraRule(
+    VariantRule(
         name="fused-head-interface",
         feature="head",
         module=UTILS,

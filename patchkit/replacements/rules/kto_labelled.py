@@ -1,10 +1,10 @@
-"""KTO up to TRL 1.5, whose batches have labels. Its logits become a stand-in, so each use of them is matched."""
+"""KTO up to TRL 1.5, whose batches have labels. Its logits become lazy logits, so each use of them is matched."""
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import AT_HOME, KTO, eras
+from patchkit.patcher.registry import VariantRule
+from patchkit.replacements.rules import KTO, head_rules, variants
 from patchkit.replacements.rules.concatenated_logits import logprobs_rule
 
-LABELLED, INLINE = eras(
+LABELLED, INLINE = variants(
     "self.get_batch_logps($$_)",
     has="this KTO scores through `get_batch_logps`",
     lacks="this KTO has no `get_batch_logps`",
@@ -109,15 +109,11 @@ def f(self, model, batch):
 """
 
 
-def _rule(name: str, method: str, patch: str, use: str, case: str, renamed: str | None = None) -> EraRule:
-    return EraRule(
+def _rule(name: str, method: str, patch: str, use: str, case: str, renamed: str | None = None) -> VariantRule:
+    return head_rules(KTO, LABELLED)(
         name=name,
-        feature="head",
-        module=KTO[0],
-        homes=KTO,
         function=f"KTOTrainer.{method}",
         renamed=renamed,
-        signs=(AT_HOME, LABELLED),
         uses=(use,),
         patch=patch,
         matches=(case,),

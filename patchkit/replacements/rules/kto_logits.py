@@ -1,7 +1,7 @@
-"""KTO where its loss builds full logits, from TRL 1.6 to 1.14. They become a stand-in, so each use is matched."""
+"""KTO where its loss builds full logits, from TRL 1.6 to 1.14. They become lazy logits, so each use is matched."""
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import AT_HOME, FUSED_CALL, KTO
+from patchkit.patcher.registry import Rule
+from patchkit.replacements.rules import FUSED_CALL, KTO, head_rules
 from patchkit.replacements.rules.kto_labelled import INLINE
 from patchkit.replacements.rules.reductions import READERS, masked_logprobs
 
@@ -149,15 +149,11 @@ def f(self, model, inputs):{_CALLS_CASE * 2}{_reduction_case("a", "x", "inputs")
 """
 
 
-def _rule(name: str, method: str, patch: str, uses: tuple[str, ...], case: str, renamed: str | None = None) -> EraRule:
-    return EraRule(
+def _rule(name: str, method: str, patch: str, uses: tuple[str, ...], case: str, renamed: str | None = None) -> Rule:
+    return head_rules(KTO, INLINE)(
         name=name,
-        feature="head",
-        module=KTO[0],
-        homes=KTO,
         function=f"KTOTrainer.{method}",
         renamed=renamed,
-        signs=(AT_HOME, INLINE),
         unless=FUSED_CALL,
         uses=(*READERS, *uses),
         patch=patch,

@@ -1,10 +1,12 @@
 """GRPO's and RLOO's logged means over tokens, which regrouping would move. Without these rules, no row is regrouped.
 
-They change the means that they know. `planning.trial` notices any other.
+They change the means that they know. A trial of the loss on a small batch notices any other.
 """
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import GRPO, RLOO, RLOO_SEAM
+from functools import partial
+
+from patchkit.patcher.registry import VariantRule
+from patchkit.replacements.rules import GRPO, RLOO, RLOO_SCORES
 from patchkit.replacements.rules.planner import COUNTS_ONCE
 
 _EACH_RANK = """
@@ -54,13 +56,12 @@ def f(self, inputs, x, mask):
     return both[0] / both[1].clamp(min=1.0)
 """
 
+_rule = partial(VariantRule, feature="shared-prompt")
+_grpo = partial(_rule, module=GRPO, function="GRPOTrainer._compute_loss", signs=COUNTS_ONCE)
+_rloo = partial(_rule, module=RLOO, function="RLOOTrainer._compute_loss", signs=(RLOO_SCORES, *COUNTS_ONCE))
 RULES = (
-    EraRule(
+    _grpo(
         name="grpo-means",
-        feature="shared-prompt",
-        module=GRPO,
-        function="GRPOTrainer._compute_loss",
-        signs=COUNTS_ONCE,
         uses=("token_mean", "token_or_row_sums"),
         patch="""
             (
@@ -87,12 +88,8 @@ RULES = (
             _ALL_RANKS.replace('real * inputs["tool_mask"]', 'inputs["tool_mask"]'),
         ),
     ),
-    EraRule(
+    _grpo(
         name="grpo-sampler-means",
-        feature="shared-prompt",
-        module=GRPO,
-        function="GRPOTrainer._compute_loss",
-        signs=COUNTS_ONCE,
         when='"sampling/sampling_logp_difference/mean"',
         uses=("token_mean", "sampled_mean", "token_sums"),
         patch="""
@@ -126,12 +123,8 @@ RULES = (
         matches=(_SAMPLER,),
         near_misses=(_SAMPLER.replace("mean(b)", "median(b)"), _SAMPLER.replace("isnan", "isinf")),
     ),
-    EraRule(
+    _rloo(
         name="rloo-means",
-        feature="shared-prompt",
-        module=RLOO,
-        function="RLOOTrainer._compute_loss",
-        signs=(RLOO_SEAM, *COUNTS_ONCE),
         uses=("token_mean", "token_sums"),
         patch="""
             (

@@ -1,7 +1,6 @@
 """Online DPO."""
 
-from patchkit.patcher.registry import EraRule
-from patchkit.replacements.rules import AT_HOME, ONLINE_DPO
+from patchkit.replacements.rules import ONLINE_DPO, head_rules
 
 _FORWARD = """
 def f(self, model, prompt_ids, completion_ids, kw):
@@ -29,13 +28,9 @@ def f(self, model, ids, keep):
 """
 
 RULES = (
-    EraRule(
+    head_rules(ONLINE_DPO)(
         name="online-dpo-logits",
-        feature="head",
-        module=ONLINE_DPO[0],
-        homes=ONLINE_DPO,
         function="OnlineDPOTrainer._forward",
-        signs=(AT_HOME,),
         uses=("score_online", "read_logprobs"),
         patch="""
             = $ids = torch.cat((prompt_ids, completion_ids), dim=1)
@@ -67,13 +62,9 @@ RULES = (
         ),
     ),
     # Changes nothing. `score_online` leaves padding at 0, so only diagnostics may read it.
-    EraRule(
+    head_rules(ONLINE_DPO)(
         name="online-dpo-masking",
-        feature="head",
-        module=ONLINE_DPO[0],
-        homes=ONLINE_DPO,
         function="OnlineDPOTrainer.training_step",
-        signs=(AT_HOME,),
         patch="""
             = $logprobs = self._forward(model, $_, $_, $_, $mask, $$_)
             = $ordered = $logprobs[$order]

@@ -1,6 +1,6 @@
 """transformers' own Trainer, whose model computes the loss."""
 
-from patchkit.patcher.registry import EraRule, Rule
+from patchkit.patcher.registry import Rule, VariantRule
 from patchkit.replacements.rules import TRAINER
 
 _LOSS = """
@@ -29,7 +29,7 @@ def f(self, model, inputs, count):
 """
 
 RULES = (
-    EraRule(
+    VariantRule(
         name="trainer-step",
         feature="head",
         module=TRAINER,

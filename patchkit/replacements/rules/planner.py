@@ -1,7 +1,7 @@
-"""What the planner needs beyond the seam: GRPO's and RLOO's micro-batches and advantages, and Reward's model call."""
+"""What plans need beyond `score`: GRPO's and RLOO's micro-batches and advantages, and Reward's model call."""
 
-from patchkit.patcher.registry import EraRule, Rule, Sign
-from patchkit.replacements.rules import GRPO, REWARD, RLOO, RLOO_SEAM
+from patchkit.patcher.registry import Rule, Sign, VariantRule
+from patchkit.replacements.rules import GRPO, REWARD, RLOO, RLOO_SCORES
 
 # Rows move only between micro-batches that are all taken in turn. RLOO in TRL 0.26 takes every other one.
 COUNTS_ONCE = (
@@ -37,7 +37,7 @@ def f(self, model, inputs):
 
 
 def _rules(name: str, module: str, trainer: str, *signs: Sign) -> tuple[Rule, Rule]:
-    regroup = EraRule(
+    regroup = VariantRule(
         name=f"{name}-regroup",
         feature="shared-prompt",
         module=module,
@@ -73,7 +73,7 @@ def _rules(name: str, module: str, trainer: str, *signs: Sign) -> tuple[Rule, Ru
             _PREPARE.replace("        self._buffered", "        parts = parts[::-1]\n        self._buffered"),
         ),
     )
-    zero_rows = EraRule(
+    zero_rows = VariantRule(
         name=f"{name}-zero-rows",
         feature="skip-zero",
         module=module,
@@ -108,7 +108,7 @@ def f(self, model, inputs, return_outputs):
 
 RULES = (
     *_rules("grpo", GRPO, "GRPOTrainer"),
-    *_rules("rloo", RLOO, "RLOOTrainer", RLOO_SEAM),
+    *_rules("rloo", RLOO, "RLOOTrainer", RLOO_SCORES),
     Rule(
         name="reward-packing",
         feature="packing",

@@ -1,7 +1,7 @@
-"""GRPO and RLOO where they build full logits, up to TRL 1.14. The logits become a stand-in, so each use is matched."""
+"""GRPO and RLOO where they build full logits, up to TRL 1.14. They become lazy logits, so each use is matched."""
 
-from patchkit.patcher.registry import EraRule, Sign
-from patchkit.replacements.rules import FUSED_CALL, GRPO, RLOO, RLOO_SEAM, either
+from patchkit.patcher.registry import Sign, VariantRule
+from patchkit.replacements.rules import FUSED_CALL, GRPO, RLOO, RLOO_SCORES, either
 from patchkit.replacements.rules.reductions import READERS
 
 _TARGETS = "= $targets = $ids[:, -logits_to_keep:]"
@@ -80,8 +80,8 @@ def f(self, model, ids, mask, logits_to_keep, compute_entropy):
 """
 
 
-def _rule(name: str, module: str, trainer: str, *signs: Sign) -> EraRule:
-    return EraRule(
+def _rule(name: str, module: str, trainer: str, *signs: Sign) -> VariantRule:
+    return VariantRule(
         name=name,
         feature="head",
         module=module,
@@ -110,4 +110,4 @@ def _rule(name: str, module: str, trainer: str, *signs: Sign) -> EraRule:
     )
 
 
-RULES = (_rule("grpo-logits", GRPO, "GRPOTrainer"), _rule("rloo-logits", RLOO, "RLOOTrainer", RLOO_SEAM))
+RULES = (_rule("grpo-logits", GRPO, "GRPOTrainer"), _rule("rloo-logits", RLOO, "RLOOTrainer", RLOO_SCORES))

@@ -1,4 +1,4 @@
-"""The part of a patch that takes a stand-in for logits to log-probs, which are zero outside a mask."""
+"""The part of a patch that takes lazy logits to log-probs, which are zero outside a mask."""
 
 from patchkit.replacements.rules import either
 

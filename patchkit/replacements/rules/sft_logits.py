@@ -1,4 +1,4 @@
-"""SFT up to TRL 1.14, where the model computes the loss. Its metrics read a stand-in, so each use of it is matched."""
+"""SFT up to TRL 1.14, where the model computes the loss. Its metrics read lazy logits, so each use is matched."""
 
 from patchkit.patcher.registry import Rule
 from patchkit.replacements.rules import FUSED_CALL, SFT
