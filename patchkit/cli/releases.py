@@ -12,18 +12,16 @@ import click
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from patchkit.cli.rules_file import BadInput
+
 _LISTING = "Available versions:"
-
-
-class DownloadError(click.ClickException):
-    exit_code = 2  # 1 means that a rule was declined
 
 
 def _pip(purpose: str, *arguments: str) -> str:
     options = "--only-binary=:all:", "--ignore-requires-python", "--disable-pip-version-check"
     result = subprocess.run([sys.executable, "-m", "pip", *arguments, *options], capture_output=True, text=True)
     if result.returncode:
-        raise DownloadError(f"cannot {purpose}. pip says: {result.stderr.strip().rpartition(chr(10))[2]}")
+        raise BadInput(f"cannot {purpose}. pip says: {result.stderr.strip().rpartition(chr(10))[2]}")
     return result.stdout
 
 

@@ -18,7 +18,7 @@ rules_option = click.option(
 )
 
 
-class BrokenRules(click.ClickException):
+class BadInput(click.ClickException):
     exit_code = 2  # 1 means that a rule was declined, or a mismatch
 
 
@@ -34,7 +34,7 @@ def _blamed(path: Path) -> Iterator[None]:
         if not lines and ("null bytes" in cause or "decode" in cause):
             cause += ". Save it as UTF-8"
         place = f"{path}, line {line}" if line else path
-        raise BrokenRules(f"cannot load --rules {place}: {type(error).__name__}: {cause}".removesuffix(": ")) from None
+        raise BadInput(f"cannot load --rules {place}: {type(error).__name__}: {cause}".removesuffix(": ")) from None
 
 
 def check_syntax(path: Path) -> None:

@@ -127,13 +127,14 @@ def _check(module: ParsedModule, new_text: str, preamble: str, functions: Iterab
         raise Mismatch(RuleWhy.RULE_UNDEFINED(scope="a source string", name=min(missing)))
     for name in functions:
         before, after = (functools.reduce(_child, name.split("."), table) for table in (old, new))
-        own = {symbol.get_name() for symbol in before.get_symbols() if symbol.is_local()}
+        assert isinstance(before, symtable.Function) and isinstance(after, symtable.Function)
+        own = set(before.get_locals())
         if hidden := _defined(added) & own:
             raise Mismatch(RuleWhy.RULE_NAME_CLASH(scope=f"`{name}`", name=min(hidden)))
         for symbol in sorted(_globals(after) - _globals(before)):
             if symbol not in known or symbol in own:
                 raise Mismatch(RuleWhy.RULE_UNDEFINED(scope=f"the rewritten `{name}`", name=symbol))
-        if _frees(before) != _frees(after):
+        if set(before.get_frees()) != set(after.get_frees()):
             raise Mismatch(RuleWhy.RULE_CLOSURE(function=name))
 
 
@@ -160,7 +161,3 @@ def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
 def _globals(table: symtable.SymbolTable) -> set[str]:
     own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
     return own.union(*map(_globals, table.get_children()))
-
-
-def _frees(table: symtable.SymbolTable) -> set[str]:
-    return {symbol.get_name() for symbol in table.get_symbols() if symbol.is_free()}

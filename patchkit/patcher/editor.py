@@ -85,11 +85,11 @@ def edit_function(function: Function, lines: list[str], edits: list[Edit]) -> st
     try:
         limits.check_strings(text, offset)
         module = cst.parse_module(text)
-        printed = _lines(module.code)
+        printed = list(io.StringIO(module.code))
         if list(map(_ink, printed)) != list(map(_ink, original)):
             raise Mismatch(RuleWhy.SOURCE_LIBCST(line=function.lineno, detail="it does not reproduce the source"))
         editor = _Editor(edits, original, printed, offset)
-        edited = _lines(MetadataWrapper(module, unsafe_skip_copy=True).visit(editor).code)
+        edited = list(io.StringIO(MetadataWrapper(module, unsafe_skip_copy=True).visit(editor).code))
     except (cst.ParserSyntaxError, cst.CSTValidationError, cst.CSTLogicError, SyntaxError, TokenError) as error:
         detail = " ".join(getattr(error, "message", str(error)).split())
         raise Mismatch(RuleWhy.SOURCE_LIBCST(line=function.lineno, detail=detail)) from None
@@ -105,10 +105,6 @@ def _plain_text(function: Function, lines: list[str], line_offset: int) -> str:
     quoted = {number for node in strings for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
     numbered = enumerate((line.rstrip("\r\n") + "\n" for line in lines), line_offset + 1)
     return "".join(line if number in quoted else _PAGE_BREAK.sub("", line) for number, line in numbered)
-
-
-def _lines(text: str) -> list[str]:
-    return list(io.StringIO(text, newline="\n"))
 
 
 def _ink(text: str) -> str:

@@ -5,7 +5,7 @@ all.
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -54,10 +54,13 @@ def rewrite(
 ) -> dict[str, Rewrite]:
     """Decide `rules` on `files`, which is keyed by module. So is `blocked`, for those that cannot change."""
     decision = _Decision(files, blocked or {})
+    units: dict[tuple[str, str], list[Rule]] = {}
     with no_compiler_warnings():
         for resolved in rules:
             decision.match(resolved)
-        for unit in _units(resolved.rule for resolved in rules):
+            for owner in resolved.rule.owners:
+                units.setdefault((resolved.rule.feature, owner), []).append(resolved.rule)
+        for unit in units.values():
             decision.settle(unit)
     return {
         module: Rewrite(
@@ -156,14 +159,6 @@ class _Decision:
 
 def _edits(changes: list[Change]) -> bool:
     return any(change.edits for change in changes)
-
-
-def _units(rules: Iterable[Rule]) -> Iterable[list[Rule]]:
-    units: dict[tuple[str, str], list[Rule]] = {}
-    for rule in rules:
-        for owner in rule.owners:
-            units.setdefault((rule.feature, owner), []).append(rule)
-    return units.values()
 
 
 def _match(resolved: Resolved, module: ParsedModule | None) -> list[Change] | Reason:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from patchkit.cli.rules_file import BrokenRules
+from patchkit.cli.rules_file import BadInput
 from patchkit.cli.script import Script
 from patchkit.cli.startup import Patching
 from patchkit.cli.verification import guards
@@ -50,7 +50,7 @@ def _verify(job: Job) -> Verdict:
         _show_output(job)
         return Verdict(Outcome.INCONCLUSIVE, "the script ended before its first optimizer step.")
     if len(stock.steps) < job.steps:
-        stock.note(f"Training ended after {len(stock.steps)} of the {job.steps} steps that were asked for.")
+        stock.notes.append(f"Training ended after {len(stock.steps)} of the {job.steps} steps that were asked for.")
     job = replace(job, steps=len(stock.steps))
     patched = _run(replace(job, side="patched"))
     needs_reference = stock.precision != "float32" and not other_inputs(stock, patched)
@@ -83,7 +83,7 @@ def _run(job: Job) -> Run:
         raise _Stopped(Verdict(Outcome.MISMATCH if job.side == "patched" else Outcome.INCONCLUSIVE, reason))
     run: Run = pickle.loads(job.result.read_bytes())
     if run.misuse:
-        raise BrokenRules(run.misuse)
+        raise BadInput(run.misuse)
     if run.refused:
         raise _Stopped(Verdict(Outcome.INCONCLUSIVE, f"{job.script.target} cannot be verified: {run.refused}."))
     return run

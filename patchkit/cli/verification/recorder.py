@@ -73,9 +73,9 @@ class Recorder:
         self._models, weights = models.live_models(), models.trained_by(optimizer)
         self._precision.meet(self._models)
         if sum(map(models.switch_off_dropout, self._models)):
-            self._run.note("Dropout was switched off, since the contract lets it draw other numbers.")
+            self._run.notes.append("Dropout was switched off, since the contract lets it draw other numbers.")
         if models.fill_zero_matrices(weights):
-            self._run.note("Trained matrices of zeros, such as LoRA's B, were given small random values.")
+            self._run.notes.append("Trained matrices of zeros, such as LoRA's B, were given small random values.")
         trained = set(map(id, weights))
         owners = [model for model in self._models if not trained.isdisjoint(map(id, model.parameters()))]
         self._first_weights = digest(sorted({checksum(model.parameters()) for model in owners}))
@@ -166,11 +166,11 @@ class Recorder:
         run.precision = self._precision.name
         run.device = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         if self._tape.calls:
-            run.note(
+            run.notes.append(
                 "Sampling, and a trainer's rewards, ran once as stock and were replayed. The figures leave them out."
             )
         if not self._has_trainer:
-            run.note("This loop is not a Trainer's, so its data is seeded but not compared.")
+            run.notes.append("This loop is not a Trainer's, so its data is seeded but not compared.")
         self._worker.end_step()
         # Stock goes on until it has enough steps to compare, and the others take as many as it did.
         spare = min(sum(step.overflowed for step in run.steps), _MOST_OVERFLOWS) if self._job.side == "stock" else 0

@@ -51,7 +51,7 @@ class Run:
     steps: list[Step] = field(default_factory=list)
     precision: str = "float32"  # the lowest that was seen
     device: str = "cpu"
-    notes: list[str] = field(default_factory=list)  # what verify changed in the script, or could not check
+    notes: list[str] = field(default_factory=list)  # what verify changed, or could not check. They may repeat.
     fast_paths: list[str] = field(default_factory=list)  # the features, and the user's own rules, that ran
     changed_steps: bool = True  # whether any of those acts within a step, so that the times may be compared
     as_stock: str = ""  # why the training pass ran as stock, where a fast one was asked for
@@ -59,7 +59,3 @@ class Run:
     diverged: str = ""  # the call at which this run stopped, because stock's had other arguments
     refused: str = ""  # why this script cannot be verified
     misuse: str = ""  # what is wrong with the command line, or with the file of rules
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)

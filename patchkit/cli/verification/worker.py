@@ -39,29 +39,20 @@ class Worker:
         when_imported("torch", self._install_recorder)
         # Otherwise one run would load what another had prepared, DPO's reference log-probs included.
         when_imported("datasets", lambda datasets: datasets.disable_caching())
-        if job.side == "patched":
-            self._switch_on()
-        seed_everything()
-        tempfile.tempdir = str(job.scratch)  # the script will not get to clean up
         try:
-            job.script.run()
-        except SystemExit as ending:
-            if ending.code:
+            if job.side == "patched":
+                job.patching.load_rules()
+                job.patching.switch_on()
+            seed_everything()
+            tempfile.tempdir = str(job.scratch)  # the script will not get to clean up
+            job.script.run()  # which turns whatever the script raises into SystemExit
+        except click.ClickException as error:
+            self.run.misuse = error.message
+        except (SystemExit, patchkit.PatchkitError) as ending:
+            if not isinstance(ending, SystemExit) or ending.code:
                 self._refuse_if_declined(ending)
                 raise
         self.finish()
-
-    def _switch_on(self) -> None:
-        try:
-            self.job.patching.load_rules()
-        except click.ClickException as error:
-            self.run.misuse = error.message
-            self.finish()
-        try:
-            self.job.patching.switch_on()
-        except patchkit.PatchkitError as error:
-            self._refuse_if_declined(error)
-            raise
 
     def _refuse_if_declined(self, error: BaseException) -> None:
         if reason := strict_decline(error):
@@ -108,7 +99,7 @@ class Worker:
         features = [path.feature for path in report.paths if path.status == "ran"]
         rules = [f"rule {rule.name}" for rule in self._own_rules() if rule.name in applied and self._ran(rule)]
         if rules:
-            self.run.note("The report does not count calls of your own rules. A profile of the first step showed them.")
+            self.run.notes.append("The report does not count calls of your own rules. A profile of step 1 showed them.")
         self.run.fast_paths, self.run.report = sorted(set(features)) + rules, str(report)
         self.run.changed_steps = bool(rules) or changed_the_steps(report)
         self.run.as_stock = "" if rules else why_stock_trained(report, ACTIVE, has_trainer=self._trainer is not None)

@@ -9,11 +9,9 @@ from functools import partial
 from patchkit.patcher.registry import Sign, VariantRule
 from patchkit.replacements.rules import FUSED_CALL, SFT
 
-_SIGNS = (
-    Sign('"chunked_nll"', True, "this SFT has no chunked cross-entropy"),
-    Sign(FUSED_CALL, False, "this SFT uses TRL's fused head"),
-)
-_rule = partial(VariantRule, feature="head", module=SFT, signs=_SIGNS)
+_CHUNKED = Sign('"chunked_nll"', True, "this SFT has no chunked cross-entropy")
+_UNFUSED = Sign(FUSED_CALL, False, "this SFT uses TRL's fused head")
+_rule = partial(VariantRule, feature="head", module=SFT, signs=(_CHUNKED, _UNFUSED))
 
 _CHUNK = """
 def _chunk(h, w, y):

@@ -1,5 +1,7 @@
 """TRL's `selective_log_softmax` itself, which reaches every trainer that calls it. The stock code stays below ours."""
 
+from functools import partial
+
 from patchkit.patcher.registry import Rule
 from patchkit.replacements.rules import UTILS
 
@@ -35,15 +37,12 @@ def _early_return(statement: str) -> str:
             + {statement}"""
 
 
+_rule = partial(Rule, feature="head", module=UTILS, function="selective_log_softmax", uses=("fused_log_softmax",))
 RULES = (
-    Rule(
+    _rule(
         name="log-softmax",
-        feature="head",
-        module=UTILS,
-        function="selective_log_softmax",
         when="$_",
         unless=_OWN_KERNEL,
-        uses=("fused_log_softmax",),
         patch=f"""
             (
             {_early_return("$squeeze = index.ndim == logits.ndim - 1")}
@@ -78,13 +77,9 @@ RULES = (
             _TORCH_CASE.replace("    return", "    result = result * mask\n    return"),
         ),
     ),
-    Rule(
+    _rule(
         name="log-softmax-kernel",
-        feature="head",
-        module=UTILS,
-        function="selective_log_softmax",
         when=_OWN_KERNEL,
-        uses=("fused_log_softmax",),
         patch="""
             - $result, $entropy = _fused_logprob_entropy(logits, index, temperature=temperature, row_mask=row_mask)
             + compiling = torch.compiler.is_compiling()

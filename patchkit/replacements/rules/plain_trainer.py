@@ -1,6 +1,8 @@
 """transformers' own Trainer, whose model computes the loss."""
 
-from patchkit.patcher.registry import Rule, VariantRule
+from functools import partial
+
+from patchkit.patcher.registry import VariantRule
 from patchkit.replacements.rules import TRAINER
 
 _LOSS = """
@@ -28,11 +30,10 @@ def f(self, model, inputs, count):
     return self.training_step(model, inputs, count)
 """
 
+_rule = partial(VariantRule, feature="head", module=TRAINER)
 RULES = (
-    VariantRule(
+    _rule(
         name="trainer-step",
-        feature="head",
-        module=TRAINER,
         function="Trainer._inner_training_loop",
         renamed="Trainer._run_epoch",
         uses=("reported_step",),
@@ -45,10 +46,8 @@ RULES = (
         matches=(_STEP,),
         near_misses=(_STEP.replace("(model, inputs, count)\n", "(inputs, count)\n"),),
     ),
-    Rule(
+    _rule(
         name="trainer-loss",
-        feature="head",
-        module=TRAINER,
         function="Trainer.compute_loss",
         uses=("model_loss",),
         patch="""
@@ -67,10 +66,8 @@ RULES = (
         matches=(_LOSS,),
         near_misses=(_LOSS.replace("    return", "    loss += out.logits.square().mean()\n    return"),),
     ),
-    Rule(
+    _rule(
         name="trainer-evaluation",
-        feature="head",
-        module=TRAINER,
         function="Trainer.prediction_step",
         uses=("evaluation_loss",),
         patch="""
