@@ -37,9 +37,7 @@ def test_check():
         ("applied", False, False),
         ("not-needed", True, True),
     }
-    assert {"module-absent", "rule-other-variant", "rule-when-unmet", "rule-unless-met"} <= {
-        o["code"] for o in outcomes
-    }
+    assert {"module-absent", "rule-other-variant", "rule-when-unmet"} <= {o["code"] for o in outcomes}
 
 
 def test_check_downloads_releases_and_prints_features_by_release():

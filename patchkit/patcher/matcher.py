@@ -2,9 +2,8 @@
 
 import ast
 import difflib
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from patchkit.patcher import limits, patterns
@@ -66,10 +65,11 @@ class FunctionMatcher:
         self._function, self._lines = function, lines
         self._comparisons = 0
         self._parent = patterns.parents(function)
-        code = (n for statement in function.body for n in ast.walk(statement) if isinstance(n, ast.expr | ast.stmt))
-        nodes = sorted(code, key=lambda node: (node.lineno, node.col_offset))
-        self._of_kind: Callable[[type[ast.AST]], list[ast.expr | ast.stmt]]
-        self._of_kind = functools.cache(lambda kind: [node for node in nodes if isinstance(node, kind)])
+        nodes = (node for statement in function.body for node in ast.walk(statement))
+        self._nodes = sorted(
+            (node for node in nodes if isinstance(node, ast.expr | ast.stmt)), key=lambda n: (n.lineno, n.col_offset)
+        )
+        self._kinds: dict[type[ast.AST], list[ast.expr | ast.stmt]] = {}
         self._blocks = {
             statement: id(block)
             for node in ast.walk(function)
@@ -128,6 +128,11 @@ class FunctionMatcher:
         self._comparisons += comparisons
         if self._comparisons > limits.MOST_COMPARISONS:
             raise Mismatch(RuleWhy.RULE_TOO_COSTLY(line=self._function.lineno, limit=limits.MOST_COMPARISONS))
+
+    def _of_kind(self, kind: type[ast.AST]) -> list[ast.expr | ast.stmt]:
+        if kind not in self._kinds:
+            self._kinds[kind] = [node for node in self._nodes if isinstance(node, kind)]
+        return self._kinds[kind]
 
     def _barred(self, step: Step, progress: _Progress) -> list[Site]:
         """What a `!` or `~` line finds. For `x = $_`, that is any assignment to `x` or to an item of it."""
