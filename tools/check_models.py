@@ -1,7 +1,7 @@
 """Compare tiny models of transformers' architectures with stock, under Triton's interpreter. Needs no GPU.
 
     python tools/check_models.py llama qwen2_vl
-    python tools/check_models.py --write docs/models.md
+    python tools/check_models.py --write docs/reference/models.md
 
 Each model's float32 loss and gradients are taken twice, from a plain call and from `Trainer.compute_loss`, in a stock
 process and in a patched one. Exits with 1 if any breaks the contract.
@@ -28,12 +28,12 @@ PAGE = """\
 # Models
 
 No code in patchkit names a model, so this list is not a limit. It is what `python tools/check_models.py --write
-docs/models.md` found on transformers {version}: {summary}.
+docs/reference/models.md` found on transformers {version}: {summary}.
 
 No checkpoint is loaded. Each row is transformers' default config for that architecture, made narrow and given random
 weights. It has the fewest layers, two to eight, that keep every class of module and type of layer in that config.
 Where a family has kinds of layer that this leaves out, they are put in, and listed below the table. A checkpoint with
-other kinds, or with fewer, may take another path, which its [report](usage.md#report) shows.
+other kinds, or with fewer, may take another path, which its [report](api.md#report) shows.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
 under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The columns say what

@@ -1,7 +1,7 @@
 """Check the rules on every release in releases.toml, against the committed table of trainer, feature and release.
 
 python tools/compatibility.py              # fails on any departure from the table
-python tools/compatibility.py --update     # rewrites the table, and its summary in docs/compatibility.md
+python tools/compatibility.py --update     # rewrites the table, and its summary in docs/reference/rules.md
 python tools/compatibility.py --installed  # the installed releases must get every feature of the newest listed
 """
 
@@ -26,7 +26,7 @@ from patchkit.replacements.coverage import Coverage, coverage_of
 
 ROOT = Path(__file__).parent.parent
 PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
-EXPECTED, PAGE = ROOT / "docs" / "data" / "compatibility.csv", ROOT / "docs" / "compatibility.md"
+EXPECTED, PAGE = ROOT / "docs" / "data" / "compatibility.csv", ROOT / "docs" / "reference" / "rules.md"
 FIELDS = ("package", "trainer", "feature", "first", "last", "status", "rules")
 Row = dict[str, str]
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
