@@ -1,4 +1,4 @@
-"""The models behind docs/models.md have the kinds of layer that their families have."""
+"""The models behind docs/reference/models.md have the kinds of layer that their families have."""
 
 import pytest
 import torch

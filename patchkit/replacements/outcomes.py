@@ -1,14 +1,9 @@
-"""Why a feature did not run, and its line in the report."""
+"""A trainer's rows in the report."""
 
 from typing import Any
 
 from patchkit.patcher.reasons import Reason
 from patchkit.patcher.report import JOURNAL
-
-
-class Decline(Reason):
-    def __init__(self, reason: str, expected: bool = False) -> None:
-        super().__init__("declined", reason, expected)
 
 
 def records_of(feature: str, trainer: Any) -> int:

@@ -1,4 +1,4 @@
-"""Start workers, and hold their results to the contract in docs/contract.md."""
+"""Start workers, and hold their results to the contract in docs/reference/contract.md."""
 
 import contextlib
 import math

@@ -79,7 +79,7 @@ def test_half_precision(runs, release, name):
         assert_fused(patched, SCENARIOS[name])
     for number, ratio in enumerate(error_ratios(patched, stock, exact), 1):
         if (BACKEND, release, name, number) == ("triton", NEW, "rloo-lora-bf16", 3) and 1.5 < ratio < 1.6:
-            pytest.xfail(f"{ratio:.2f} times stock's error: the known miss in docs/contract.md")
+            pytest.xfail(f"{ratio:.2f} times stock's error: the known miss in docs/internals/tests.md")
         assert ratio <= 1.5
 
 
