@@ -66,7 +66,10 @@ def model_types() -> list[str]:
 
 def calls() -> Counter[tuple[str, str]]:
     ran = [path for path in patchkit.report().paths if path.status == "ran"]
-    return Counter({(path.feature, path.stage): path.calls for path in ran})
+    counts = Counter[tuple[str, str]]()
+    for path in ran:
+        counts.update({(path.feature, path.stage): path.calls, (path.feature, path.backend): path.calls})
+    return counts
 
 
 def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
@@ -95,6 +98,7 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
     for title, feature in ("Head", "head"), ("Packed", "packing"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
+    row["Fused"] = "yes" if trained["layers", "fused layer"] else row["Fused"] and "in part"
     return results, row | {"added": tiny_models.additions(model)}
 
 

@@ -177,7 +177,7 @@ def test_new_terms_and_changed_scoring_calls_train_as_stock(release, tmp_path_fa
             assert_head_ran(ours, SCENARIOS[name], "torch")
 
     def refusals(name):
-        return {path[:2] for path in runs[name][0]["paths"] if path[2] == "declined" and "small batch" in path[3]}
+        return {path[:2] for path in runs[name][0]["paths"] if path[2] == "declined" and path[3] == "loss-trial"}
 
     assert refusals("grpo-plain") == {("skip-zero", "training"), ("shared-prompt", "regrouping")}
     assert ("skip-zero", "training") in refusals("rloo-plain")

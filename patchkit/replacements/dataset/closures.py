@@ -8,7 +8,8 @@ import inspect
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from patchkit.replacements.dataset.functions import Snapshot, contents, copy_of, definition
+from patchkit.patcher.definitions import definition
+from patchkit.replacements.dataset.functions import Snapshot, contents, copy_of
 
 _ABSENT = object()
 

@@ -2,12 +2,11 @@
 
 import ast
 import inspect
-import linecache
 from collections.abc import Collection
-from functools import lru_cache
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from patchkit.patcher.definitions import definition
 from patchkit.patcher.graft import nested_code
 from patchkit.patcher.inliner import statements
 
@@ -40,23 +39,6 @@ def form_of(function: FunctionType) -> str | None:
     if function.__closure__ or (node := definition(function)) is None:
         return None
     return form(node) if function.__globals__.keys().isdisjoint(_global_names(function, node)) else None
-
-
-def definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda | None:
-    code = function.__code__
-    place = code.co_firstlineno, code.co_name
-    nodes = _definitions("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    found = [node for node in nodes if (_first_line(node), getattr(node, "name", "<lambda>")) == place]
-    return found[0] if len(found) == 1 else None
-
-
-def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:
-    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-
-
-@lru_cache(maxsize=4)
-def _definitions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
 def _global_names(function: FunctionType, node: ast.AST) -> list[str]:

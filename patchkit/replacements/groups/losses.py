@@ -5,8 +5,8 @@ An option counts if the loss's code names it, so one that a later TRL adds is no
 
 from typing import Any
 
-from patchkit.engine.model.source import mentions_of
 from patchkit.engine.provenance.reach import foreign_behind
+from patchkit.patcher.definitions import mentions_of
 from patchkit.patcher.reasons import Reason
 from patchkit.replacements.groups import trial
 from patchkit.replacements.overrides import is_trls_own
