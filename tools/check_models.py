@@ -145,8 +145,8 @@ def main() -> None:
     added = "\n".join(f"- {row['Model']}: {kinds}" for row in rows if (kinds := row.pop("added")))
     table = tabulate(rows, "keys", "github")
     summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
-    kernels, fused = (sum(bool(row[column]) for row in rows) for column in ("Kernels", "Fused"))
-    summary += f"{kernels}, and the fused layer in {fused}"
+    kernels, fused = sum(bool(row["Kernels"]) for row in rows), Counter(row["Fused"] for row in rows)
+    summary += f"{kernels}, the fused layer in {fused['yes']}, and some of its parts in {fused['in part']} more"
     print(f"{table}\n\n{summary}.")
     if wrong or (args.models and unbuilt):
         sys.exit(1)

@@ -101,6 +101,7 @@ def test_the_description_follows_the_modules_and_parameters():
         lambda: layers.pop(0),
     ):
         change()
+        description.refresh()
         assert description.modules == list(model.modules())
         assert list(map(id, description.parameters)) == list(map(id, model.parameters()))
 

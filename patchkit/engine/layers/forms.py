@@ -32,6 +32,7 @@ class Forms:
 
     def __init__(self, description: Description) -> None:
         self._once, self._entries = description.once, description.survey.entries
+        self._plain = description.once(Forms, set[nn.Module], sees_hooks=True)
 
     def mixers_in(self, layer: nn.Module) -> list[nn.Module]:
         """Its children that have projections inside them."""
@@ -46,15 +47,16 @@ class Forms:
         return self._once((Forms._others, module), lambda: walk(module, but=set(self._linears(module))))
 
     def require_plain(self, module: nn.Module) -> None:
-        self._require_plain(module, lambda: walk(module), keeps_hooks=False)
+        """Of a projection, with all that is in it."""
+        if module not in self._plain:
+            self._require_plain(module, walk(module))
 
-    def _require_plain(self, module: nn.Module, inside: Callable[[], list[nn.Module]], keeps_hooks: bool) -> None:
-        def find() -> nn.Module | None:
-            hooked = (m for m in inside() if self._entries[m].has_hooks and not (keeps_hooks and m is module))
-            return next(hooked, None) or next((m for m in inside() if self._entries[m].is_altered), None)
-
-        if (found := self._once((Forms._require_plain, module), find, sees_hooks=True)) is not None:
-            raise Unfused(Why.UNFUSED_CODE(module=type(found).__name__))
+    def _require_plain(self, module: nn.Module, inside: list[nn.Module], keeps_hooks: bool = False) -> None:
+        for each in inside:
+            entry = self._entries[each]
+            if entry.is_altered or (entry.has_hooks and not (keeps_hooks and each is module)):
+                raise Unfused(Why.UNFUSED_CODE(module=type(each).__name__))
+        self._plain.add(module)
 
     def layer(self, module: nn.Module, call: Call | None) -> LayerOf:
         return self._form(module, call, self._layer)
@@ -78,7 +80,8 @@ class Forms:
                 return inner.reason
 
         others = self._others(module)
-        self._require_plain(module, lambda: others, keeps_hooks=True)
+        if module not in self._plain:
+            self._require_plain(module, others, keeps_hooks=True)
         if isinstance(form := self._once((module, call, *[each.training for each in others]), found), Reason):
             raise Unfused(form)
         return form

@@ -40,9 +40,9 @@ def read_lora(module: Any, weight: Weight, reader: Reader) -> Lora | None:
     name = names[0]
     if variant := module.lora_variant.get(name):
         raise Unfused(Why.UNFUSED_ADAPTER(adapters=f"adapters of the variant {type(variant).__name__}"))
-    a, b, dropout = (parts[each]._modules[name] for each in ("lora_A", "lora_B", "lora_dropout"))
+    a, b, dropout = parts["lora_A"][name], parts["lora_B"][name], parts["lora_dropout"][name]
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-    is_plain = all(type(x) is nn.Linear and x._parameters.get("bias") is None for x in (a, b))
+    is_plain = type(a) is type(b) is nn.Linear and a._parameters.get("bias") is b._parameters.get("bias") is None
     if len(names) > 1 or not is_plain or type(dropout) not in (nn.Dropout, nn.Identity) or rate >= 1:
         raise Unfused(Why.UNFUSED_ADAPTER(adapters="several active adapters, and those with a bias or odd dropout,"))
     a, b = a._parameters.get("weight"), b._parameters.get("weight")

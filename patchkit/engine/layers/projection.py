@@ -90,8 +90,10 @@ class ProjectionOf:
         for module in self.modules:
             reader.require_plain(module)
             base = module._modules.get("base_layer") or module
-            weight = next(filter(None, (kind.read(base, reader) for kind in kinds_of(Weight))), None)
-            if weight is None:
+            for kind in kinds_of(Weight):
+                if weight := kind.read(base, reader):
+                    break
+            else:
                 raise Unfused(Why.UNFUSED_WEIGHT(module=type(base).__name__))
             weights.append(weight)
             adapters.append(None if base is module else read_lora(module, weight, reader))

@@ -24,6 +24,7 @@ class Description:
         self._modules: list[nn.Module] = []
         self._children: list[Any] | None = None
         self._survey: Survey | None = None
+        self.parameters: list[nn.Parameter] = []  # as of the last `refresh`, in the order of `root.parameters()`
         self._of_form: dict[Hashable, Any] = {}
         self._of_hooks: dict[Hashable, Any] = {}
 
@@ -40,11 +41,6 @@ class Description:
         return self._modules
 
     @property
-    def parameters(self) -> list[nn.Parameter]:
-        """As they now stand, in the order of `root.parameters()`."""
-        return parameters_in(self.modules)
-
-    @property
     def survey(self) -> Survey:
         """As of the last `refresh`."""
         assert self._survey is not None
@@ -53,6 +49,7 @@ class Description:
     def refresh(self) -> None:
         """Call it before each pass. Whatever rested on something that has changed is forgotten."""
         modules = self.modules
+        self.parameters = parameters_in(modules)
         changes = self._survey.changes() if self._survey and self._survey.modules is modules else None
         if changes is None:
             self._survey, self._of_form = None, {}

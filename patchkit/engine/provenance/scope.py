@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from patchkit.engine.provenance.description import Description, parameters_in
+from patchkit.engine.provenance.description import Description
 from patchkit.engine.provenance.origins import Foreign, is_foreign
 from patchkit.engine.provenance.survey import attends
 from patchkit.engine.provenance.vouch import is_vouched
@@ -64,7 +64,7 @@ def _scope(description: Description, model: PreTrainedModel, head: nn.Module | N
 
 def _foreign_weights(description: Description) -> list[Foreign]:
     """Tensor subclasses, which see every operation that they take part in."""
-    kinds: set[Any] = set(map(type, parameters_in(description.survey.modules))) - {nn.Parameter, Tensor}
+    kinds: set[Any] = set(map(type, description.parameters)) - {nn.Parameter, Tensor}
     return [
         Foreign(f"the tensor class {kind.__qualname__}", is_vouched(kind))
         for kind in kinds

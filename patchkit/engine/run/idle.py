@@ -43,7 +43,7 @@ class Reached:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
             for name in CHECKPOINTERS:
-                for module in having(self._model.description.modules, name):
+                for module in having(self._model.description.survey.modules, name):
                     stack.enter_context(wrapped(module, name, _unchecked, Swap.CHECKPOINT))
             yield
 
