@@ -133,6 +133,8 @@ class Graph:
 
 def keep(results: Sequence[Tensor]) -> list[Tensor]:
     """Copies, made in one launch."""
+    if len(results) == 1:  # for which torch's launch is quicker
+        return [results[0].clone()]
     copies = list(map(torch.empty_like, results))
     copy_all(results, copies)
     return copies

@@ -9,8 +9,10 @@ import peft
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from trl.models.utils import disable_gradient_checkpointing
 
 import patchkit
+from patchkit.engine.layers.weights.dense import Dense
 from patchkit.engine.request import IGNORED
 from patchkit.engine.swaps import Swap
 from patchkit.kernels.attention import tiled
@@ -308,6 +310,38 @@ def test_a_changed_layer_is_traced_again(journal):
     second.mlp.act_fn = torch.nn.Tanh()
     assert_like_stock(model, seeds=[5])
     assert details(journal) - KERNELS >= {"unfused-form", ATTENTION}
+
+
+@pytest.mark.parametrize("how", ["scaling", "adapter", "weight", "data", "dropout", "merged", "hook"])
+def test_a_change_between_passes_is_read(how, journal):
+    model, (inputs, targets, _) = build("llama", lora={"lora_dropout": 0.5}).eval(), random_batch(5)
+    linear = model.get_decoder().layers[0].mlp.up_proj
+    changes = {
+        "scaling": lambda: linear.scaling.update(default=9.0),
+        "adapter": lambda: linear.enable_adapters(False),
+        "weight": lambda: setattr(linear.base_layer, "weight", torch.nn.Parameter(2 * linear.weight)),
+        "data": lambda: setattr(linear.lora_A.default.weight, "data", 3 * linear.lora_A.default.weight),
+        "dropout": lambda: setattr(linear.lora_dropout.default.train(), "p", 1.0),
+        "merged": lambda: (linear.merge(), linear.lora_B.default.weight.mul_(2), linear.weight.mul_(2)),
+        "hook": lambda: linear.register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: 2 * out)),
+    }
+    with torch.no_grad():
+        before = planned(model, inputs, targets)
+        changes[how]()
+        after = planned(model, inputs, targets)
+        torch.testing.assert_close(after, padded(model, inputs, targets), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(before, after, atol=1e-2) and "fused layer" in str(details(journal))
+
+
+def test_what_trainers_switch_between_passes_costs_no_new_reading(monkeypatch):
+    model, batch, reads, read = build("llama", lora={}), random_batch(5)[:2], [], Dense.read
+    monkeypatch.setattr(Dense, "read", lambda *args: (reads.append(1), read(*args))[1])
+    for _ in range(2):
+        with torch.no_grad():
+            planned(model, *batch)
+            with disable_gradient_checkpointing(model), model.disable_adapter():
+                planned(model, *batch)
+    assert len(reads) == 2 * 2 * len(LINEARS)  # for each layer, with and without adapters
 
 
 def test_a_subclass_that_overrides_a_norms_helper_is_left_alone(journal):

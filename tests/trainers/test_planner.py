@@ -255,6 +255,24 @@ def test_a_planned_forward_waits_for_the_device_once():
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
+def test_an_idle_batch_gives_zeros_to_whoever_could_see_them():
+    model, seen, (inputs, targets, idle) = tiny.model("llama").to(DEVICE), [], random_batch(5)
+    weight = model.model.norm.weight
+
+    def loss():
+        return (0 * planned(model, inputs, targets, torch.ones_like(idle))).sum()
+
+    planned(model, inputs, targets).sum().backward()
+    before, version = weight.grad.clone(), weight.grad._version
+    loss().backward()
+    assert weight.grad._version == version
+    assert not torch.autograd.grad(loss(), weight)[0].any()
+    late, node = loss(), torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_prehook(seen.extend)
+    late.backward()
+    assert len(seen) == 1 and not seen[0].any() and torch.equal(weight.grad, before)
+
+
 def test_an_idle_batch_gives_a_parameters_hook_a_zero():
     model, seen, (inputs, targets, idle) = tiny.model("llama").to(DEVICE), [], random_batch(5)
     model.model.norm.weight.register_hook(lambda gradient: seen.append(gradient.abs().sum()))

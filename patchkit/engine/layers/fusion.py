@@ -7,7 +7,8 @@ is called: then FSDP has gathered its weights, and the GPU has the layer before 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from patchkit.engine.layers.calls import Given, call_of
 from patchkit.engine.layers.forms import Forms
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Reader, Recipe, Unfused
-from patchkit.engine.layers.projection import ProjectionOf
+from patchkit.engine.layers.projection import Projection, ProjectionOf
 from patchkit.engine.layers.runner import Runner
+from patchkit.engine.model.adapters import adapter_switches
 from patchkit.engine.model.describe import Model
+from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.reasons import Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
@@ -40,6 +43,9 @@ class Fusion:
     def __init__(self, model: Model, tokens: PackedTokens, caller: Caller) -> None:
         self._forms, self._runner = Forms(model.description), Runner(tokens)
         self._device, self._record = model.device, caller.record
+        # What has been read holds until the model changes. FSDP changes it in every pass.
+        switches = adapter_switches(model), *map(operator.attrgetter("training"), model.description.survey.modules)
+        self._readings = {} if is_sharded(model.root) else model.description.of_weights.setdefault(switches, {})
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
@@ -65,18 +71,22 @@ class Fusion:
             is_replayed = outcome == "fused layer" and self._runner.has_replayed
             self._record("layers", f"{outcome}, as a CUDA graph" if is_replayed else outcome)
 
-    def _read(self, recipe: Recipe, given: Given, recompute: bool = False) -> Run:
-        if any(each.requires_grad for each in given.angles) and not isinstance(recipe, ProjectionOf):
+    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given, recompute: bool = False) -> Run:
+        window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
+        if (key := (key, window, autocast)) not in self._readings:
+            reader = Reader(self._device, autocast, window, self._forms.require_plain)
+            part = recipe()(reader)  # equal layers become one object, which is quick to compare
+            self._readings[key] = self._readings.setdefault(part, part), reader.tensors, autocast or reader.dtype
+        part, tensors, dtype = self._readings[key]
+        if any(each.requires_grad for each in given.angles) and not isinstance(part, Projection):
             raise Unfused(Why.TRAINED_ANGLES())
-        window = given.mask.window if given.mask else None
-        reader = Reader(self._device, autocast_dtype(self._device.type), window, self._forms.require_plain)
-        part = recipe(reader)
-        return functools.partial(self._runner, part, reader.tensors, reader.autocast or reader.dtype, recompute)
+        return functools.partial(self._runner, part, tensors, dtype, recompute)
 
     def _layer(self, layer: Any, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         (call, given), checkpoint = call_of(args, kwargs), self._put_off.pop(layer, None)
         try:
-            run = self._read(self._forms.layer(layer, call), given, layer.gradient_checkpointing and layer.training)
+            recompute = layer.gradient_checkpointing and layer.training
+            run = self._read((layer, call), lambda: self._forms.layer(layer, call), given, recompute)
         except Unfused as unfused:
             self._outcomes[unfused.reason] = None
         else:
@@ -122,7 +132,7 @@ class Fusion:
 
     def _part(self, recipe: Recipe, given: Given, is_last: bool) -> Run:
         try:
-            return self._read(recipe, given)
+            return self._read(id(recipe), lambda: recipe, given)
         except Unfused as unfused:
             if not isinstance(recipe, ProjectionOf):
                 raise

@@ -22,6 +22,13 @@ class Block(NamedTuple):
 class Layer(Part):
     blocks: tuple[Block, ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.blocks)
+
     @functools.cached_property
     def leaves(self) -> Sequence[Part]:
         return [part for block in self.blocks for part in block.parts]

@@ -21,7 +21,7 @@ class RMSNorm(Part):
     offset: float
 
     def _settings(self, frame: Frame) -> norm.Norm:
-        return norm.Norm(frame.tensors[self.weight], None, self.eps, self.offset)
+        return norm.Norm(frame.tensors[self.weight].contiguous(), None, self.eps, self.offset)
 
     def of_sum(
         self, x: Tensor, frame: Frame, dtype: torch.dtype, stream: Tensor | None = None, gain: float = 1.0
@@ -57,6 +57,6 @@ class NormOf:
 
     def __call__(self, reader: Reader) -> RMSNorm:
         weight = self.module._parameters.get(self.name)
-        if weight is None or not (reader.is_whole(weight) and weight.shape == (self.width,) and weight.is_contiguous()):
+        if weight is None or not (reader.is_whole(weight) and weight.shape == (self.width,)):
             raise Unfused(Why.UNFUSED_WEIGHT(module=type(self.module).__name__))
         return RMSNorm(reader.slot(weight), self.width, self.eps, self.offset)

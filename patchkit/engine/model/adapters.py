@@ -4,6 +4,10 @@ Watching a model cannot tell. It may be watched while its adapters are disabled 
 average over the batch for their backward pass only.
 """
 
+from typing import Any
+
+from torch import nn
+
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import once_per_model
 from patchkit.engine.reasons import Why
@@ -26,6 +30,19 @@ def unknown_adapter(model: Model) -> Reason | None:
     if unknown := sorted(kinds - KINDS | _variants(model) - _LORA_VARIANTS):
         return Why.ADAPTER_KIND(kinds=", ".join(unknown))
     return None
+
+
+def adapter_switches(model: Model) -> tuple[tuple[object, ...], ...]:
+    """Which adapters are on in each of PEFT's layers. A trainer switches them between calls."""
+    tuners: list[Any] = model.description.once(
+        adapter_switches, lambda: [*filter(_is_tuner, model.description.modules)]
+    )
+    return tuple([(*m.active_adapters, m.disable_adapters, getattr(m, "merged", False)) for m in tuners])
+
+
+def _is_tuner(module: nn.Module) -> bool:
+    kind = type(module)
+    return hasattr(kind, "active_adapters") and isinstance(getattr(kind, "disable_adapters", None), property)
 
 
 @once_per_model

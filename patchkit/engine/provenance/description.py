@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 _ATTRIBUTE = "_engine_description"
 _children_of, _parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
+_form_of = operator.attrgetter("dtype", "device", "shape")
 
 
 class Description:
@@ -27,6 +29,9 @@ class Description:
         self.parameters: list[nn.Parameter] = []  # as of the last `refresh`, in the order of `root.parameters()`
         self._of_form: dict[Hashable, Any] = {}
         self._of_hooks: dict[Hashable, Any] = {}
+        self._basis: object = None
+        # Emptied when any parameter is replaced, cast or moved, or a module in a decoder layer changes.
+        self.of_weights: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, or a pickle, gets none."""
@@ -56,6 +61,10 @@ class Description:
             self._survey = Survey(modules)
         if changes is None or changes:
             self._of_hooks = {}
+        with torch._C.DisableTorchFunction():  # which may be a user's
+            basis = self.survey, self.survey.version, [*map(id, self.parameters)], [*map(_form_of, self.parameters)]
+        if basis != self._basis:
+            self._basis, self.of_weights = basis, {}
 
     def once(self, key: Hashable, compute: Callable[[], T], *, sees_hooks: bool = False) -> T:
         """`compute()`, kept until the model's code or settings change; and if it `sees_hooks`, until they do."""

@@ -139,10 +139,14 @@ def saved_tensor_watcher() -> Foreign | None:
 
 def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
     """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
+    found = (_foreign("gradient hook", hook) for hook in gradient_hooks(parameters))
+    return next((each for each in found if not each.vouched), None)
+
+
+def gradient_hooks(parameters: Sequence[nn.Parameter]) -> list[object]:
     tables = [table for each in parameters for table in (each._backward_hooks, each._post_accumulate_grad_hooks)]
     tables += _accumulator_hooks([each for each in parameters if type(each) is nn.Parameter])
-    found = (_foreign("gradient hook", hook) for table in tables if table for hook in table.values())
-    return next((each for each in found if not each.vouched), None)
+    return [hook for table in tables if table for hook in table.values()]
 
 
 class _Edges(torch.autograd.Function):

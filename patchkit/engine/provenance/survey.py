@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.provenance import hooks, origins
 from patchkit.engine.provenance.fingerprint import SCALARS, SWITCHED, Fingerprint
@@ -59,6 +60,10 @@ class Survey:
         kernels = [each for module in called for each in _kernel_functions(module)]
         self._of_modules, self._of_configs = Fingerprint(called, self.names), Fingerprint(configs + kernels)
         self._types = list(map(type, modules))
+        self._in_layers = {
+            x for each in modules if isinstance(each, GradientCheckpointingLayer) for x in walk(each)[1:]
+        }
+        self.version = 0  # it rises when an attribute of one of those changes
 
     def changes(self) -> dict[nn.Module, Entry] | None:
         """Takes in hooks that have come or gone, and gives their modules. None if a new survey is needed."""
@@ -66,6 +71,7 @@ class Survey:
             return None
         changed = {}
         for module in self._of_modules.take_changes():
+            self.version += module in self._in_layers
             old, new = self.entries[module], self._entry(module)
             if (old.in_attributes, old.settings) != (new.in_attributes, new.settings):
                 return None

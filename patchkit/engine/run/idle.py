@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
+from patchkit.engine.model.adapters import adapter_switches
 from patchkit.engine.model.describe import LanguageModel
+from patchkit.engine.provenance.hooks import gradient_hooks
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores
@@ -29,11 +31,11 @@ class Reached:
     def __init__(self, model: LanguageModel, inputs: dict[str, Any]) -> None:
         self._model, self._last = model, model.description.once(Reached, dict[str, Any])
         self._trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
-        tuners: list[Any] = model.description.once(
-            "tuners", lambda: [m for m in model.description.modules if _is_tuner(m)]
+        self._kind = (
+            list(map(id, self._trained)),
+            adapter_switches(model),
+            [k for k, x in inputs.items() if x is not None],
         )
-        adapters = [(*m.active_adapters, m.disable_adapters, getattr(m, "merged", False)) for m in tuners]
-        self._kind = list(map(id, self._trained)), adapters, [name for name in inputs if inputs[name] is not None]
         is_known = not model.has_foreign_code and self._last.get("kind") == self._kind
         self.parameters: list[Tensor] | None = self._last["parameters"] if is_known else None
 
@@ -58,12 +60,6 @@ class Reached:
 
 def _unchecked(_checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
-
-
-def _is_tuner(module: nn.Module) -> bool:
-    return hasattr(type(module), "active_adapters") and isinstance(
-        getattr(type(module), "disable_adapters", None), property
-    )
 
 
 def _leaves(output: Tensor) -> list[Tensor]:
@@ -103,10 +99,20 @@ class _Zeros(torch.autograd.Function):
         return parameters[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        if _only_adds(ctx.parameters):
+            return (None,) * len(ctx.parameters)
         zeros = list(map(torch.empty_like, ctx.parameters))
         torch._foreach_zero_(zeros)
         return tuple(zeros)
+
+
+def _only_adds(parameters: Sequence[nn.Parameter]) -> bool:
+    """Whether this backward pass would do nothing with their zeros but add them to gradients that are there."""
+    is_plain = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()  # not `autograd.grad` or `inputs`
+    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())  # DDP's hooks do not show
+    are_there = all(type(each) is nn.Parameter and each.requires_grad and each.grad is not None for each in parameters)
+    return is_plain and is_alone and are_there and not gradient_hooks(parameters)
 
 
 def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> TokenScores:
