@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -96,9 +97,9 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
     return Model(root, inner, compute_device(root, inner), description, scope, watched)
 
 
-def read_by(reader: Foreign | None, model: M) -> M:
+def read_by(find: Callable[[], Foreign | None], model: M) -> M:
     """The caller's code may read what vouched code has kept, and expect it in the padded batch's shape."""
-    if reader is None or model.watched or not (vouched := model.scope.vouched):
+    if model.watched or not (vouched := model.scope.vouched) or not (reader := find()):
         return model
     found = replace(vouched[0], name=f"{reader.name}, which may read from {vouched[0].name},")
     return replace(model, watched=blame(Why.FOREIGN_LAYERS, found))

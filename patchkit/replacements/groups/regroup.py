@@ -64,7 +64,7 @@ def _block(trainer: Any) -> int:
 def _obstacle(trainer: Any, census: Census) -> Reason | None:
     if isinstance(model := describe(trainer.model_wrapped), Reason) or has_other_inputs(census.batch):
         return Why.PADDED()
-    decoder = decoder_of(model := read_by(reads_captures(trainer), model))
+    decoder = decoder_of(model := read_by(lambda: reads_captures(trainer), model))
     if isinstance(decoder, Reason) or pins_rows(model):
         return Why.PADDED()
     if replaced := replaced_reduction(trainer):

@@ -68,7 +68,7 @@ def caller_of(trainer: Any, model: nn.Module) -> Caller:
         features=ACTIVE,
         shares=_shares(trainer, model),
         idle=_idle_rows(trainer),
-        reader=reads_captures(trainer),
+        reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
         compares=reference is not None,
         added_padding=added_padding(trainer) if stage == "training" else 0,
