@@ -12,14 +12,18 @@ from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 ID_DTYPES = (torch.int64, torch.int32)
 
 
-def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype] | None, first: tuple[str, Tensor]) -> None:
-    """`first` is the call's first argument, by name, whose device the others share."""
+def check_tensor(
+    name: str, tensor: object, dtypes: Sequence[torch.dtype] | None, first: tuple[str, Tensor], *shapes: tuple[int, ...]
+) -> None:
+    """`first` is the call's first argument, by name, whose device the others share. With no `shapes`, any will do."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device != first[1].device:
         raise ValueError(f"{name} is on {tensor.device}, but {first[0]} is on {first[1].device}")
     if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be one of {', '.join(map(str, dtypes))}")
+    if shapes:
+        check_shape(name, tensor, *shapes)
 
 
 def check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
@@ -52,6 +56,12 @@ def check_number(name: str, value: object, *, positive: bool) -> None:
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not math.isfinite(value) or (positive and value <= 0):
         raise ValueError(f"{name} must be finite{' and positive' if positive else ''}, but is {value}")
+
+
+def check_scaling(prefix: str, logit_scale: float, softcap: float | None) -> None:
+    check_number(f"{prefix}logit_scale", logit_scale, positive=False)
+    if softcap is not None:
+        check_number(f"{prefix}softcap", softcap, positive=True)
 
 
 def check_ids(name: str, ids: Tensor, kept: Tensor | None, vocabulary: int, exception: str) -> None:

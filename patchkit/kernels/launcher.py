@@ -13,3 +13,8 @@ _FUSION = "TRITON_DEFAULT_FP_FUSION" not in os.environ or triton.knobs.language.
 def launcher(kernel: triton.JITFunction, *grid: int) -> Callable[..., object]:
     """As `kernel[grid]`, with the options that all kernels share."""
     return functools.partial(kernel.run, grid=grid, warmup=False, enable_fp_fusion=_FUSION)
+
+
+def ceil_div(length: int, size: int) -> int:
+    """As `triton.cdiv`, which takes microseconds on the host."""
+    return -(-length // size)

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import backend_for as backend_for
-
 Gradients = tuple[Tensor | None, ...]
 
 

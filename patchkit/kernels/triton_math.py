@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+# False and True, for a tuple. Triton compiles these in, and hashes them faster than a `tl.constexpr`.
+FLAGS = None, 1
 
 
 # tanh and log1p are written out because Triton's interpreter has no libdevice.

@@ -37,7 +37,7 @@ def packed_attention(
     if softcap is None and flash.supports(query, key, value, layout, window, dropout):
         return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
     # A CPU's 16-bit kernels round differently in each bucket, which would keep a policy ratio from starting at 1.
-    inputs = [x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value)]
+    q, k, v = (x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        mixed = dense.attend(inputs[0], inputs[1], inputs[2], layout, scale, window, softcap, dropout)
+        mixed = dense.attend(q, k, v, layout, scale=scale, window=window, softcap=softcap, dropout=dropout)
     return mixed.to(value.dtype), "dense"

@@ -96,20 +96,12 @@ class _InBlocks(torch.autograd.Function):
         return *(total.to(grad.dtype) for total in totals), None
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: Layout,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    dropout: float,
-) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, **options: Any) -> Tensor:
+    """`options` are the keywords of `packed_attention`, all given."""
     buckets, places = layout.buckets
     groups, outputs = query.shape[1] // key.shape[1], []
     for bucket in buckets:
         q = gather(query, bucket.queries).transpose(1, 2)
         k, v = (gather(x, bucket.keys).transpose(1, 2).repeat_interleave(groups, dim=1) for x in (key, value))
-        outputs.append(_Job(bucket, scale, window, softcap, dropout).run(q, k, v).transpose(1, 2).flatten(0, 1))
+        outputs.append(_Job(bucket, **options).run(q, k, v).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, places)

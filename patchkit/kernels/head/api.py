@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.checks import ID_DTYPES, check_ids, check_linear, check_shape, check_tensor
+from patchkit.kernels.checks import ID_DTYPES, check_ids, check_linear, check_tensor
 from patchkit.kernels.head.chunks import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted, checked_transform
 from patchkit.kernels.head.objective import Objective
@@ -123,8 +123,6 @@ def check_head(
     hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, expected_grad: Tensor | None = None
 ) -> None:
     check_linear("", hidden, weight, bias, ("hidden", hidden))
-    check_tensor("targets", targets, ID_DTYPES, ("hidden", hidden))
-    check_shape("targets", targets, hidden.shape[:-1])
+    check_tensor("targets", targets, ID_DTYPES, ("hidden", hidden), hidden.shape[:-1])
     if expected_grad is not None:
-        check_tensor("expected_grad", expected_grad, None, ("hidden", hidden))
-        check_shape("expected_grad", expected_grad, hidden.shape[:-1])
+        check_tensor("expected_grad", expected_grad, None, ("hidden", hidden), hidden.shape[:-1])

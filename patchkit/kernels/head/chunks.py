@@ -14,21 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.head import layout
+from patchkit.kernels.head import layout, products
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
-from patchkit.kernels.head.products import (
-    LARGEST_UPSTREAM,
-    Sums,
-    Workspace,
-    accumulate,
-    blocks,
-    float32_like,
-    multiple_of,
-    rescaled,
-    tile_operations,
-    unit_of,
-)
+from patchkit.kernels.head.products import LARGEST_UPSTREAM, Sums, Workspace, blocks, tile_operations, unit_of
 from patchkit.kernels.second_order import first_order_only
 
 # Backward knows each row's normaliser, so it can cut the vocabulary too and needs no full float32 weight gradient.
@@ -44,16 +33,12 @@ class Settings(NamedTuple):
     objective: Objective | None = None  # its score takes the place of the log-prob
 
 
-def _score(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    settings: Settings,
-    assumed: Tensor | None,
-    sums: Sums,
-) -> Tensor:
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and targets
+
+
+def _score(operands: Operands, settings: Settings, assumed: Tensor | None, sums: Sums) -> Tensor:
     """Return the summary. Given an `assumed` upstream gradient, also fill `sums` with the gradients that follow."""
+    hidden, weight, bias, targets = operands
     summary = hidden.new_empty(len(hidden), layout.COLUMNS, dtype=torch.float32)
     # With no activations kept and no copy of the weight there is room for a taller tile, which reads it less often.
     roomy = not settings.training and weight.dtype == settings.dtype
@@ -77,17 +62,11 @@ def _score(
 
 
 def _recompute(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    settings: Settings,
-    summary: Tensor,
-    logprob_grad: Tensor,
-    entropy_grad: Tensor | None,
-    needs: tuple[bool, ...],
+    ctx: Any, operands: Operands, summary: Tensor, logprob_grad: Tensor, entropy_grad: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients for any upstream, from logits built a second time."""
+    hidden, weight, bias, targets = operands
+    settings, needs = ctx.settings, ctx.needs_input_grad
     unit = unit_of(logprob_grad) if entropy_grad is None else unit_of(logprob_grad, entropy_grad)
     logprob_grad = logprob_grad / unit
     entropy_grad = None if entropy_grad is None else entropy_grad / unit
@@ -96,8 +75,8 @@ def _recompute(
 
     width = min(len(weight), VOCABULARY_SLICE)
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, width, settings.dtype)
-    hidden_sum = float32_like(hidden, needs[0])
-    slice_sum = float32_like(weight[:width], needs[1])
+    hidden_sum = products.float32_like(hidden, needs[0])
+    slice_sum = products.float32_like(weight[:width], needs[1])
     weight_grad = torch.empty_like(weight) if needs[1] else None
     bias_sum = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
     for ids in blocks(len(weight), width):
@@ -108,15 +87,15 @@ def _recompute(
             upstream = logprob_grad[rows], None if entropy_grad is None else entropy_grad[rows]
             tiles.differentiate(tile, offsets, ids.start, targets[rows], summary[rows], transform, *upstream, objective)
             if hidden_sum is not None:
-                accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
+                products.accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
             if slice_sum is not None:
-                accumulate(slice_sum[: len(vectors)], tile.T, states, first=rows.start == 0)
+                products.accumulate(slice_sum[: len(vectors)], tile.T, states, first=rows.start == 0)
             if bias_sum is not None:
                 bias_sum[ids] += tile.sum(dim=0, dtype=torch.float32)
         if slice_sum is not None and weight_grad is not None:
             tiles.rescale(slice_sum[: len(vectors)], factor.expand(len(vectors)), weight_grad[ids])
-    bias_grad = None if bias is None else rescaled(bias_sum, factor, bias)
-    return rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad
+    bias_grad = None if bias is None else products.rescaled(bias_sum, factor, bias)
+    return products.rescaled(hidden_sum, factor, hidden), weight_grad, bias_grad
 
 
 def outputs_of(ctx: Any, summary: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
@@ -152,7 +131,7 @@ class ChunkedHead(torch.autograd.Function):
                 assumed = torch.full_like(targets, LARGEST_UPSTREAM, dtype=torch.float32)
         sums = Sums() if assumed is None else Sums.like(hidden, weight, bias, needs)
         with torch.autocast(hidden.device.type, enabled=False):
-            summary = _score(hidden, weight, bias, targets, settings, assumed, sums)
+            summary = _score((hidden, weight, bias, targets), settings, assumed, sums)
 
         ctx.settings = settings
         ctx.save_for_backward(hidden, weight, bias, targets, summary, assumed, *sums)
@@ -168,16 +147,15 @@ class ChunkedHead(torch.autograd.Function):
         inputs, needs = (hidden, weight, bias), ctx.needs_input_grad[:3]
         untracked = (None, None, None)
         if len(hidden) == 0:
-            return *(
-                torch.zeros_like(x) if needed else None for x, needed in zip(inputs, needs, strict=True)
-            ), *untracked
+            zeros = [torch.zeros_like(x) if needed else None for x, needed in zip(inputs, needs, strict=True)]
+            return *zeros, *untracked
         if logprob_grad is None:
             logprob_grad = summary.new_zeros(len(hidden))
 
         if assumed is not None and entropy_grad is None:
             trained = needs[1] or needs[2]
-            factor = multiple_of(assumed, logprob_grad) if trained else logprob_grad / assumed
+            factor = products.multiple_of(assumed, logprob_grad) if trained else logprob_grad / assumed
             if factor is not None:
                 return *Sums(*sums).times(factor * ctx.settings.transform.slope, *inputs), *untracked
         with torch.autocast(hidden.device.type, enabled=False):
-            return *_recompute(*inputs, targets, ctx.settings, summary, logprob_grad, entropy_grad, needs), *untracked
+            return *_recompute(ctx, (*inputs, targets), summary, logprob_grad, entropy_grad), *untracked

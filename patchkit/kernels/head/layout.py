@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from patchkit.kernels.checks import check_number
+from patchkit.kernels.checks import check_number, check_scaling
 
 # A tile holds W h for some tokens. The bias is added to it in float32, as it is read: cuBLAS's kernels differ in how
 # they round one, and backward must see the logits that forward saw.
@@ -58,7 +58,5 @@ class Wanted(NamedTuple):
 
 def checked_transform(logit_scale: float, softcap: float | None, temperature: float) -> Transform:
     check_number("temperature", temperature, positive=True)
-    check_number("logit_scale", logit_scale, positive=False)
-    if softcap is not None:
-        check_number("softcap", softcap, positive=True)
+    check_scaling("", logit_scale, softcap)
     return Transform.of(float(logit_scale), softcap and float(softcap), float(temperature))

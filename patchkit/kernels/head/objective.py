@@ -30,11 +30,6 @@ class Objective(NamedTuple):
             unit = unit + 256 * self.z_weight  # enough for any logsumexp below 4,000
         return self._replace(unit=unit)
 
-    @property
-    def spread_weight(self) -> Tensor | None:
-        """The class weights, if a tile needs them."""
-        return self.class_weight if self.smoothing else None
-
     def apply(self, summary: Tensor, targets: Tensor) -> None:
         """Replace the log-prob in `summary` by the score, and add the coefficients of its gradient."""
         share = self.smoothing / self.unit

@@ -8,6 +8,8 @@ Beside cuBLAS the GPU lowers its clock, and `summarise` then keeps up with memor
 element. So the kernels work on a *level* y, where z = scale * y and scale > 0: for most models y is x itself.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,8 +18,8 @@ from torch import Tensor
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform, Wanted
 from patchkit.kernels.head.objective import Objective
-from patchkit.kernels.launcher import launcher
-from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
+from patchkit.kernels.launcher import ceil_div, launcher
+from patchkit.kernels.triton_math import FLAGS, LOG2_E, log1p, tanh
 
 _LOGPROB = tl.constexpr(layout.LOGPROB)
 _ENTROPY = tl.constexpr(layout.ENTROPY)
@@ -42,30 +44,36 @@ DIFFERENTIATE_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
 RESCALE_LAUNCH = {"ROWS": 64, "BLOCK": 128, "num_warps": 8}
 
 
-def level_arguments(transform: Transform, bias: Tensor | None) -> tuple[float, float, bool, bool, bool]:
-    """The kernels' `inner`, `scale`, `BIASED`, `MULTIPLIED` and `CAPPED`."""
-    if transform.capped or transform.inner <= 0:
-        return transform.inner, transform.outer, bias is not None, True, transform.capped
-    return 1.0, transform.inner, bias is not None, False, False
+class Reading(NamedTuple):
+    """How a kernel reads a row. It is compiled for the flags, and for which pointers are None."""
+
+    bias_ptr: tl.tensor
+    class_weight_ptr: tl.tensor
+    inner: tl.float32
+    scale: tl.float32
+    MULTIPLIED: tl.constexpr
+    CAPPED: tl.constexpr
+    SMOOTHED: tl.constexpr
+
+
+def reading_of(transform: Transform, bias: Tensor | None, objective: Objective | None, first_id: int = 0) -> Reading:
+    smoothed = bool(objective and objective.smoothing)
+    weights = objective.class_weight if objective and smoothed else None
+    if first_id and weights is not None:
+        weights = weights[first_id:]
+    multiplied = transform.capped or transform.inner <= 0
+    inner, scale = (transform.inner, transform.outer) if multiplied else (1.0, transform.inner)
+    return Reading(bias, weights, inner, scale, FLAGS[multiplied], FLAGS[transform.capped], FLAGS[smoothed])
 
 
 @triton.jit
-def _level(
-    product: tl.tensor,
-    bias_ptr: tl.tensor,
-    columns: tl.tensor,
-    width: tl.tensor,
-    inner: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-) -> tl.tensor:
+def _level(product: tl.tensor, columns: tl.tensor, width: tl.tensor, reading: Reading) -> tl.tensor:
     y = product.to(tl.float32)
-    if BIASED:
-        y += tl.load(bias_ptr + columns, mask=columns < width, other=0.0).to(tl.float32)
-    if MULTIPLIED:
-        y *= inner
-    if CAPPED:
+    if reading.bias_ptr is not None:
+        y += tl.load(reading.bias_ptr + columns, mask=columns < width, other=0.0).to(tl.float32)
+    if reading.MULTIPLIED:
+        y *= reading.inner
+    if reading.CAPPED:
         y = tanh(y)
     return y
 
@@ -83,21 +91,11 @@ def _floored(y: tl.tensor) -> tl.tensor:
 @triton.jit
 def summarise_row(
     tile_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     target: tl.tensor,
     summary_ptr: tl.tensor,
     upstream_ptr: tl.tensor,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    MEAN_LOGIT: tl.constexpr,
-    IS_TOP1: tl.constexpr,
-    LOG_SUM_SQ: tl.constexpr,
-    SMOOTHED: tl.constexpr,
+    reading: Reading,
+    WANTED: tl.constexpr,
     WIDTH: tl.constexpr,
     READABLE: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -115,6 +113,7 @@ def summarise_row(
         offsets = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
     else:  # loads are one element wide, and a lane must still belong to one thread
         offsets = tl.arange(0, LANES)[:, None] + tl.arange(0, 8)[None, :] * LANES
+    scale = reading.scale
     rate = scale * LOG2_E
 
     # With d = y - lane_peak and e = exp(scale * d). The peak starts above the floor, so floored columns have no mass.
@@ -126,34 +125,34 @@ def summarise_row(
     level_sum = tl.zeros([LANES], tl.float32)
     own_level = tl.full([LANES], float("-inf"), tl.float32)  # set in the target's lane
     earlier_peak = lane_peak  # before the target: argmax gives a tie to the earlier token
-    if SMOOTHED:
+    if reading.SMOOTHED:
         spread = tl.zeros([LANES], tl.float32)
-    if SMOOTHED or upstream_ptr is not None:
-        origin = _level(tl.load(tile_ptr + target), bias_ptr, target, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+    if reading.SMOOTHED or upstream_ptr is not None:
+        origin = _level(tl.load(tile_ptr + target), target, WIDTH, reading)
     if upstream_ptr is not None:
         written = tl.zeros([LANES], tl.int32)  # columns before this, in each lane
         tl.debug_barrier()  # every thread has read the target's logit
     product = tl.load(tile_ptr + offsets, mask=offsets < READABLE)
     for start in range(0, WIDTH, LANES * 8):
         columns = start + offsets
-        y = _level(product, bias_ptr, columns, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+        y = _level(product, columns, WIDTH, reading)
         product = tl.load(tile_ptr + columns + LANES * 8, mask=columns < READABLE - LANES * 8)  # one block ahead
-        if SMOOTHED:
-            gaps = (y - origin) * _class_weights(class_weight_ptr, columns, WIDTH)
+        if reading.SMOOTHED:
+            gaps = (y - origin) * _class_weights(reading.class_weight_ptr, columns, WIDTH)
             spread += tl.sum(tl.where(columns < WIDTH, gaps, 0.0), axis=1)
         # The branches keep the masks out of all but two blocks of a row.
         holds_target = (start <= target) & (target < start + LANES * 8)
         if holds_target:
             own_level = tl.max(tl.where(columns == target, y, float("-inf")), axis=1)
-            if IS_TOP1:
+            if WANTED.is_top1:
                 earlier_peak = tl.maximum(lane_peak, tl.max(tl.where(columns < target, y, _FLOOR), axis=1))
         if start + LANES * 8 > WIDTH:
-            if MEAN_LOGIT:
+            if WANTED.mean_logits:
                 level_sum += tl.sum(tl.where(columns < WIDTH, y, 0.0), axis=1)
             y = tl.where(columns < WIDTH, y, _FLOOR)
-        elif MEAN_LOGIT:
+        elif WANTED.mean_logits:
             level_sum += tl.sum(y, axis=1)
-        if ENTROPY:
+        if WANTED.entropy:
             y = _floored(y)
         new_peak = tl.maximum(lane_peak, tl.max(y, axis=1))
         drop = lane_peak - new_peak
@@ -165,9 +164,9 @@ def summarise_row(
             written = tl.where(leads <= _MOST_LEAD, start + LANES * 8, written)
             ratios = (e * -tl.exp2(leads)[:, None]).to(tile_ptr.dtype.element_ty)
             tl.store(tile_ptr + columns, ratios, mask=(leads <= _MOST_LEAD)[:, None] & (columns < READABLE))
-        if ENTROPY:
+        if WANTED.entropy:
             moment = (moment + drop * mass) * decay + tl.sum(d * e, axis=1)
-        if LOG_SUM_SQ:
+        if WANTED.log_sum_sq_probs:
             squares = squares * decay * decay + tl.sum(e * e, axis=1)
         block_mass = tl.sum(e, axis=1)
         mass = mass * decay + block_mass
@@ -191,7 +190,7 @@ def summarise_row(
             for start in range(0, WIDTH, LANES * 8):
                 columns = start + offsets
                 held = tl.load(tile_ptr + columns, mask=columns < READABLE)
-                y = _level(held, bias_ptr, columns, WIDTH, inner, BIASED, MULTIPLIED, CAPPED)
+                y = _level(held, columns, WIDTH, reading)
                 grad = tl.where(start < written[:, None], held * tl.exp2(-lead), -tl.exp2((y - peak) * rate))
                 tl.store(tile_ptr + columns, grad.to(tile_ptr.dtype.element_ty), mask=columns < READABLE)
             tl.debug_barrier()
@@ -204,15 +203,15 @@ def summarise_row(
     tl.store(summary_ptr + _LOG_TOTAL, log_total)
     tl.store(summary_ptr + _MISS, others / total)
     tl.store(summary_ptr + _LOG_NORM, peak * scale + log_total)
-    if SMOOTHED:
+    if reading.SMOOTHED:
         tl.store(summary_ptr + _SPREAD, tl.sum(spread, axis=0) * scale / WIDTH)
-    if ENTROPY:
+    if WANTED.entropy:
         tl.store(summary_ptr + _ENTROPY, tl.log(total) - tl.sum((moment + drop * mass) * decay, axis=0) * scale / total)
-    if MEAN_LOGIT:
+    if WANTED.mean_logits:
         tl.store(summary_ptr + _MEAN_LOGIT, tl.sum(level_sum, axis=0) * scale / WIDTH)
-    if IS_TOP1:
+    if WANTED.is_top1:
         tl.store(summary_ptr + _IS_TOP1, ((own == peak) & (own > tl.max(earlier_peak, axis=0))).to(tl.float32))
-    if LOG_SUM_SQ:
+    if WANTED.log_sum_sq_probs:
         tl.store(summary_ptr + _LOG_SUM_SQ, tl.log(tl.sum(squares * decay * decay, axis=0)) - 2.0 * log_total)
 
 
@@ -220,48 +219,23 @@ def summarise_row(
 def summarise_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
-    bias_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     upstream_ptr: tl.tensor,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    MEAN_LOGIT: tl.constexpr,
-    IS_TOP1: tl.constexpr,
-    LOG_SUM_SQ: tl.constexpr,
-    SMOOTHED: tl.constexpr,
+    reading: Reading,
+    WANTED: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """One program a row."""
     row = tl.program_id(0).to(tl.int64)
-    summarise_row(
-        tile_ptr + row * tile_stride,
-        bias_ptr,
-        class_weight_ptr,
-        tl.load(targets_ptr + row).to(tl.int32),
-        summary_ptr + row * _COLUMNS,
-        None if upstream_ptr is None else upstream_ptr + row,
-        inner,
-        scale,
-        BIASED,
-        MULTIPLIED,
-        CAPPED,
-        ENTROPY,
-        MEAN_LOGIT,
-        IS_TOP1,
-        LOG_SUM_SQ,
-        SMOOTHED,
-        WIDTH,
-        (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT,
-        True,
-        LANES,
-    )
+    tile_ptr += row * tile_stride
+    target = tl.load(targets_ptr + row).to(tl.int32)
+    summary_ptr += row * _COLUMNS
+    if upstream_ptr is not None:
+        upstream_ptr += row
+    padded: tl.constexpr = (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+    summarise_row(tile_ptr, target, summary_ptr, upstream_ptr, reading, WANTED, WIDTH, padded, True, LANES)
 
 
 @triton.jit
@@ -269,33 +243,25 @@ def differentiate_block(
     product: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-    bias_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     target: tl.tensor,
     summary_ptr: tl.tensor,
     logprob_grad: tl.tensor,
     entropy_grad: tl.tensor,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ENTROPY: tl.constexpr,
+    reading: Reading,
     OBJECTIVE: tl.constexpr,
-    SMOOTHED: tl.constexpr,
 ) -> tl.tensor:
-    y = _level(product, bias_ptr, columns, width, inner, BIASED, MULTIPLIED, CAPPED)
-    log_p = (y - tl.load(summary_ptr + _PEAK)) * scale - tl.load(summary_ptr + _LOG_TOTAL)
+    y = _level(product, columns, width, reading)
+    log_p = (y - tl.load(summary_ptr + _PEAK)) * reading.scale - tl.load(summary_ptr + _LOG_TOTAL)
     p = tl.exp2(log_p * LOG2_E)
     grad = tl.where(columns == target, tl.load(summary_ptr + _MISS), -p)
     if OBJECTIVE:
         grad = grad * tl.load(summary_ptr + _OWN) + p * tl.load(summary_ptr + _SHIFT)
-    if SMOOTHED:
-        grad += tl.load(summary_ptr + _EVEN) * _class_weights(class_weight_ptr, columns, width)
+    if reading.SMOOTHED:
+        grad += tl.load(summary_ptr + _EVEN) * _class_weights(reading.class_weight_ptr, columns, width)
     grad *= logprob_grad
-    if ENTROPY:
+    if entropy_grad is not None:
         grad -= p * (_floored(log_p) + tl.load(summary_ptr + _ENTROPY)) * entropy_grad
-    if CAPPED:
+    if reading.CAPPED:
         grad *= 1.0 - y * y
     return grad
 
@@ -307,22 +273,14 @@ def differentiate_block(
 def differentiate_kernel(
     tile_ptr: tl.tensor,
     tile_stride: tl.tensor,
-    bias_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     width: tl.tensor,
     first_id: tl.tensor,
     targets_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     logprob_grad_ptr: tl.tensor,
     entropy_grad_ptr: tl.tensor,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ENTROPY: tl.constexpr,
+    reading: Reading,
     OBJECTIVE: tl.constexpr,
-    SMOOTHED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program a block of a row. The row's padding is overwritten too, which keeps every access wide."""
@@ -331,24 +289,13 @@ def differentiate_kernel(
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < (width + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     pointers = tile_ptr + row * tile_stride + columns
+    product = tl.load(pointers, mask=inside)
+    target = (tl.load(targets_ptr + row) - first_id).to(tl.int32)
+    summary_ptr += row * _COLUMNS
+    logprob_grad = tl.load(logprob_grad_ptr + row)
+    entropy_grad = None if entropy_grad_ptr is None else tl.load(entropy_grad_ptr + row)
     grad = differentiate_block(
-        tl.load(pointers, mask=inside),
-        columns,
-        width,
-        bias_ptr,
-        class_weight_ptr,
-        (tl.load(targets_ptr + row) - first_id).to(tl.int32),
-        summary_ptr + row * _COLUMNS,
-        tl.load(logprob_grad_ptr + row),
-        tl.load(entropy_grad_ptr + row) if ENTROPY else 0.0,
-        inner,
-        scale,
-        BIASED,
-        MULTIPLIED,
-        CAPPED,
-        ENTROPY,
-        OBJECTIVE,
-        SMOOTHED,
+        product, columns, width, target, summary_ptr, logprob_grad, entropy_grad, reading, OBJECTIVE
     )
     tl.store(pointers, grad.to(tile_ptr.dtype.element_ty), mask=inside)
 
@@ -385,21 +332,10 @@ def summarise(
     upstream: Tensor | None = None,
 ) -> None:
     """Fill `summary` from a tile that spans the whole vocabulary. See `torch_tiles.summarise` for `upstream`."""
-    rows, width = tile.shape
+    (rows, width), reading = tile.shape, reading_of(transform, bias, objective)
     with torch.cuda.device_of(tile):
         launcher(summarise_kernel, rows)(
-            tile,
-            tile.stride(0),
-            bias,
-            objective and objective.spread_weight,
-            targets,
-            summary,
-            upstream,
-            *level_arguments(transform, bias),
-            *wanted,
-            bool(objective and objective.smoothing),
-            width,
-            **SUMMARISE_LAUNCH,
+            tile, tile.stride(0), targets, summary, upstream, reading, wanted, width, **SUMMARISE_LAUNCH
         )
 
 
@@ -415,31 +351,16 @@ def differentiate(
     objective: Objective | None = None,
 ) -> None:
     """Overwrite a tile, whose first column is token `first_id`, with its gradient divided by `transform.slope`."""
-    rows, width = tile.shape
-    class_weight = objective.spread_weight if objective else None
+    (rows, width), reading = tile.shape, reading_of(transform, bias, objective, first_id)
+    arguments = tile, tile.stride(0), width, first_id, targets, summary, logprob_grad, entropy_grad
+    programs = rows * ceil_div(width, DIFFERENTIATE_LAUNCH["BLOCK"])
     with torch.cuda.device_of(tile):
-        launcher(differentiate_kernel, rows * triton.cdiv(width, DIFFERENTIATE_LAUNCH["BLOCK"]))(
-            tile,
-            tile.stride(0),
-            bias,
-            None if class_weight is None else class_weight[first_id:],
-            width,
-            first_id,
-            targets,
-            summary,
-            logprob_grad,
-            entropy_grad,
-            *level_arguments(transform, bias),
-            entropy_grad is not None,
-            objective is not None,
-            bool(objective and objective.smoothing),
-            **DIFFERENTIATE_LAUNCH,
-        )
+        launcher(differentiate_kernel, programs)(*arguments, reading, objective is not None, **DIFFERENTIATE_LAUNCH)
 
 
 def rescale(total: Tensor, factor: Tensor, out: Tensor) -> None:
     """Write each row of a contiguous float32 matrix, times its factor, to `out`."""
     rows, width = total.shape
-    programs = triton.cdiv(rows, RESCALE_LAUNCH["ROWS"]) * triton.cdiv(width, RESCALE_LAUNCH["BLOCK"])
+    programs = ceil_div(rows, RESCALE_LAUNCH["ROWS"]) * ceil_div(width, RESCALE_LAUNCH["BLOCK"])
     with torch.cuda.device_of(total):
         launcher(rescale_kernel, programs)(total, rows, width, factor, factor.stride(0), out, **RESCALE_LAUNCH)

@@ -54,7 +54,7 @@ def _norm(
     dtype = dtype or (x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
     if _on_triton(x) and x.shape[-1] <= WIDEST_NORM:
         bias = None if bias is None else bias.contiguous()
-        return _triton("norm")(x, residual, weight.contiguous(), bias, dtype, float(eps), float(offset), centred)
+        return _triton("norm")(x, residual, dtype, weight.contiguous(), bias, float(eps), float(offset), centred)
     total = x if residual is None else x + residual
     return formulas.norm(total, weight, bias, dtype, eps, offset, centred), total
 

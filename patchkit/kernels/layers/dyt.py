@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launcher import launcher
+from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.layers import formulas
-from patchkit.kernels.layers.partials import finish_sums
-from patchkit.kernels.layers.tiles import as_rows, ceil_div, multiprocessors, row_tile
+from patchkit.kernels.layers.tiles import as_rows, finish_sums, multiprocessors, row_tile
 from patchkit.kernels.second_order import by_formula
 from patchkit.kernels.triton_math import tanh
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launcher import launcher
+from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.layers import formulas
-from patchkit.kernels.layers.tiles import as_rows, ceil_div, row_tile
+from patchkit.kernels.layers.tiles import as_rows, row_tile
 from patchkit.kernels.second_order import by_formula
 
 TILE = {"elements": 2048, "per_thread": 8, "widest": 1024}

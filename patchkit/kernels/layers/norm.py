@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launcher import launcher
+from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.layers import formulas
-from patchkit.kernels.layers.partials import finish_sums
-from patchkit.kernels.layers.tiles import as_rows, ceil_div, multiprocessors, row_tile
+from patchkit.kernels.layers.tiles import as_rows, finish_sums, multiprocessors, row_tile
 from patchkit.kernels.second_order import by_formula
 
 BACKWARD_TILE = {"elements": 4096, "per_thread": 16}
@@ -187,28 +186,22 @@ def backward(
 
 
 class Function(torch.autograd.Function):
-    """Returns the result, and the sum if there is a residual."""
+    """`fields` are those of `Norm`. Returns the result, and the sum if there is a residual."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        *rest: Any,
+        ctx: Any, x: Tensor, residual: Tensor | None, dtype: torch.dtype, *fields: Any
     ) -> tuple[Tensor, Tensor | None]:
-        norm = Norm(weight, bias, *rest)
+        norm = Norm(*fields)
         # Heads often arrive transposed. Going by memory order saves a copy, and gives the result stock's layout.
         ctx.swapped = x.ndim == 4 and x.stride(1) < x.stride(2) and residual is None and not norm.centred
         given, x = x, x.transpose(1, 2) if ctx.swapped else x
         with torch.cuda.device_of(x):
             added = None if residual is None else residual.contiguous()
             out, total = forward(as_rows(x), norm, dtype, added)
-        ctx.rest, ctx.shape = rest, x.shape
+        ctx.rest, ctx.shape = fields[2:], x.shape
         total = given if residual is None else total.view(x.shape).detach()
-        ctx.save_for_backward(total, weight, bias)
+        ctx.save_for_backward(total, norm.weight, norm.bias)
         return _shaped(ctx, out).detach(), None if residual is None else total
 
     @staticmethod
@@ -216,21 +209,19 @@ class Function(torch.autograd.Function):
         total, weight, bias = ctx.saved_tensors
         norm = Norm(weight, bias, *ctx.rest)
         if torch.is_grad_enabled():
-            options: dict[str, Any] = {
-                "dtype": grad.dtype,
-                "eps": norm.eps,
-                "offset": norm.offset,
-                "centred": norm.centred,
-            }
-            out, *parameters = by_formula(functools.partial(formulas.norm, **options), (total, weight, bias), [grad])
+
+            def formula(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+                return formulas.norm(x, weight, bias, grad.dtype, *ctx.rest)
+
+            out, *parameters = by_formula(formula, (total, weight, bias), [grad])
             out = out if out is None or carried is None else out + carried
         else:
             grad, total = (x.transpose(1, 2) if ctx.swapped else x for x in (grad, total))
-            carried, trained = None if carried is None else carried.contiguous(), any(ctx.needs_input_grad[2:4])
+            carried, trained = None if carried is None else carried.contiguous(), any(ctx.needs_input_grad[3:5])
             with torch.cuda.device_of(total):
                 rows, sums = backward(grad.contiguous(), as_rows(total), norm, trained, carried)
             out, parameters = _shaped(ctx, rows), [*sums, None, None][:2]
-        return out, out if ctx.needs_input_grad[1] else None, *parameters, None, *(None for _ in ctx.rest)
+        return out, out if ctx.needs_input_grad[1] else None, None, *parameters, *(None for _ in ctx.rest)
 
 
 def _shaped(ctx: Any, rows: Tensor) -> Tensor:

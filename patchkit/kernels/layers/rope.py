@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launcher import launcher
-from patchkit.kernels.layers.tiles import ceil_div, row_tile
+from patchkit.kernels.launcher import ceil_div, launcher
+from patchkit.kernels.layers.tiles import row_tile
 
 TILE = {"elements": 1024, "per_thread": 16}  # of each half
 

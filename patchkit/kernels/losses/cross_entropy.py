@@ -7,21 +7,14 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.kernels.checks import (
-    ID_DTYPES,
-    check_between,
-    check_choice,
-    check_ids,
-    check_number,
-    check_shape,
-    check_tensor,
-)
+from patchkit.kernels.checks import ID_DTYPES, check_between, check_choice, check_ids, check_number, check_tensor
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.api import check_head, kept_positions, run_head
 from patchkit.kernels.head.layout import Wanted, checked_transform
 from patchkit.kernels.head.objective import Objective
+from patchkit.kernels.losses import rows
 from patchkit.kernels.losses.options import public_loss
-from patchkit.kernels.losses.rows import ScoredLogits, Scoring, check_logits, logits_gradient, saved_by, summarised
+from patchkit.kernels.losses.rows import ScoredLogits, Scoring, Upstream, check_logits
 from patchkit.kernels.second_order import first_order_only
 
 
@@ -54,9 +47,7 @@ def cross_entropy(
         check_targets: False saves a wait for the device. An id outside [0, V) then gives NaN instead of an error.
     """
     check_logits(logits)
-    check_tensor("targets", targets, ID_DTYPES, ("logits", logits))
-    check_shape("targets", targets, logits.shape[:-1])
-    _check_options(reduction, label_smoothing, z_loss)
+    check_tensor("targets", targets, ID_DTYPES, ("logits", logits), logits.shape[:-1])
     vocabulary = logits.shape[-1]
     objective, divisor = _terms(targets, vocabulary, ignore_index, reduction, label_smoothing, class_weight, z_loss)
     scoring = Scoring(checked_transform(1.0, softcap, 1.0), Wanted(), ignore_index, inplace, objective)
@@ -89,9 +80,8 @@ def linear_cross_entropy(
     `hidden` is [..., H], `weight` [V, H] and `bias` [V]. Ignored tokens are not projected.
     """
     check_head(hidden, weight, targets, bias)
-    _check_options(reduction, label_smoothing, z_loss)
-    transform, kept = checked_transform(logit_scale, softcap, 1.0), targets != ignore_index
     objective, divisor = _terms(targets, len(weight), ignore_index, reduction, label_smoothing, class_weight, z_loss)
+    transform, kept = checked_transform(logit_scale, softcap, 1.0), targets != ignore_index
     divisor = kept.sum().clamp(min=1) if divisor is None else divisor
     if objective:
         objective = objective.for_tiles()
@@ -134,7 +124,7 @@ class _SummedLoss(torch.autograd.Function):
         divisor: Tensor | float | None,
         host: _HostTargets | None,
     ) -> Tensor:
-        ids, summary = summarised(ctx, logits, targets, None, scoring)
+        ids, summary = rows.summarised(ctx, logits, targets, None, scoring)
         ctx.save_for_backward(logits, ids, summary)
         total, count = summary.select(2, layout.LOGPROB).sum(), host.count() if host else None
         if divisor is None:
@@ -145,8 +135,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, ids, summary = saved_by(ctx)
-        return logits_gradient(ctx, logits, ids, summary, None, factor=grad / ctx.divisor), *(None,) * 4
+        return rows.logits_gradient(ctx, rows.saved_by(ctx), Upstream(factor=grad / ctx.divisor)), *(None,) * 4
 
 
 def _terms(
@@ -159,11 +148,15 @@ def _terms(
     z_loss: float,
 ) -> tuple[Objective | None, Tensor | float | None]:
     """How to score each token, and what to divide by: None for the number of targets that are not ignored."""
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_between("label_smoothing", smoothing, 0, 1)
+    check_number("z_loss", z_loss, positive=False)
+    if z_loss < 0:
+        raise ValueError(f"z_loss must be at least 0, but is {z_loss}")
     divisor: Tensor | float | None = None if reduction == "mean" else 1.0
     z_weight: Tensor | float | None = z_loss or None
     if class_weight is not None:
-        check_tensor("class_weight", class_weight, (*FLOAT_DTYPES, torch.float64), ("targets", targets))
-        check_shape("class_weight", class_weight, (vocabulary,))
+        check_tensor("class_weight", class_weight, (*FLOAT_DTYPES, torch.float64), ("targets", targets), (vocabulary,))
         class_weight = class_weight.detach().float().contiguous()
         if reduction == "mean":
             kept = targets != ignore_index
@@ -176,11 +169,3 @@ def _terms(
 
 def _loss(scores: Tensor, divisor: Tensor | float) -> Tensor:
     return (0 - scores) / divisor  # a minus sign alone would give -0.0
-
-
-def _check_options(reduction: str, label_smoothing: float, z_loss: float) -> None:
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
-    check_between("label_smoothing", label_smoothing, 0, 1)
-    check_number("z_loss", z_loss, positive=False)
-    if z_loss < 0:
-        raise ValueError(f"z_loss must be at least 0, but is {z_loss}")

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.backend import imported
-from patchkit.kernels.checks import check_between, check_choice, check_number
+from patchkit.kernels.checks import check_between, check_choice, check_number, check_scaling
 from patchkit.kernels.head import products
 from patchkit.kernels.head.api import check_head, kept_positions
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.paired import summed_comparison, summed_divergence
-from patchkit.kernels.losses.projection import Projection, check_projection, check_scaling
+from patchkit.kernels.losses.projection import Projection, check_projection
 
 
 class DistillationOutput(NamedTuple):
@@ -69,7 +69,7 @@ def linear_distillation_loss(
     check_head(hidden, weight, targets, bias)
     student = Projection(hidden, weight, bias, logit_scale, softcap)
     teacher = Projection(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
-    check_scaling("", student)
+    check_scaling("", logit_scale, softcap)
     check_projection("teacher_", teacher, targets)
     check_between("beta", beta, 0, 1)
     check_number("temperature", temperature, positive=True)

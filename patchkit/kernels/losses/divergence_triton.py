@@ -4,7 +4,7 @@ Each tile is read three times: for its normalisers, for the sums that need them,
 sums, which overwrites the student's tile. A hard term at another temperature or width reads the student's once more.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.head.layout import Transform
-from patchkit.kernels.launcher import launcher
+from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.losses import divergence
 from patchkit.kernels.losses.divergence import Mixture
 from patchkit.kernels.losses.paired import row_units
 from patchkit.kernels.losses.projection import Projection
-from patchkit.kernels.triton_math import LOG2_E, log1p, tanh
+from patchkit.kernels.triton_math import FLAGS, LOG2_E, log1p, tanh
 
 _DIVERGENCE = tl.constexpr(divergence.DIVERGENCE)
 _CROSS_ENTROPY = tl.constexpr(divergence.CROSS_ENTROPY)
@@ -32,6 +32,17 @@ DIVERGENCE_LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 GRADIENT_LAUNCH = {"BLOCK": 2048, "num_warps": 4}
 
 
+class _Side(NamedTuple):
+    """The student's tile or the teacher's, and what makes logits of it."""
+
+    tile_ptr: tl.tensor
+    stride: tl.tensor
+    bias_ptr: tl.tensor
+    inner: tl.float32
+    outer: tl.float32
+    CAPPED: tl.constexpr
+
+
 @triton.jit
 def _read(row_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Reads into the row's padding, which keeps the loads wide."""
@@ -39,22 +50,14 @@ def _read(row_ptr: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _logits(
-    product: tl.tensor,
-    columns: tl.tensor,
-    bias_ptr: tl.tensor,
-    inner: tl.float32,
-    outer: tl.float32,
-    CAPPED: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
+def _logits(product: tl.tensor, columns: tl.tensor, side: _Side, WIDTH: tl.constexpr) -> tl.tensor:
     """Before the temperature, and at the floor from WIDTH on."""
     z = product.to(tl.float32)
-    if bias_ptr is not None:
-        z += tl.load(bias_ptr + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    z *= inner
-    if CAPPED:
-        z = outer * tanh(z)
+    if side.bias_ptr is not None:
+        z += tl.load(side.bias_ptr + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    z *= side.inner
+    if side.CAPPED:
+        z = side.outer * tanh(z)
     return tl.where(columns < WIDTH, tl.maximum(z, _FLOOR, propagate_nan=tl.PropagateNan.ALL), _FLOOR)
 
 
@@ -87,28 +90,19 @@ def _excess(minor: tl.tensor, major: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def normalise_kernel(
-    tile_ptr: tl.tensor,
-    stride: tl.tensor,
-    bias_ptr: tl.tensor,
-    inner: tl.float32,
-    outer: tl.float32,
-    CAPPED: tl.constexpr,
-    normalisers_ptr: tl.tensor,
-    coldness: tl.float32,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    side: _Side, normalisers_ptr: tl.tensor, coldness: tl.float32, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """One program a row: its peak, and log(sum(exp((z - peak) * coldness))).
 
     Each column of the block keeps its own peak, and the mass of the rest beside it, at one exponential an element.
     """
     row = tl.program_id(0).to(tl.int64)
-    tile_ptr += row * stride
+    tile_ptr = side.tile_ptr + row * side.stride
     offsets = tl.arange(0, BLOCK)
     peaks, rests = tl.full([BLOCK], _FLOOR, tl.float32), tl.zeros([BLOCK], tl.float32)
     product = _read(tile_ptr, offsets, WIDTH)
     for start in range(0, WIDTH, BLOCK):
-        z = _logits(product, start + offsets, bias_ptr, inner, outer, CAPPED, WIDTH)
+        z = _logits(product, start + offsets, side, WIDTH)
         product = _read(tile_ptr, start + BLOCK + offsets, WIDTH)  # one block ahead
         lesser = tl.exp2(tl.abs(z - peaks) * (-coldness * LOG2_E))
         rests = tl.where(z > peaks, rests * lesser, rests) + lesser
@@ -122,18 +116,8 @@ def normalise_kernel(
 
 @triton.jit(do_not_specialize_on_alignment=["targets_ptr", "terms_ptr"])
 def divergence_kernel(
-    tile_ptr: tl.tensor,
-    stride: tl.tensor,
-    bias_ptr: tl.tensor,
-    inner: tl.float32,
-    outer: tl.float32,
-    CAPPED: tl.constexpr,
-    teacher_ptr: tl.tensor,
-    teacher_stride: tl.tensor,
-    teacher_bias_ptr: tl.tensor,
-    teacher_inner: tl.float32,
-    teacher_outer: tl.float32,
-    TEACHER_CAPPED: tl.constexpr,
+    student: _Side,
+    teacher: _Side,
     student_normalisers_ptr: tl.tensor,
     teacher_normalisers_ptr: tl.tensor,
     hard_normalisers_ptr: tl.tensor,
@@ -150,16 +134,16 @@ def divergence_kernel(
 ) -> None:
     """One program a row: its terms, and its centre sum(q h), where h lacks the factor 1 - beta."""
     row = tl.program_id(0).to(tl.int64)
-    tile_ptr += row * stride
-    teacher_ptr += row * teacher_stride
+    tile_ptr = student.tile_ptr + row * student.stride
+    teacher_ptr = teacher.tile_ptr + row * teacher.stride
     offsets = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     total = tl.zeros([BLOCK // 8], tl.float32)
     centre, entropy = total, total
     product, teacher_product = _read(tile_ptr, offsets, SHARED), _read(teacher_ptr, offsets, SHARED)
     for start in range(0, SHARED, BLOCK):
         columns = start + offsets
-        z = _logits(product, columns, bias_ptr, inner, outer, CAPPED, SHARED)
-        y = _logits(teacher_product, columns, teacher_bias_ptr, teacher_inner, teacher_outer, TEACHER_CAPPED, SHARED)
+        z = _logits(product, columns, student, SHARED)
+        y = _logits(teacher_product, columns, teacher, SHARED)
         product, teacher_product = _read(tile_ptr, columns + BLOCK, SHARED), _read(teacher_ptr, columns + BLOCK, SHARED)
         log_q = _log_probs(z, student_normalisers_ptr + 2 * row, coldness)
         log_p = _log_probs(y, teacher_normalisers_ptr + 2 * row, coldness)
@@ -182,7 +166,7 @@ def divergence_kernel(
     cross_entropy = 0.0
     if hard_normalisers_ptr is not None:
         target = tl.load(targets_ptr + row)
-        own = _logits(tl.load(tile_ptr + target), target, bias_ptr, inner, outer, CAPPED, WIDTH)
+        own = _logits(tl.load(tile_ptr + target), target, student, WIDTH)
         cross_entropy = -_log_probs(own, hard_normalisers_ptr + 2 * row, 1.0)
     tl.store(terms_ptr + 3 * row + _DIVERGENCE, tl.sum(total, axis=0))
     tl.store(terms_ptr + 3 * row + _CROSS_ENTROPY, cross_entropy)
@@ -192,18 +176,8 @@ def divergence_kernel(
 
 @triton.jit(do_not_specialize_on_alignment=["targets_ptr"])
 def divergence_gradient_kernel(
-    tile_ptr: tl.tensor,
-    stride: tl.tensor,
-    bias_ptr: tl.tensor,
-    inner: tl.float32,
-    outer: tl.float32,
-    CAPPED: tl.constexpr,
-    teacher_ptr: tl.tensor,
-    teacher_stride: tl.tensor,
-    teacher_bias_ptr: tl.tensor,
-    teacher_inner: tl.float32,
-    teacher_outer: tl.float32,
-    TEACHER_CAPPED: tl.constexpr,
+    student: _Side,
+    teacher: _Side,
     student_normalisers_ptr: tl.tensor,
     teacher_normalisers_ptr: tl.tensor,
     hard_normalisers_ptr: tl.tensor,
@@ -224,10 +198,10 @@ def divergence_gradient_kernel(
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    tile_ptr += row * stride
-    z = _logits(_read(tile_ptr, columns, WIDTH), columns, bias_ptr, inner, outer, CAPPED, WIDTH)
-    teacher_product = _read(teacher_ptr + row * teacher_stride, columns, SHARED)
-    y = _logits(teacher_product, columns, teacher_bias_ptr, teacher_inner, teacher_outer, TEACHER_CAPPED, SHARED)
+    tile_ptr = student.tile_ptr + row * student.stride
+    z = _logits(_read(tile_ptr, columns, WIDTH), columns, student, WIDTH)
+    teacher_product = _read(teacher.tile_ptr + row * teacher.stride, columns, SHARED)
+    y = _logits(teacher_product, columns, teacher, SHARED)
     shared = z if SHARED == WIDTH else tl.where(columns < SHARED, z, _FLOOR)
     log_q = _log_probs(shared, student_normalisers_ptr + 2 * row, coldness)
     log_p = _log_probs(y, teacher_normalisers_ptr + 2 * row, coldness)
@@ -249,21 +223,22 @@ def divergence_gradient_kernel(
         if target // BLOCK == tl.program_id(0) % blocks:
             hard = tl.where(columns == target, _expm1(log_hard), hard)
         grad += hard_factor * hard
-    if CAPPED:
-        grad *= 1.0 - (z / outer) * tl.where(columns < WIDTH, z / outer, 0.0)
+    if student.CAPPED:
+        grad *= 1.0 - (z / student.outer) * tl.where(columns < WIDTH, z / student.outer, 0.0)
     if units_ptr is not None:
         grad *= 1.0 / tl.load(units_ptr + row)
     inside = columns < (WIDTH + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     tl.store(tile_ptr + columns, grad.to(tile_ptr.dtype.element_ty), mask=inside)
 
 
-def _side(tile: Tensor, model: Projection) -> tuple[Any, ...]:
-    return tile, tile.stride(0), model.bias, *Transform.of(model.logit_scale, model.softcap, 1.0)
+def _side(tile: Tensor, model: Projection) -> _Side:
+    inner, outer, capped = Transform.of(model.logit_scale, model.softcap, 1.0)
+    return _Side(tile, tile.stride(0), model.bias, inner, outer, FLAGS[capped])
 
 
 def _normalisers(tile: Tensor, model: Projection, temperature: float, width: int) -> Tensor:
     found = tile.new_empty(len(tile), 2, dtype=torch.float32)
-    launcher(normalise_kernel, len(tile))(*_side(tile, model), found, 1 / temperature, width, **NORMALISE_LAUNCH)
+    launcher(normalise_kernel, len(tile))(_side(tile, model), found, 1 / temperature, width, **NORMALISE_LAUNCH)
     return found
 
 
@@ -285,8 +260,8 @@ def compare(
             hard = soft if (mixture.temperature, shared) == (1, width) else _normalisers(tile, student, 1.0, width)
         centres = terms.new_empty(rows)
         arguments = (
-            *_side(tile, student),
-            *_side(teacher_tile, teacher),
+            _side(tile, student),
+            _side(teacher_tile, teacher),
             *(soft, _normalisers(teacher_tile, teacher, mixture.temperature, shared), hard, targets, centres),
             *(1 / mixture.temperature, mixture.minor_share, mixture.minor_share > 0, mixture.student_is_major),
             *(shared, width),
@@ -299,6 +274,6 @@ def compare(
         hard_factor, units = student.logit_scale * mixture.hard_weight, None
         if tile.dtype == torch.float16:  # no |q (h - centre)| exceeds 1 + centre
             units = row_units(abs(soft_factor) * (1 + centres.abs()) + abs(hard_factor))
-        grid = (rows * triton.cdiv(width, GRADIENT_LAUNCH["BLOCK"]),)
-        launcher(divergence_gradient_kernel, *grid)(*arguments, soft_factor, hard_factor, units, **GRADIENT_LAUNCH)
+        programs = rows * ceil_div(width, GRADIENT_LAUNCH["BLOCK"])
+        launcher(divergence_gradient_kernel, programs)(*arguments, soft_factor, hard_factor, units, **GRADIENT_LAUNCH)
         return units

@@ -18,7 +18,7 @@ from patchkit.kernels.checks import (
     check_tensor,
 )
 from patchkit.kernels.head import products
-from patchkit.kernels.head.api import check_head, kept_positions, run_head
+from patchkit.kernels.head.api import TokenScores, check_head, kept_positions, run_head
 from patchkit.kernels.head.layout import Transform, Wanted, checked_transform
 from patchkit.kernels.losses.grpo_formula import grpo_compute_loss
 from patchkit.kernels.losses.options import public_loss
@@ -92,8 +92,8 @@ def grpo_loss(
         if inputs.ref_logprobs is None:
             del metrics["kl"]
         return GRPOOutput(loss, metrics)
-    logprobs, _, mean_logits, *_ = ScoredLogits.apply(logits, targets, mask, scoring)
-    return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
+    scores = TokenScores(*ScoredLogits.apply(logits, targets, mask, scoring))
+    return _by_formula(scores, temperature, advantages, mask, options)
 
 
 @public_loss(*_OPTIONS)
@@ -130,22 +130,17 @@ def linear_grpo_loss(
         with own_graph():
             loss, _ = grpo_compute_loss(anything, advantages, mask, **options)
         (expected,) = torch.autograd.grad(loss, anything)
-    logprobs, _, mean_logits, *_ = run_head(hidden, weight, targets, bias, kept, transform, _WANTED, expected)
-    return _by_formula(logprobs, mean_logits, temperature, advantages, mask, options)
+    scores = run_head(hidden, weight, targets, bias, kept, transform, _WANTED, expected)
+    return _by_formula(scores, temperature, advantages, mask, options)
 
 
 def _by_formula(
-    logprobs: Tensor,
-    mean_logits: Tensor | None,
-    temperature: float,
-    advantages: Tensor,
-    mask: Tensor | None,
-    options: dict[str, Any],
+    scores: TokenScores, temperature: float, advantages: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> GRPOOutput:
-    assert mean_logits is not None
-    loss, metrics = grpo_compute_loss(logprobs, advantages, mask, **options)
-    tokens = (metrics["completion_length"] * len(logprobs)).clamp(min=1)
-    return GRPOOutput(loss, metrics | {"mean_logit": mean_logits.sum() * temperature / tokens})
+    assert scores.mean_logits is not None
+    loss, metrics = grpo_compute_loss(scores.logprobs, advantages, mask, **options)
+    tokens = (metrics["completion_length"] * len(scores.logprobs)).clamp(min=1)
+    return GRPOOutput(loss, metrics | {"mean_logit": scores.mean_logits.sum() * temperature / tokens})
 
 
 def _finder(targets: Tensor, mask: Tensor | None) -> Finder:
@@ -173,13 +168,11 @@ def _resolved(
     if (advantages is None) == (rewards is None):
         raise ValueError("give either advantages, or rewards and a group_size")
     if advantages is None:
-        check_tensor("rewards", rewards, None, first)
-        check_shape("rewards", given["rewards"], (batch,))
+        check_tensor("rewards", rewards, None, first, (batch,))
         advantages = _advantages(given["rewards"], given.get("group_size"), given.get("scale_rewards", "group"))
     for name, tensor in ("advantages", advantages), ("vllm_ratio", options["vllm_ratio"]):
         if tensor is not None:
-            check_tensor(name, tensor, None, first)
-            check_shape(name, tensor, (batch,), (batch, 1), (batch, length))
+            check_tensor(name, tensor, None, first, (batch,), (batch, 1), (batch, length))
     if isinstance(items := options["num_items_in_batch"], Tensor):
         check_shape("num_items_in_batch", items, ())
     elif items is not None:
@@ -195,8 +188,7 @@ def _resolved(
         elif hidden is not None or weight is not None or bias is not None:
             raise ValueError(f"give either {name}, or both {names[0]} and {names[1]}")
         elif options[name] is not None:
-            check_tensor(name, options[name], None, first)
-            check_shape(name, options[name], (batch, length))
+            check_tensor(name, options[name], None, first, (batch, length))
     return advantages, options
 
 
@@ -219,8 +211,7 @@ def _check_tokens(first: tuple[str, Tensor], targets: Tensor, mask: Tensor | Non
     if targets.ndim != 2:
         raise ValueError(f"targets must be [batch, tokens], but is {list(targets.shape)}")
     if mask is not None:
-        check_tensor("mask", mask, None, first)
-        check_shape("mask", mask, targets.shape)
+        check_tensor("mask", mask, None, first, targets.shape)
 
 
 @functools.lru_cache

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from patchkit.kernels.head import layout
 from patchkit.kernels.launcher import launcher
-from patchkit.kernels.losses.rows import Scoring, logits_gradient, saved_by, summarised
+from patchkit.kernels.losses.rows import Scoring, Upstream, logits_gradient, saved_by, summarised
 from patchkit.kernels.second_order import first_order_only
 
 METRICS = ("kl", "clip_ratio", "completion_length", "logprob_mean", "logprob_std", "mean_logit")
@@ -341,7 +341,7 @@ class FusedGRPO(torch.autograd.Function):
             return (None,) * 6
         logits, targets, summary, *rest = saved_by(ctx)
         if ctx.options["reduce"]:
-            slopes, factor = rest[0], grad
+            upstream = Upstream(rest[0], factor=grad)
         else:
-            slopes, factor = _evaluate(summary, Inputs(*rest), ctx.options, 1.0, grad)[2], None
-        return logits_gradient(ctx, logits, targets, summary, slopes, factor=factor), *(None,) * 5
+            upstream = Upstream(_evaluate(summary, Inputs(*rest), ctx.options, 1.0, grad)[2])
+        return logits_gradient(ctx, (logits, targets, summary), upstream), *(None,) * 5

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from patchkit.kernels.checks import ID_DTYPES, check_ids, check_shape, check_tensor
+from patchkit.kernels.checks import ID_DTYPES, check_ids, check_tensor
 from patchkit.kernels.head.api import TokenScores
 from patchkit.kernels.head.layout import Wanted, checked_transform
 from patchkit.kernels.losses.options import public_loss
@@ -32,11 +32,9 @@ def selective_log_softmax(
         check_targets: False saves a wait for the device. An id outside [0, V) then gives NaN instead of an error.
     """
     check_logits(logits)
-    check_tensor("index", index, ID_DTYPES, ("logits", logits))
-    check_shape("index", index, logits.shape[:-1])
+    check_tensor("index", index, ID_DTYPES, ("logits", logits), logits.shape[:-1])
     if mask is not None:
-        check_tensor("mask", mask, None, ("logits", logits))
-        check_shape("mask", mask, index.shape)
+        check_tensor("mask", mask, None, ("logits", logits), index.shape)
     scoring = Scoring(checked_transform(1.0, None, temperature), Wanted(entropy=bool(entropy)), inplace=inplace)
     if check_targets:
         check_ids("index", index, mask, logits.shape[-1], "be masked")

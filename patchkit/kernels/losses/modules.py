@@ -20,6 +20,11 @@ class _Loss(nn.Module, Generic[Output]):
 
     _function: Any
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__doc__ is None and "_function" in vars(cls):
+            cls.__doc__ = f"`{cls._function.__name__}`, with these options unless a call gives others."
+
     def __init__(self, **options: Any) -> None:
         super().__init__()
         check_names(options, self._function.option_names)
@@ -41,66 +46,44 @@ class _Loss(nn.Module, Generic[Output]):
 
 
 class SelectiveLogSoftmax(_Loss[TokenScores]):
-    """`selective_log_softmax`, with these options unless a call gives others."""
-
     _function = staticmethod(selective_log_softmax)
 
 
 class CrossEntropyLoss(_Loss[Tensor]):
-    """`cross_entropy`, with these options unless a call gives others."""
-
     _function = staticmethod(cross_entropy)
 
 
 class LinearCrossEntropyLoss(_Loss[Tensor]):
-    """`linear_cross_entropy`, with these options unless a call gives others."""
-
     _function = staticmethod(linear_cross_entropy)
 
 
 class GRPOLoss(_Loss[GRPOOutput]):
-    """`grpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(grpo_loss)
 
 
 class LinearGRPOLoss(_Loss[GRPOOutput]):
-    """`linear_grpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(linear_grpo_loss)
 
 
 class LinearDPOLoss(_Loss[preference.PreferenceOutput]):
-    """`linear_dpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(preference.linear_dpo_loss)
 
 
 class LinearCPOLoss(_Loss[preference.PreferenceOutput]):
-    """`linear_cpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(preference.linear_cpo_loss)
 
 
 class LinearSimPOLoss(_Loss[preference.PreferenceOutput]):
-    """`linear_simpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(preference.linear_simpo_loss)
 
 
 class LinearORPOLoss(_Loss[preference.PreferenceOutput]):
-    """`linear_orpo_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(preference.linear_orpo_loss)
 
 
 class LinearKTOLoss(_Loss[preference.KTOOutput]):
-    """`linear_kto_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(preference.linear_kto_loss)
 
 
 class LinearDistillationLoss(_Loss[DistillationOutput]):
-    """`linear_distillation_loss`, with these options unless a call gives others."""
-
     _function = staticmethod(linear_distillation_loss)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.checks import ID_DTYPES, check_between, check_choice, check_number, check_shape, check_tensor
-from patchkit.kernels.head.api import TokenScores, check_head, linear_logprobs
+from patchkit.kernels.checks import ID_DTYPES, check_between, check_choice, check_number, check_scaling, check_tensor
+from patchkit.kernels.head.api import TokenScores, check_head
 from patchkit.kernels.head.layout import Wanted
 from patchkit.kernels.losses import preference_formulas as formulas
 from patchkit.kernels.losses.options import public_loss
 from patchkit.kernels.losses.preference_formulas import gap, logistic
 from patchkit.kernels.losses.preference_head import SequenceHead
-from patchkit.kernels.losses.projection import Projection, check_projection, check_scaling
+from patchkit.kernels.losses.projection import Projection, check_projection
 
 _WANTED = Wanted(mean_logits=True)
 
@@ -107,7 +107,7 @@ def linear_dpo_loss(
     coupled = any(name in formulas.SORTED or (name == "sft" and use_weighting) for name, _ in terms)
     wanted = _WANTED._replace(log_sum_sq_probs=bool(use_weighting))
     head = SequenceHead(model, targets, ignore_index, 1 if coupled else batch.pairs, wanted)
-    given = _reference(model, targets, ignore_index, ref_logprobs, ref_hidden, ref_weight, ref_bias)
+    given = _reference(head, ref_logprobs, ref_hidden, ref_weight, ref_bias)
     reference = sums(given) if given.ndim == 2 else given.reshape(batch.counts.shape)
 
     def formula(scores: TokenScores) -> Tensor:
@@ -197,21 +197,7 @@ def linear_simpo_loss(
     ignore_index: int = -100,
 ) -> PreferenceOutput:
     """SimPO: `linear_cpo_loss` with loss type "simpo", and by default no NLL term."""
-    return linear_cpo_loss(
-        hidden,
-        weight,
-        targets,
-        bias,
-        beta=beta,
-        loss_type="simpo",
-        label_smoothing=label_smoothing,
-        cpo_alpha=cpo_alpha,
-        simpo_gamma=simpo_gamma,
-        alpha=alpha,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        ignore_index=ignore_index,
-    )
+    return linear_cpo_loss(**locals(), loss_type="simpo")  # the locals are the arguments, and nothing else
 
 
 @public_loss()
@@ -237,8 +223,8 @@ def linear_orpo_loss(
     model = Projection(hidden, weight, bias, logit_scale, softcap)
     batch = _Pairs(model, targets, ignore_index)
     check_number("beta", beta, positive=False)
-    check_tensor("nll_targets", nll_targets, ID_DTYPES, ("hidden", hidden))
-    check_shape("nll_targets", nll_targets, (batch.pairs, targets.shape[1]), targets.shape)
+    shapes = (batch.pairs, targets.shape[1]), targets.shape
+    check_tensor("nll_targets", nll_targets, ID_DTYPES, ("hidden", hidden), *shapes)
     (chosen, rejected), nll_targets = targets.chunk(2), nll_targets[: batch.pairs]
     in_nll = nll_targets != ignore_index
     if (in_nll & (chosen != ignore_index) & (chosen != nll_targets)).any():
@@ -301,15 +287,14 @@ def linear_kto_loss(
     """
     model = Projection(hidden, weight, bias, logit_scale, softcap)
     _check_sequences(model, targets)
-    check_tensor("desirable", desirable, [torch.bool], ("hidden", hidden))
-    check_shape("desirable", desirable, targets.shape[:1])
+    check_tensor("desirable", desirable, [torch.bool], ("hidden", hidden), targets.shape[:1])
     check_choice("loss_type", loss_type, ("kto", "apo_zero_unpaired"))
     check_number("beta", beta, positive=True)
     check_number("desirable_weight", desirable_weight, positive=False)
     check_number("undesirable_weight", undesirable_weight, positive=False)
     estimate = _kl_estimate(kl if loss_type == "kto" else 0.0, hidden)
     head = SequenceHead(model, targets, ignore_index, len(targets), _WANTED)
-    given = _reference(model, targets, ignore_index, ref_logprobs, ref_hidden, ref_weight, ref_bias)
+    given = _reference(head, ref_logprobs, ref_hidden, ref_weight, ref_bias)
     reference = given.sum(dim=1) if given.ndim == 2 else given
     slopes = torch.where(desirable, -float(beta), float(beta)).float()
     shares = torch.where(desirable, float(desirable_weight), float(undesirable_weight)).float() / len(targets)
@@ -360,7 +345,7 @@ class _Pairs:
 
 def _check_sequences(model: Projection, targets: Tensor) -> None:
     check_head(model.hidden, model.weight, targets, model.bias)
-    check_scaling("", model)
+    check_scaling("", model.logit_scale, model.softcap)
     if targets.ndim != 2 or len(targets) == 0:
         shape = list(model.hidden.shape)
         raise ValueError(f"hidden must be [sequences, tokens, hidden size], with at least one sequence, but is {shape}")
@@ -403,26 +388,18 @@ def _dpo_terms(
 
 @torch.no_grad()
 def _reference(
-    policy: Projection,
-    targets: Tensor,
-    ignore_index: int,
-    logprobs: Tensor | None,
-    hidden: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    head: SequenceHead, logprobs: Tensor | None, hidden: Tensor | None, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """The reference's float32 log-probs: [B], or [B, T] with zeros at ignored targets."""
+    policy, targets = head.model, head.targets
     if logprobs is not None and hidden is None and weight is None and bias is None:
-        check_tensor("ref_logprobs", logprobs, None, ("hidden", policy.hidden))
-        check_shape("ref_logprobs", logprobs, targets.shape, targets.shape[:1])
+        check_tensor("ref_logprobs", logprobs, None, ("hidden", policy.hidden), targets.shape, targets.shape[:1])
         logprobs = logprobs.detach().float()
-        return logprobs.where(targets != ignore_index, 0.0) if logprobs.ndim == 2 else logprobs
+        return logprobs.where(head.scored, 0.0) if logprobs.ndim == 2 else logprobs
     if logprobs is not None or hidden is None or weight is None:
         raise ValueError("give the reference either as ref_logprobs, or as ref_hidden and ref_weight (and ref_bias)")
     check_projection("ref_", Projection(hidden, weight, bias), targets)
-    return linear_logprobs(
-        hidden, weight, targets, bias, logit_scale=policy.logit_scale, softcap=policy.softcap, ignore_index=ignore_index
-    ).logprobs
+    return head.score(policy._replace(hidden=hidden, weight=weight, bias=bias), Wanted()).logprobs
 
 
 def _kl_estimate(kl: Tensor | float | None, hidden: Tensor) -> Tensor:

@@ -54,15 +54,18 @@ class SequenceHead:
 
         The formula must be a sum of terms that each use one group's scores. Only the log-probs get a gradient.
         """
-        hidden, weight, bias, logit_scale, softcap = self.model
         if self.ends[-1]:
-            loss, summaries = _GroupedHead.apply(hidden, weight, bias, self, formula)
-            return loss, self.scores(summaries)
-        options: dict[str, Any] = self.wanted._asdict() | {"logit_scale": logit_scale, "softcap": softcap}
-        scores = linear_logprobs(hidden, weight, self.targets, bias, ignore_index=self.ignore_index, **options)
+            loss, summaries = _GroupedHead.apply(*self.model[:3], self, formula)
+            return loss, self.fields_of(summaries)
+        scores = self.score(self.model, self.wanted)
         return formula(scores).where(self.scored.any(), 0.0), scores._replace(logprobs=scores.logprobs.detach())
 
-    def scores(self, summaries: Tensor) -> TokenScores:
+    def score(self, model: Projection, wanted: Wanted) -> TokenScores:
+        """The targets' scores under any model, by the plain head."""
+        options = model._asdict() | wanted._asdict()
+        return linear_logprobs(targets=self.targets, ignore_index=self.ignore_index, **options)
+
+    def fields_of(self, summaries: Tensor) -> TokenScores:
         columns = zip(summaries.view(*self.targets.shape, -1).unbind(-1), (True, *self.wanted), strict=True)
         return TokenScores._make(column if on else None for column, on in columns)
 
@@ -112,7 +115,7 @@ class _GroupedHead(torch.autograd.Function):
         summary = hidden.new_empty(len(states), layout.COLUMNS, dtype=torch.float32)
         # In the caller's order. The zeros of tokens not scored yet spoil only other groups' terms of the formula.
         summaries = summary.new_zeros(head.targets.numel(), len(TokenScores._fields))
-        scores, unit = head.scores(summaries), summary.new_ones(())
+        scores, unit = head.fields_of(summaries), summary.new_ones(())
 
         def score(tile: Tensor, rows: slice) -> None:
             operations.summarise(tile, offsets, ids[rows], summary[rows], transform, head.wanted)

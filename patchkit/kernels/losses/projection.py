@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.checks import check_linear, check_number, check_shape
+from patchkit.kernels.checks import check_linear, check_scaling, check_shape
 
 
 class Projection(NamedTuple):
@@ -29,10 +29,4 @@ def check_projection(prefix: str, model: Projection, targets: Tensor) -> None:
     """`model` has a state for each of the checked `targets`. Its arguments' names begin with `prefix`."""
     check_linear(prefix, model.hidden, model.weight, model.bias, ("targets", targets))
     check_shape(f"{prefix}hidden", model.hidden, (*targets.shape, model.weight.shape[1]))
-    check_scaling(prefix, model)
-
-
-def check_scaling(prefix: str, model: Projection) -> None:
-    check_number(f"{prefix}logit_scale", model.logit_scale, positive=False)
-    if model.softcap is not None:
-        check_number(f"{prefix}softcap", model.softcap, positive=True)
+    check_scaling(prefix, model.logit_scale, model.softcap)

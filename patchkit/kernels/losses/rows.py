@@ -3,6 +3,7 @@
 The forward pass reads them once. The backward pass reads them once more, and writes the gradient.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,12 @@ class Scoring(NamedTuple):
     ignore_index: int | None = None
     inplace: bool = False  # may backward overwrite the logits?
     objective: Objective | None = None
+
+
+class Upstream(NamedTuple):
+    logprobs: Tensor | None = None  # None means ones
+    entropy: Tensor | None = None
+    factor: Tensor | None = None  # a scalar that multiplies `logprobs`
 
 
 def row_operations(device: torch.device) -> ModuleType:
@@ -78,21 +85,13 @@ def saved_by(ctx: Any) -> tuple[Tensor, ...]:
     return ctx.saved_tensors
 
 
-def logits_gradient(
-    ctx: Any,
-    logits: Tensor,
-    targets: Tensor,
-    summary: Tensor,
-    logprob_grad: Tensor | None,
-    entropy_grad: Tensor | None = None,
-    factor: Tensor | None = None,
-) -> Tensor:
-    """`factor` is a scalar that multiplies `logprob_grad`, for which None means ones."""
+def logits_gradient(ctx: Any, saved: Sequence[Tensor], upstream: Upstream) -> Tensor:
+    """`saved` is the logits, and then what `summarised` gave."""
+    logits, targets, summary = saved
     rows, scoring = as_batch(logits), ctx.scoring
     ctx.overwritten = scoring.inplace and not _overlaps(rows)
     out = rows.detach() if ctx.overwritten else rows.new_empty(rows.shape)
-    upstream = [None if grad is None else grad.contiguous() for grad in (logprob_grad, entropy_grad)]
-    row_operations(rows.device).differentiate(rows, targets, summary, scoring, *upstream, factor, out)
+    row_operations(rows.device).differentiate(rows, targets, summary, scoring, upstream, out)
     if ctx.overwritten:  # so that anything else that saved the logits fails, rather than reads their gradient
         torch.autograd.graph.increment_version(logits)
     return out if logits.ndim == 3 else out.view(logits.shape)
@@ -118,4 +117,4 @@ class ScoredLogits(torch.autograd.Function):
         logits, ids, summary = saved_by(ctx)
         if logprob_grad is None:
             logprob_grad = summary.new_zeros(ids.shape)
-        return logits_gradient(ctx, logits, ids, summary, logprob_grad, entropy_grad), None, None, None
+        return logits_gradient(ctx, (logits, ids, summary), Upstream(logprob_grad, entropy_grad)), None, None, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from patchkit.kernels.head import layout, products, torch_tiles
-from patchkit.kernels.losses.rows import Scoring
+from patchkit.kernels.losses.rows import Scoring, Upstream
 
 
 def _tiles(targets: Tensor, width: int) -> Iterator[tuple[int, slice]]:
@@ -31,24 +31,17 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
 
 
 def differentiate(
-    logits: Tensor,
-    targets: Tensor,
-    summary: Tensor,
-    scoring: Scoring,
-    logprob_grad: Tensor | None,
-    entropy_grad: Tensor | None,
-    factor: Tensor | None,
-    out: Tensor,
+    logits: Tensor, targets: Tensor, summary: Tensor, scoring: Scoring, upstream: Upstream, out: Tensor
 ) -> None:
     """Write the gradient to `out`, which may be `logits`."""
+    logprob_grad, entropy_grad, factor = upstream
     if logprob_grad is None:
         logprob_grad = summary.new_ones(targets.shape)
-    logprob_grad = (logprob_grad if factor is None else logprob_grad * factor).view(targets.shape)
+    logprob_grad = (logprob_grad if factor is None else logprob_grad * factor).reshape(targets.shape)
+    entropy_grad = None if entropy_grad is None else entropy_grad.reshape(targets.shape)
     for at in _tiles(targets, logits.shape[2]):
         tile = logits[at].to(torch.float32, copy=True)
-        upstream = logprob_grad[at], None if entropy_grad is None else entropy_grad.view(targets.shape)[at]
-        torch_tiles.differentiate(
-            tile, None, 0, targets[at], summary[at], scoring.transform, *upstream, scoring.objective
-        )
+        grads = logprob_grad[at], None if entropy_grad is None else entropy_grad[at]
+        torch_tiles.differentiate(tile, None, 0, targets[at], summary[at], scoring.transform, *grads, scoring.objective)
         out[at] = tile.mul_(scoring.transform.slope).masked_fill_(summary[at][:, layout.SCORED, None] == 0, 0)
     out[:, targets.shape[1] :] = 0

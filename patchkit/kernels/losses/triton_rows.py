@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.head import layout
-from patchkit.kernels.head.triton_tiles import differentiate_block, level_arguments, summarise_row
-from patchkit.kernels.launcher import launcher
-from patchkit.kernels.losses.rows import Scoring
+from patchkit.kernels.head.triton_tiles import Reading, differentiate_block, reading_of, summarise_row
+from patchkit.kernels.launcher import ceil_div, launcher
+from patchkit.kernels.losses.rows import Scoring, Upstream
 
 _SCORED = tl.constexpr(layout.SCORED)
 _COLUMNS = tl.constexpr(layout.COLUMNS)
@@ -27,18 +27,9 @@ def summarise_logits_kernel(
     length: tl.tensor,
     targets_ptr: tl.tensor,
     mask_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     summary_ptr: tl.tensor,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    MEAN_LOGIT: tl.constexpr,
-    IS_TOP1: tl.constexpr,
-    LOG_SUM_SQ: tl.constexpr,
-    SMOOTHED: tl.constexpr,
+    reading: Reading,
+    WANTED: tl.constexpr,
     IGNORE_INDEX: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -54,30 +45,9 @@ def summarise_logits_kernel(
     if IGNORE_INDEX is not None:
         scored &= target != IGNORE_INDEX
     if scored & (target >= 0) & (target < WIDTH):
-        summarise_row(
-            logits_ptr
-            + (token // length).to(tl.int64) * batch_stride
-            + (token % length).to(tl.int64) * position_stride,
-            None,
-            class_weight_ptr,
-            target.to(tl.int32),
-            summary_ptr,
-            None,
-            inner,
-            scale,
-            BIASED,
-            MULTIPLIED,
-            CAPPED,
-            ENTROPY,
-            MEAN_LOGIT,
-            IS_TOP1,
-            LOG_SUM_SQ,
-            SMOOTHED,
-            WIDTH,
-            WIDTH,
-            ALIGNED,
-            LANES,
-        )
+        sequence, position = (token // length).to(tl.int64), (token % length).to(tl.int64)
+        row_ptr = logits_ptr + sequence * batch_stride + position * position_stride
+        summarise_row(row_ptr, target.to(tl.int32), summary_ptr, None, reading, WANTED, WIDTH, WIDTH, ALIGNED, LANES)
     else:
         slots = tl.arange(0, _COLUMN_SLOTS)
         tl.store(summary_ptr + slots, tl.where(scored, float("nan"), 0.0), mask=(slots < _COLUMNS) & (slots != _SCORED))
@@ -98,19 +68,13 @@ def differentiate_logits_kernel(
     positions: tl.tensor,
     length: tl.tensor,
     targets_ptr: tl.tensor,
-    class_weight_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     logprob_grad_ptr: tl.tensor,
     entropy_grad_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     slope: tl.float32,
-    inner: tl.float32,
-    scale: tl.float32,
-    BIASED: tl.constexpr,
-    MULTIPLIED: tl.constexpr,
-    CAPPED: tl.constexpr,
+    reading: Reading,
     OBJECTIVE: tl.constexpr,
-    SMOOTHED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -129,24 +93,10 @@ def differentiate_logits_kernel(
             logprob_grad *= tl.load(logprob_grad_ptr + token)
         if factor_ptr is not None:
             logprob_grad *= tl.load(factor_ptr)
+        target = tl.load(targets_ptr + token).to(tl.int32)
+        entropy_grad = None if entropy_grad_ptr is None else tl.load(entropy_grad_ptr + token) * slope
         grad = differentiate_block(
-            product,
-            columns,
-            WIDTH,
-            None,
-            class_weight_ptr,
-            tl.load(targets_ptr + token).to(tl.int32),
-            summary_ptr,
-            logprob_grad,
-            0.0 if entropy_grad_ptr is None else tl.load(entropy_grad_ptr + token) * slope,
-            inner,
-            scale,
-            BIASED,
-            MULTIPLIED,
-            CAPPED,
-            entropy_grad_ptr is not None,
-            OBJECTIVE,
-            SMOOTHED,
+            product, columns, WIDTH, target, summary_ptr, logprob_grad, entropy_grad, reading, OBJECTIVE
         )
     out_ptr += sequence * out_batch_stride + position * out_position_stride
     tl.store(out_ptr + columns, grad.to(out_ptr.dtype.element_ty), mask=columns < WIDTH)
@@ -160,7 +110,6 @@ def _aligned(rows: Tensor) -> bool:
 def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     """An id outside the vocabulary gets a summary of NaN."""
     summary = logits.new_empty((*targets.shape, layout.COLUMNS), dtype=torch.float32)
-    objective = scoring.objective
     with torch.cuda.device_of(logits):
         launcher(summarise_logits_kernel, targets.numel())(
             logits,
@@ -168,11 +117,9 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
             targets.shape[1],
             targets,
             mask,
-            objective and objective.spread_weight,
             summary,
-            *level_arguments(scoring.transform, None),
-            *scoring.wanted,
-            bool(objective and objective.smoothing),
+            reading_of(scoring.transform, None, scoring.objective),
+            scoring.wanted,
             scoring.ignore_index,
             logits.shape[2],
             _aligned(logits),
@@ -182,20 +129,13 @@ def summarise(logits: Tensor, targets: Tensor, mask: Tensor | None, scoring: Sco
 
 
 def differentiate(
-    logits: Tensor,
-    targets: Tensor,
-    summary: Tensor,
-    scoring: Scoring,
-    logprob_grad: Tensor | None,
-    entropy_grad: Tensor | None,
-    factor: Tensor | None,
-    out: Tensor,
+    logits: Tensor, targets: Tensor, summary: Tensor, scoring: Scoring, upstream: Upstream, out: Tensor
 ) -> None:
     """Write the gradient to `out`, which may be `logits`."""
-    (batch, positions, width), objective = logits.shape, scoring.objective
+    batch, positions, width = logits.shape
     launch = DIFFERENTIATE_LAUNCH if _aligned(logits) else UNALIGNED_DIFFERENTIATE_LAUNCH
     with torch.cuda.device_of(logits):
-        launcher(differentiate_logits_kernel, batch * positions * -(-width // launch["BLOCK"]))(
+        launcher(differentiate_logits_kernel, batch * positions * ceil_div(width, launch["BLOCK"]))(
             logits,
             *logits.stride()[:2],
             out,
@@ -203,15 +143,11 @@ def differentiate(
             positions,
             targets.shape[1],
             targets,
-            objective and objective.spread_weight,
             summary,
-            logprob_grad,
-            entropy_grad,
-            factor,
+            *[None if grad is None else grad.contiguous() for grad in upstream],
             scoring.transform.slope,
-            *level_arguments(scoring.transform, None),
-            objective is not None,
-            bool(objective and objective.smoothing),
+            reading_of(scoring.transform, None, scoring.objective),
+            scoring.objective is not None,
             width,
             **launch,
         )
