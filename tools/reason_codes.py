@@ -6,8 +6,7 @@ from pathlib import Path
 from patchkit.engine.reasons import Why
 from patchkit.patcher.reasons import Expected, Reasons
 from patchkit.patcher.rule_reasons import RuleWhy
-from patchkit.replacements.dataset.reasons import DatasetWhy
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import DatasetWhy, TrainerWhy
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "reasons.md"
 TABLES: dict[str, type[Reasons]] = {

@@ -1,13 +1,12 @@
 """Every reason that the engine gives for not making a saving. Imports no torch."""
 
-import enum
+from patchkit.patcher.reasons import Expected, Reason, Reasons
 
-from patchkit.patcher.reasons import Expected, Reasons
+__all__ = ["Reason", "Why"]
 
 _FOREIGN = "{code} is not code that patchkit knows, and "
 
 
-@enum.unique
 class Why(Reasons):
     # Foreign code
     FOREIGN_HEAD = _FOREIGN + "may see logits or labels, so the head is not fused and no rows are packed. {remedy}"

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from patchkit.engine.provenance.origins import Foreign
+from patchkit.engine.reasons import Reason
 from patchkit.kernels import TokenScores, linear_logprobs
-from patchkit.patcher.reasons import Reason
 from patchkit.patcher.report import JOURNAL
 
 IGNORED = -100

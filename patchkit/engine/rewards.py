@@ -11,12 +11,10 @@ from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, t
 from patchkit.engine.plan.limits import limits_of
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import make_plan
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED, Caller
-from patchkit.engine.run.packed import packed
-from patchkit.engine.run.steps import count_tokens, record_plan, steps_of
+from patchkit.engine.run.steps import count_tokens, packed, steps_of
 from patchkit.engine.swaps import Swap
-from patchkit.patcher.reasons import Reason
 
 
 @torch.compiler.disable
@@ -36,8 +34,7 @@ def rewards(module: nn.Module, inputs: dict[str, Any], caller: Caller) -> Any:
     plan = make_plan(Batch.read(planned, torch.where(read, 0, IGNORED).to(model.device), limits, 1), limits)
     if plan.decoder is None:
         return plan.outcomes["packing"]
-    (step,) = steps_of(plan, planned)
-    record_plan(plan, caller)
+    (step,) = steps_of(plan, planned, caller)
 
     def on_packed_tokens(backbone: context.Function, /, *_: Any, **__: Any) -> Any:
         outputs = backbone(**step.inputs)

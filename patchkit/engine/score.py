@@ -12,12 +12,12 @@ from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.plan.limits import limits_of
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import make_plan
+from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.steps import Step
 from patchkit.kernels.backend import backend_for
 from patchkit.kernels.losses.projection import Projection
-from patchkit.patcher.reasons import Reason
 
 # Takes the states that have a target, in the batch's order. It runs inside the model's wrappers, so under its autocast,
 # and DDP finds the parameters in use behind the tensors that it returns.

@@ -3,31 +3,13 @@
 Importing this, or `rules`, imports neither torch nor TRL.
 """
 
+import importlib
 import os
 from collections.abc import Iterable
 
 from patchkit.patcher.registry import Registry
 from patchkit.replacements.loops import sources
-from patchkit.replacements.rules import (
-    chunked_loss,
-    concatenated_logits,
-    distillation,
-    dpo_concatenated,
-    dpo_logits,
-    fused_head,
-    kto_labelled,
-    kto_logits,
-    layers,
-    log_softmax,
-    logged_means,
-    online_dpo,
-    plain_trainer,
-    planner,
-    policy_logits,
-    sft_dataset,
-    sft_logits,
-    trainer_loop,
-)
+from patchkit.replacements.rules.layers import CALLS
 
 PACKAGES = ("trl", "transformers")
 FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
@@ -41,21 +23,21 @@ RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 # Functions, by the module that holds them.
 _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
-    "scoring.completions": "score_completions",
     "scoring.sft_loss": "scoring_model",
     "scoring.model_loss": "model_loss evaluation_loss reported_step",
     "scoring.reductions": """
         read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
     """,
-    "scoring.preferences": "score_pairs score_rolled score_unpaired score_unpaired_columns score_online",
+    "scoring.completions": """
+        score_completions score_pairs score_rolled score_unpaired score_unpaired_columns score_online
+    """,
     "scoring.labelled": "score_concatenated score_labelled forward_for_loss",
     "scoring.distillation": """
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
-    "scoring.log_softmax": "selective_log_softmax fused_log_softmax",
     "dataset.passes": "sft_prepare_dataset",
     "loops.grpo": "grpo_accumulated_loss",
-    "groups.zero_rows": "score_policy",
+    "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
     "scoring.rewards": "score_rewards",
@@ -63,22 +45,25 @@ _FUNCTIONS = {
     "redaction": "substitute",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
+        selective_log_softmax fused_log_softmax
     """,
 }
-_RULES = [fused_head, policy_logits, dpo_logits, dpo_concatenated, kto_logits, kto_labelled, concatenated_logits]
-_RULES += [online_dpo, distillation, sft_logits, chunked_loss, log_softmax, plain_trainer]
-_RULES += [planner, logged_means, layers, trainer_loop, sft_dataset]
+# The files in `rules`, in the order in which they apply.
+_RULES = """
+    fused_head policy_logits dpo_logits dpo_concatenated kto_logits kto_labelled concatenated_logits online_dpo
+    distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sft_dataset
+"""
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
 RL_REPLACEMENTS.add_lazy("grpo_compute_loss", "patchkit.kernels:grpo_compute_loss")
 RL_REPLACEMENTS.add_lazy("EfficientGRPO", "patchkit.kernels:LinearGRPOLoss")
 RL_REPLACEMENTS.add_derived("grpo_compute_loss_slow", sources.grpo_compute_loss_slow)
-RL_REPLACEMENTS["layer_calls"] = layers.CALLS
+RL_REPLACEMENTS["layer_calls"] = CALLS
 for _module, _names in _FUNCTIONS.items():
     for _name in _names.split():
         RL_REPLACEMENTS.add_lazy(_name, f"{__name__}.{_module}:{_name}")
-for _file in _RULES:
-    for _rule in _file.RULES:
+for _file in _RULES.split():
+    for _rule in importlib.import_module(f"{__name__}.rules.{_file}").RULES:
         RL_REPLACEMENTS.add_rule(_rule)
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from patchkit.patcher.reasons import Reason
 from patchkit.patcher.report import JOURNAL
+from patchkit.replacements.reasons import Reason
 
 
 def records_of(feature: str, trainer: Any) -> int:

@@ -12,8 +12,7 @@ from patchkit.engine.provenance.origins import Foreign
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.surroundings import surroundings_of
 from patchkit.engine.provenance.vouch import is_vouched
-from patchkit.patcher.reasons import Reason
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import GRPO, RLOO, UTILS
 
 # Where any trainer's methods may be defined, and the decorators around them.

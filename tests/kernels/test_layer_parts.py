@@ -14,9 +14,9 @@ from .test_layers import rms, rotate
 pytest.importorskip("triton")
 
 from patchkit.engine.layers.channel_mixers.gated_mlp import GatedMLP
-from patchkit.engine.layers.layer import Block, Layer
+from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.lora import Lora
-from patchkit.engine.layers.norm import RMSNorm
+from patchkit.engine.layers.parts import Reading
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.layers.token_mixers.attention import Attention
@@ -85,7 +85,7 @@ def states(layout, dtype=torch.float32):
 
 
 def run(part, tensors, layout, x, angles=(), recompute=False):
-    return Runner(PackedTokens(layout, False, None, None))(part, tensors, None, recompute, x, angles)
+    return Runner(PackedTokens(layout, False, None, None))(Reading(part, tensors, None), recompute, x, angles)
 
 
 def fused(layer, layout, x, cos, sin, recompute):

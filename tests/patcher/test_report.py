@@ -6,7 +6,7 @@ import pytest
 from patchkit.engine.swaps import Swap
 from patchkit.patcher.report import Journal, PathOutcome, Report
 from patchkit.patcher.rule_reasons import RuleWhy
-from patchkit.replacements.dataset.reasons import DatasetWhy
+from patchkit.replacements.reasons import DatasetWhy
 from tests.support import python
 
 
@@ -52,4 +52,4 @@ def test_each_code_has_a_message_of_its_own(table, openings):
 
 
 def test_the_tables_need_no_torch():
-    python("import sys, patchkit.replacements.dataset.reasons; assert not {'torch', 'datasets'} & set(sys.modules)")
+    python("import sys, patchkit.replacements.reasons; assert not {'torch', 'datasets'} & set(sys.modules)")

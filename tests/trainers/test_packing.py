@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from patchkit.engine.model.decoder import Decoder
-from patchkit.engine.plan.packing import Options, Packing
+from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import Batch, Limits
 from patchkit.engine.plan.planner import make_plan
 from patchkit.engine.request import IGNORED
 
-SHARING = Options(share=True, counted_positions=False, mark_last_position=False, every_token=False)
+DECODER = Decoder(False, False, False, False, True, None)
+SHARING = Limits(shares=True), DECODER
 
 
 @pytest.mark.parametrize("positions", [False, True])
@@ -32,7 +33,7 @@ def test_a_token_runs_once_for_all_rows_that_are_alike_up_to_it(positions):
             if targets[row, column] != IGNORED or (mask[row, column] and (targets[row, column:] != IGNORED).any())
         ]
         every, live = {prefix for _, prefix in needed}, {prefix for row, prefix in needed if not idle[row]}
-        packing = Packing(batch, SHARING)
+        packing = Packing(batch, *SHARING)
         passes = packing.passes()
         assert packing.shared == len(needed) - len(every)
         assert sum(step.tokens for step in passes) == max(len(every), 1)
@@ -62,7 +63,7 @@ def test_the_work_is_linear_in_the_rows(positions):
         ids[:, :20] = ids[np.arange(rows) // 4, :20]
         places = np.tile(np.arange(40), (rows, 1)).view(Counted) if positions else None
         ids, mask, Counted.elements = ids.view(Counted), np.ones_like(ids).view(Counted), 0
-        Packing(Batch(ids, np.arange(rows) % 3 == 0, torch.device("cpu"), ids, mask, places), SHARING).passes()
+        Packing(Batch(ids, np.arange(rows) % 3 == 0, torch.device("cpu"), ids, mask, places), *SHARING).passes()
         return Counted.elements
 
     assert 0 < work(400) <= 10.5 * work(40)
@@ -74,7 +75,7 @@ def test_a_plan_is_plain_data():
         np.array([[7, 8, 5, 1], [7, 8, 6, 1]]),
         np.array([[IGNORED, 5, 1, IGNORED], [IGNORED, 6, 1, IGNORED]]),
     )
-    limits = Limits(decoder=Decoder(False, False, False, False, True, None), shares=True, idle=torch.tensor([0, 1]))
+    limits = Limits(decoder=DECODER, shares=True, idle=torch.tensor([0, 1]))
     plan = make_plan(Batch(targets, np.array([False, True]), torch.device("cpu"), ids), limits)
     live, idle = plan.passes
     assert (live.input_ids.tolist(), live.handed_over.tolist(), live.idle) == ([7, 8, 5], [0, 1], False)

@@ -19,7 +19,7 @@ BATCH = {"input_ids": IDS.to(DEVICE), "labels": IDS.to(DEVICE)}
 @pytest.fixture(autouse=True)
 def patched(monkeypatch):
     if DEVICE == "cpu":  # the interpreter has nothing to add here
-        for module in "kernels.head.products", "engine.run.packed", "replacements.operations":
+        for module in "kernels.head.products", "engine.run.steps", "replacements.operations":
             monkeypatch.setattr(f"patchkit.{module}.backend_for", lambda _: "torch")
     patchkit.patch_all()
     yield

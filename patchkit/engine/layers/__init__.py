@@ -1,6 +1,6 @@
 """The fused decoder layer, composed of parts. docs/internals/models.md says how to add one. All of it needs Triton.
 
 `parts` is the interface. `weights`, `token_mixers` and `channel_mixers` have one file for each kind, `projection` puts
-weights side by side with their adapters, and `layer` glues mixers together. `forms` finds these in a model's modules,
+weights side by side with their adapters, and `glue` makes a layer of mixers. `forms` finds these in a model's modules,
 by a `trace`. `fusion` swaps them in for a pass, and `runner` runs them under autograd and as CUDA graphs.
 """

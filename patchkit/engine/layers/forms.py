@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from patchkit.engine import context
 from patchkit.engine.layers.calls import Call, call_of
 from patchkit.engine.layers.channel_mixers import ChannelMixer
-from patchkit.engine.layers.layer import LayerOf
+from patchkit.engine.layers.glue import LayerOf, NormOf
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.norm import NormOf
 from patchkit.engine.layers.parts import Recipe, Unfused, kinds_of
 from patchkit.engine.layers.projection import is_linear
 from patchkit.engine.layers.token_mixers import TokenMixer
@@ -20,9 +19,8 @@ from patchkit.engine.layers.trace import Mismatch, Trace
 from patchkit.engine.model.probe import attempt
 from patchkit.engine.model.twin import twins_of
 from patchkit.engine.provenance.description import Description
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
-from patchkit.patcher.reasons import Reason
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ is called: then FSDP has gathered its weights, and the GPU has the layer before 
 """
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,18 +19,17 @@ from patchkit.engine.context import Function, unwrapped, wrapped
 from patchkit.engine.layers.calls import Given, call_of
 from patchkit.engine.layers.forms import Forms
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import Reader, Recipe, Unfused
+from patchkit.engine.layers.parts import Reader, Reading, Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.model.adapters import adapter_switches
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.patcher.reasons import Reason
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
@@ -49,7 +48,7 @@ class Fusion:
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
-        self._mixers: dict[nn.Module, tuple[MixerForm, list[Run]] | None] = {}
+        self._mixers: dict[Hashable, tuple[MixerForm, list[Run]] | None] = {}
 
     @contextlib.contextmanager
     def swapped_into(self, modules: list[nn.Module]) -> Iterator[None]:
@@ -57,14 +56,12 @@ class Fusion:
         layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
         if any("checkpoint_fn" in vars(module) for module in modules) or not all(map(_checkpoints_plainly, layers)):
             layers, self._outcomes[Why.CHECKPOINTING()] = [], None
+        checkpoint = self._put_off_checkpoint if _CALL_CHECKPOINTS else self._checkpoint
         with contextlib.ExitStack() as stack:
             for layer in layers:
-                stack.enter_context(wrapped(layer, "forward", functools.partial(self._layer, layer), Swap.LAYER))
+                stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer), Swap.LAYER))
                 if layer.gradient_checkpointing:
-                    checkpoint = functools.partial(
-                        self._put_off_checkpoint if _CALL_CHECKPOINTS else self._checkpoint, layer
-                    )
-                    stack.enter_context(wrapped(layer, _CHECKPOINT, checkpoint, Swap.CHECKPOINT))
+                    stack.enter_context(wrapped(layer, _CHECKPOINT, partial(checkpoint, layer), Swap.CHECKPOINT))
             yield
         self._runner.finish()
         for outcome in self._outcomes:
@@ -75,12 +72,12 @@ class Fusion:
         window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
         if (key := (key, window, autocast)) not in self._readings:
             reader = Reader(self._device, autocast, window, self._forms.require_plain)
-            part = recipe()(reader)  # equal layers become one object, which is quick to compare
-            self._readings[key] = self._readings.setdefault(part, part), reader.tensors, autocast or reader.dtype
-        part, tensors, dtype = self._readings[key]
-        if any(each.requires_grad for each in given.angles) and not isinstance(part, Projection):
+            part = self._readings.setdefault(new := recipe()(reader), new)  # one object is quick to compare
+            self._readings[key] = Reading(part, reader.tensors, autocast or reader.dtype)
+        reading = self._readings[key]
+        if any(each.requires_grad for each in given.angles) and not isinstance(reading.part, Projection):
             raise Unfused(Why.TRAINED_ANGLES())
-        return functools.partial(self._runner, part, tensors, dtype, recompute)
+        return partial(self._runner, reading, recompute)
 
     def _layer(self, layer: Any, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         (call, given), checkpoint = call_of(args, kwargs), self._put_off.pop(layer, None)
@@ -93,7 +90,7 @@ class Fusion:
             self._outcomes["fused layer"] = None
             return run(given.x, given.angles)
         if checkpoint:
-            return self._checkpoint(layer, checkpoint, functools.partial(stock, **kwargs), *args)
+            return self._checkpoint(layer, checkpoint, partial(stock, **kwargs), *args)
         with self._fused_mixers(layer):
             return stock(*args, **kwargs)
 
@@ -108,22 +105,19 @@ class Fusion:
     def _fused_mixers(self, layer: nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for module in self._forms.mixers_in(layer):
-                stack.enter_context(wrapped(module, "forward", functools.partial(self._mixer, module), Swap.MIXER))
+                stack.enter_context(wrapped(module, "forward", partial(self._mixer, module), Swap.MIXER))
             yield
 
     def _mixer(self, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)
-        if module not in self._mixers:
+        if (key := (module, call, given.mask and given.mask.window)) not in self._mixers:
             try:
                 form = self._forms.mixer(module, call)
-                self._mixers[module] = (
-                    form,
-                    [self._part(each, given, each is form.recipes[-1]) for each in form.recipes],
-                )
-                self._outcomes[f"fused {form.kind.name}"] = None
+                runs = [self._part(each, given, each is form.recipes[-1]) for each in form.recipes]
+                self._mixers[key], self._outcomes[f"fused {form.kind.name}"] = (form, runs), None
             except Unfused as unfused:
-                self._mixers[module] = self._outcomes[unfused.reason] = None
-        if (fused := self._mixers[module]) is None:
+                self._mixers[key] = self._outcomes[unfused.reason] = None
+        if (fused := self._mixers[key]) is None:
             return stock(*args, **kwargs)
         x = given.x
         for run in fused[1]:

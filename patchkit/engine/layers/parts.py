@@ -17,10 +17,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.reasons import Reason
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.tape import Tape
-from patchkit.patcher.reasons import Reason
 
 T = TypeVar("T")
 
@@ -103,6 +103,12 @@ class Reader:
     def slot(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+
+class Reading(NamedTuple):
+    part: Part
+    tensors: list[Tensor]  # by slot
+    dtype: torch.dtype | None  # of its products, if not that of its input
 
 
 Recipe = Callable[[Reader], Part]  # makes a part from a model's modules as they now stand, or raises Unfused

@@ -6,6 +6,7 @@ copies its own in and replays it. The kernels, and so the results, are the same 
 """
 
 import contextlib
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,15 @@ import torch
 from torch import Tensor
 
 from patchkit.engine.layers import lora
-from patchkit.engine.layers.layer import Layer
-from patchkit.engine.layers.parts import Footprint, Frame, Part
+from patchkit.engine.layers.glue import Layer
+from patchkit.engine.layers.parts import Footprint, Frame, Part, Reading
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels import graphs
 from patchkit.kernels.precompile import precompiling
 from patchkit.kernels.second_order import first_order_only
-from patchkit.kernels.tape import Discard, Tape
+from patchkit.kernels.tape import Tape
 
 # Tokens times a layer's weights, beyond which the GPU is the limit anyway, and copying the weights is a loss.
 MOST_REPLAYED_WORK = 6e11
@@ -46,10 +47,8 @@ class _Work:
 
     @contextlib.contextmanager
     def _frame(self, x: Tensor, rest: Sequence[Tensor], tape: Tape) -> Iterator[Frame]:
-        first = len(rest) - self._own
-        frame = Frame(
-            rest[first:], self.tokens, self.dtype, x.dtype, tape, rest[: self._angles], rest[self._angles : first]
-        )
+        given, own = rest[: len(rest) - self._own], rest[len(rest) - self._own :]
+        frame = Frame(own, self.tokens, self.dtype, x.dtype, tape, given[: self._angles], given[self._angles :])
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             lora.load(self._bundles, frame)
             yield frame
@@ -57,7 +56,7 @@ class _Work:
     def forward(self, tensors: Sequence[Tensor], tape: Tape | None = None) -> list[Tensor]:
         """The output, and then any state for the next pass."""
         x, *rest = tensors
-        with self._frame(x, rest, Discard() if tape is None else tape) as frame:
+        with self._frame(x, rest, deque(maxlen=0) if tape is None else tape) as frame:
             frame.handed_over = []
             return [self.part.forward(x[0].contiguous(), frame).unsqueeze(0).detach(), *frame.handed_over]
 
@@ -76,11 +75,8 @@ class _Work:
     @property
     def is_capturable(self) -> bool:
         """A lone part may overwrite its input, and a dispatch mode must see each operation once."""
-        return (
-            isinstance(self.part, Layer)
-            and not self.footprint.uncapturable
-            and not torch._C._len_torch_dispatch_stack()
-        )
+        is_observed = torch._C._len_torch_dispatch_stack()
+        return isinstance(self.part, Layer) and not (self.footprint.uncapturable or is_observed)
 
     def is_worth_replaying(self, tensors: Sequence[Tensor], backward: bool) -> bool:
         x, own, needs = tensors[0], tensors[len(tensors) - self._own :], self.footprint
@@ -143,17 +139,8 @@ class Runner:
     def __init__(self, tokens: PackedTokens) -> None:
         self._tokens, self._graphs, self.has_replayed = tokens, dict[Hashable, _Graphs](), False
 
-    def __call__(
-        self,
-        part: Part,
-        own: list[Tensor],
-        dtype: torch.dtype | None,
-        recompute: bool,
-        x: Tensor,
-        angles: Sequence[Tensor],
-    ) -> Tensor:
-        """`own` are the part's tensors by slot. Its products are in `dtype`, or by default in that of `x`."""
-        dtype, tokens = dtype or x.dtype, self._tokens
+    def __call__(self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor]) -> Tensor:
+        (part, own, _), dtype, tokens = reading, reading.dtype or x.dtype, self._tokens
         x = x if isinstance(part, Layer | Projection) else x.to(dtype)
         angles = [] if isinstance(part, Projection) else [each.contiguous() for each in angles]
         forms = *[(t.shape[2], t.dtype) for t in (x, *angles)], *[(t.shape, t.dtype, t.requires_grad) for t in own]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from patchkit.engine.attention import Mask
-from patchkit.engine.layers.norm import NormOf
+from patchkit.engine.layers.glue import NormOf
 from patchkit.engine.layers.projection import ProjectionOf
 from patchkit.kernels.layers.api import WIDEST_NORM
 

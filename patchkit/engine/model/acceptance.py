@@ -7,10 +7,9 @@ from torch import nn
 from patchkit.engine.model.describe import LanguageModel, describe, read_by
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.logit_transform import LogitTransform, transform_of
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.walk import having
-from patchkit.patcher.reasons import Reason
 
 
 def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[LanguageModel, LogitTransform] | Reason:

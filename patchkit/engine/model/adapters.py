@@ -10,8 +10,7 @@ from torch import nn
 
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import once_per_model
-from patchkit.engine.reasons import Why
-from patchkit.patcher.reasons import Reason
+from patchkit.engine.reasons import Reason, Why
 
 _KINDS = """
     ADALORA BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS OFT OSF

@@ -20,9 +20,8 @@ from patchkit.engine.attention import Mask, Switches
 from patchkit.engine.model.adapters import unknown_adapter
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, states_of, twin_of
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.kernels.attention import Layout, packed_attention
-from patchkit.patcher.reasons import Reason
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
@@ -38,7 +37,7 @@ _ROWS, _WIDTH, _PADDING, _POISONED = 2, 8, 3, 4
 class Decoder:
     flash_backend: bool  # stock takes padding out itself, and so treats masked positions in its own way
     applies_softcap: bool
-    counted_positions: bool
+    counted_positions: bool  # by default the model numbers attended tokens, not columns
     length_dependent: bool  # RoPE's scaling depends on the batch's last position
     separates_packed: bool  # stock starts a new sequence where the positions jump
     narrowest_window: int | None

@@ -18,9 +18,8 @@ from patchkit.engine.provenance.description import Description, description_of
 from patchkit.engine.provenance.origins import Foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.scope import Scope, blame, scope_of
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.patcher.reasons import Reason
 
 OLDEST_PEFT = "0.16"
 

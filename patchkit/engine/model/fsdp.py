@@ -8,8 +8,7 @@ from accelerate.state import AcceleratorState, is_initialized
 from torch import Tensor, nn
 
 from patchkit.engine.provenance.description import description_of, parameters_in
-from patchkit.engine.reasons import Why
-from patchkit.patcher.reasons import Reason
+from patchkit.engine.reasons import Reason, Why
 
 
 def is_sharded(module: object) -> bool:

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.model.describe import LanguageModel
-from patchkit.engine.model.probe import HUGE, SMALL, attempt, ramp_logits, twin_of
-from patchkit.engine.model.stubs import stubs_for
-from patchkit.engine.reasons import Why
-from patchkit.patcher.reasons import Reason
+from patchkit.engine.model.probe import HUGE, SMALL, attempt, ramp_logits, stubs_for, twin_of
+from patchkit.engine.reasons import Reason, Why
 
 _TOLERANCE = 1e-5
 

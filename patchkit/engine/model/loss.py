@@ -10,14 +10,12 @@ from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 
 from patchkit.engine.model.describe import LanguageModel
-from patchkit.engine.model.probe import attempt, ordinary_ids, ramp_logits, twin_of
-from patchkit.engine.model.stubs import stubs_for
+from patchkit.engine.model.probe import attempt, ordinary_ids, ramp_logits, stubs_for, twin_of
 from patchkit.engine.provenance.origins import Foreign, is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.scope import blame
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.patcher.definitions import mentions_of
-from patchkit.patcher.reasons import Reason
 
 
 class ModelLoss(NamedTuple):

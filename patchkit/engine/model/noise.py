@@ -9,8 +9,7 @@ from patchkit.engine.model.adapters import unknown_adapter
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import once_per_model, ordinary_ids, states_of, twin_of
 from patchkit.engine.provenance.description import description_of
-from patchkit.engine.reasons import Why
-from patchkit.patcher.reasons import Reason
+from patchkit.engine.reasons import Reason, Why
 
 _QUIET = frozenset({nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})  # most of a LoRA model's modules
 

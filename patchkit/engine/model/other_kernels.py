@@ -5,8 +5,7 @@ import sys
 from torch import nn
 
 from patchkit.engine.provenance.description import description_of
-from patchkit.engine.reasons import Why
-from patchkit.patcher.reasons import Reason
+from patchkit.engine.reasons import Reason, Why
 
 
 def owned_elsewhere(model: nn.Module) -> list[Reason]:

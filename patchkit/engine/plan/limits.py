@@ -10,9 +10,8 @@ from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.noise import pins_rows
 from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, Limits
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
-from patchkit.patcher.reasons import Reason
 
 # What a collator that packs adds for flash attention and recurrent layers. The other back ends go by the positions.
 _BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}

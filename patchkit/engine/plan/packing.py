@@ -10,21 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from patchkit.engine.plan.passes import Batch, PackedPass
+from patchkit.engine.model.decoder import Decoder
+from patchkit.engine.plan.passes import Batch, Limits, PackedPass
 from patchkit.engine.request import IGNORED
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.layout import Indices
 
 _ABSENT = -1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    share: bool
-    counted_positions: bool  # by default the model numbers attended tokens, not columns
-    # Also run one token, by itself, at the batch's last position: the model picks its RoPE scaling by that.
-    mark_last_position: bool
-    every_token: bool  # also run the attended tokens that no target depends on, and give their origins
 
 
 @dataclass(frozen=True)
@@ -37,14 +29,14 @@ class _Sequence:
 class Packing:
     """Numbers every token that must run: first those of rows that need a backward pass, then the rest."""
 
-    def __init__(self, batch: Batch, options: Options) -> None:
+    def __init__(self, batch: Batch, limits: Limits, decoder: Decoder) -> None:
         assert batch.input_ids is not None
-        self._batch, self._options, self._ids = batch, options, batch.input_ids
+        self._batch, self._limits, self._decoder, self._ids = batch, limits, decoder, batch.input_ids
         self._attended = np.ones(self._ids.shape, bool) if batch.attention_mask is None else batch.attention_mask != 0
         self._scored = batch.targets != IGNORED
         if batch.position_ids is not None:
             self._positions = batch.position_ids
-        elif options.counted_positions:
+        elif decoder.counted_positions:
             self._positions = (self._attended.cumsum(1) - 1).clip(min=0)
         else:
             self._positions = np.broadcast_to(np.arange(self._ids.shape[1]), self._ids.shape)
@@ -75,7 +67,7 @@ class Packing:
 
     def _lay_out(self) -> None:
         width, count = self._ids.shape[1], 0
-        prefixes = self._prefixes() if self._options.share and not self.has_restarts else None
+        prefixes = self._prefixes() if self._limits.shares is True and not self.has_restarts else None
         by_prefix = np.full(0 if prefixes is None else prefixes.size, _ABSENT)  # the number of its last token
         for row in np.argsort(self._batch.idle, kind="stable"):
             numbers = self._numbers[row]
@@ -99,7 +91,7 @@ class Packing:
         spans = []
         for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
             attended, scored = self._attended[row, start:stop], self._scored[row, start:stop]
-            matters = self._options.every_token | np.logical_or.accumulate(scored[::-1])[::-1]
+            matters = self._limits.routes | np.logical_or.accumulate(scored[::-1])[::-1]
             spans.append((start, scored | (attended & matters)))
         return spans
 
@@ -136,7 +128,8 @@ class Packing:
         numbers = self._numbers.ravel() - first
         destinations = np.flatnonzero(self._scored.ravel() & (numbers >= 0) & (numbers < len(own)))
         keys = [sequence.keys - first for sequence in sequences]
-        if self._options.mark_last_position or not sequences:  # with nothing to run, the model still needs a token
+        # A token by itself at the batch's last position, if RoPE's scaling goes by that, or there is nothing to run.
+        if self._decoder.length_dependent or not sequences:
             counts, keys = [*counts, 1], [*keys, np.array([len(own)])]
             own = np.append(own, self._positions.argmax())
         columns = own % self._ids.shape[1]
@@ -153,5 +146,5 @@ class Packing:
             position_ids=self._positions.take(own),
             layout=Layout(counts, keys, columns, self._batch.device),
             handed_over=own[:0] if idle else prefixes,
-            origins=numbers.clip(min=0) if self._options.every_token else own[:0],
+            origins=numbers.clip(min=0) if self._limits.routes else own[:0],
         )

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from patchkit.engine.model.decoder import Decoder
+from patchkit.engine.reasons import Reason
 from patchkit.engine.request import IGNORED
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.layout import Indices
-from patchkit.patcher.reasons import Reason
 
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids")
 SETTINGS = ("use_cache", "output_router_logits", "return_dict")

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from patchkit.engine.model.decoder import Decoder
-from patchkit.engine.plan.packing import Options, Packing
+from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import Batch, Limits, PaddedPass, Pass, Plan
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED
-from patchkit.patcher.reasons import Reason
 
 
 def make_plan(batch: Batch, limits: Limits) -> Plan:
@@ -25,13 +24,7 @@ def make_plan(batch: Batch, limits: Limits) -> Plan:
 
 
 def _packed(batch: Batch, limits: Limits, decoder: Decoder) -> Plan | Reason:
-    options = Options(
-        share=limits.shares is True,
-        counted_positions=decoder.counted_positions,
-        mark_last_position=decoder.length_dependent,
-        every_token=limits.routes,
-    )
-    packing = Packing(batch, options)
+    packing = Packing(batch, limits, decoder)
     if reason := _ambiguity(packing, batch, limits, decoder):
         return reason
     passes, window = packing.passes(), decoder.narrowest_window

@@ -10,9 +10,8 @@ from patchkit.engine.provenance.description import Description
 from patchkit.engine.provenance.origins import Foreign, is_foreign
 from patchkit.engine.provenance.survey import attends
 from patchkit.engine.provenance.vouch import is_vouched
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
-from patchkit.patcher.reasons import Reason
 
 _VOUCH = "If it treats each token alone, mark it with patchkit.tokenwise"
 _REMOVE = "patchkit.tokenwise does not help there; remove it while training to get them back"

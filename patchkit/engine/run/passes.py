@@ -13,13 +13,11 @@ from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.noise import separate_random_state
 from patchkit.engine.model.probe import ramp_logits
 from patchkit.engine.plan.passes import Plan
-from patchkit.engine.reasons import Why
+from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.run.idle import Reached, without_gradient
-from patchkit.engine.run.packed import packed
-from patchkit.engine.run.steps import Result, Step, count_tokens, record_plan, steps_of
+from patchkit.engine.run.steps import Result, Step, count_tokens, packed, steps_of
 from patchkit.engine.swaps import Swap
-from patchkit.patcher.reasons import Reason
 
 OnStates = Callable[[Tensor, Step], Any]  # takes the hidden states of the scored tokens
 
@@ -34,9 +32,8 @@ def run_passes(
     failures = model.description.once(_Reshaped, list[Reason], sees_hooks=True)
     if failures:
         return failures[0]
-    record_plan(plan, caller)
     results: list[Result] = []
-    for step in steps_of(plan, inputs):
+    for step in steps_of(plan, inputs, caller):
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
         # and draws as many random numbers as stock's one pass.
         entry = model.root if results else module

@@ -1,16 +1,22 @@
-"""The passes of a plan, on the device."""
+"""The passes of a plan on the device, and the swaps that make a model's layers run one that is packed."""
 
+import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from patchkit.engine import context
+from patchkit.engine.attention import Switches
+from patchkit.engine.model.describe import Model
 from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, PackedPass, PaddedPass, Plan
 from patchkit.engine.request import Caller
+from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.layout import to_device
+from patchkit.kernels.backend import backend_for
 from patchkit.patcher.report import JOURNAL
 
 
@@ -37,8 +43,10 @@ class Result(NamedTuple):
     outputs: Any  # the model's own, without logits
 
 
-def steps_of(plan: Plan, inputs: dict[str, Any]) -> list[Step]:
-    """One copy to the device for each pass. They must run in order."""
+def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
+    """One copy to the device for each pass. They must run in order. The report gets the plan's outcomes."""
+    for feature, outcome in plan.outcomes.items():
+        caller.record(feature, outcome)
     steps, states = [], deque[Sequence[Tensor]]()
     for each in plan.passes:
         scored = [each.sources, each.targets, each.destinations]
@@ -63,14 +71,46 @@ def _unless_empty(indices: Tensor) -> Tensor | None:
     return indices if len(indices) else None
 
 
-def record_plan(plan: Plan, caller: Caller) -> None:
-    for feature, outcome in plan.outcomes.items():
-        caller.record(feature, outcome)
-
-
 def count_tokens(plan: Plan, caller: Caller) -> None:
     JOURNAL.tokens.update(
         stock=plan.shape[0] * plan.shape[1] - caller.added_padding,
         run=sum(each.tokens for each in plan.passes),
         backward=sum(each.tokens for each in plan.passes if not each.idle) if torch.is_grad_enabled() else 0,
     )
+
+
+@contextlib.contextmanager
+def packed(model: Model, step: Step, caller: Caller, mask: Tensor | None = None) -> Iterator[dict[str, Any]]:
+    """Yields the inputs to call the model with. `mask` is the padded batch's. A padded step changes nothing."""
+    if (tokens := step.tokens) is None:
+        yield step.inputs
+        return
+    switches = model.description.once(Switches, lambda: Switches.of(model.scope.decoder, Swap.ATTENTION))
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, tokens, "is_running", False)
+        stack.enter_context(switches.redirected(tokens.attend))
+        if "layers" in caller.features and backend_for(model.device.type) == "triton":
+            from patchkit.engine.layers.fusion import Fusion  # needs Triton
+
+            stack.enter_context(Fusion(model, tokens, caller).swapped_into(switches.layers))
+        if step.origins is None:
+            yield step.inputs
+        else:
+            stack.enter_context(context.around_call(model.inner.base_model, _routing_as_padded(step), Swap.FORWARD))
+            yield step.inputs | {"attention_mask": mask}
+    caller.record("packing", f"{tokens.backend} attention")
+
+
+def _routing_as_padded(step: Step) -> context.Function:
+    """Give a balancing loss the router logits of the padded batch, in which a shared token counts once for each row.
+
+    The model's forward keeps the padded batch's mask for that loss, so the backbone gets its own here.
+    """
+
+    def backbone(call: context.Function, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs | {"attention_mask": step.inputs["attention_mask"]})
+        if routing := outputs.get("router_logits"):
+            outputs["router_logits"] = tuple(logits.flatten(0, -2)[step.origins] for logits in routing)
+        return outputs
+
+    return backbone

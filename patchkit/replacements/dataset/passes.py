@@ -7,13 +7,12 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.dataset import columns, threads, token_batches, transforms
 from patchkit.replacements.dataset.closures import detached
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
-from patchkit.replacements.dataset.reasons import DatasetWhy
 from patchkit.replacements.dataset.rows import row_by_row
 from patchkit.replacements.outcomes import record
+from patchkit.replacements.reasons import DatasetWhy, Reason
 
 _OPTIONS = {"batched", "desc", "fn_kwargs", "num_proc", "remove_columns"}
 

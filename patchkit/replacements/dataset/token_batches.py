@@ -16,12 +16,11 @@ from typing import Any, NamedTuple, NoReturn
 from datasets.formatting.formatting import LazyBatch
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast, ProcessorMixin
 
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.dataset.functions import VOICES, foreign_name, is_constant, with_globals
-from patchkit.replacements.dataset.reasons import DatasetWhy
 from patchkit.replacements.dataset.rows import Columns, gather, rows_of, unread
 from patchkit.replacements.dataset.threads import may_hang
 from patchkit.replacements.dataset.transforms import Transform
+from patchkit.replacements.reasons import DatasetWhy, Reason
 
 _CHUNK = 200  # texts that are encoded while the next are rendered
 _RENDER = "render_jinja_template"

@@ -10,9 +10,8 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.dataset.functions import foreign_name
-from patchkit.replacements.dataset.reasons import DatasetWhy
+from patchkit.replacements.reasons import DatasetWhy, Reason
 
 Transform = Callable[[dict[str, list[Any]]], dict[str, list[Any]]]
 

@@ -5,12 +5,12 @@ An option counts if the loss's code names it, so one that a later TRL adds is no
 
 from typing import Any
 
+from patchkit.engine import context
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.patcher.definitions import mentions_of
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.groups import trial
 from patchkit.replacements.overrides import is_trls_own
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import GRPO, RLOO
 
 _LOSS_METHODS = ("compute_loss", "_compute_loss")
@@ -134,3 +134,9 @@ def depends_on_grouping(trainer: Any, batch: dict[str, Any], trimmed: bool = Fal
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus"),
     )
     return known or _fails(trial.ignores_grouping(trainer, trimmed), "depends on which rows share a micro-batch")
+
+
+def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The trainer's `_get_per_token_logps_and_entropies`."""
+    with context.using(idle_rows=reaches_zero_rows(trainer, batch) or batch["advantages"] == 0):
+        return trainer._get_per_token_logps_and_entropies(*args, **kwargs)

@@ -12,15 +12,13 @@ from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.model.noise import has_dropout
 from patchkit.engine.model.other_kernels import owned_elsewhere
 from patchkit.engine.provenance.scope import blame
-from patchkit.engine.reasons import Why
 from patchkit.engine.request import Caller, Request
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups.census import added_padding
 from patchkit.replacements.groups.losses import couples_rows, has_advantages, unknown_loss
 from patchkit.replacements.outcomes import record
 from patchkit.replacements.overrides import differentiates_twice, reads_captures, replaced_reduction
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 
 

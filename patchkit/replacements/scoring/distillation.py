@@ -15,15 +15,13 @@ from torch import Tensor, nn
 from patchkit.engine.model.describe import describe_backbone
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.scope import blame
-from patchkit.engine.reasons import Why
 from patchkit.engine.request import IGNORED, Request, next_tokens
 from patchkit.engine.run.steps import Step
 from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
-from patchkit.patcher.reasons import Reason
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.overrides import is_trls_own
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import DISTILLATION, GKD
 from patchkit.replacements.scoring.calls import accepts, declined, score
 

@@ -6,8 +6,7 @@ from torch import nn
 
 from patchkit.engine.request import IGNORED, Request
 from patchkit.kernels import TokenScores
-from patchkit.patcher.reasons import Reason
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import UTILS
 from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine import context
-from patchkit.engine.reasons import Why
 from patchkit.engine.request import IGNORED, Request, next_tokens
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.overrides import is_trls_own
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import CPO, KTO, ORPO
 from patchkit.replacements.scoring.calls import declined
 from patchkit.replacements.scoring.lazy_logits import with_scored_logits

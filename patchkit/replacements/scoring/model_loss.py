@@ -12,11 +12,10 @@ from patchkit.engine.plan.passes import PER_TOKEN
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.origins import label
 from patchkit.engine.request import IGNORED, Request
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.groups.losses import MODEL_COLUMNS
 from patchkit.replacements.outcomes import record, records_of
 from patchkit.replacements.overrides import is_trls_own, loss_overrides
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from patchkit.engine.rewards import rewards
-from patchkit.patcher.reasons import Reason
 from patchkit.replacements.overrides import differentiates_twice
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.scoring.calls import caller_of, record_other_kernels
 from patchkit.replacements.scoring.model_loss import returns_tuple
 

@@ -8,10 +8,8 @@ import torch
 from torch import nn
 
 from patchkit.engine.model.describe import describe_backbone
-from patchkit.engine.reasons import Why
 from patchkit.engine.request import IGNORED, Request
-from patchkit.patcher.reasons import Reason
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import SFT
 from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.lazy_logits import scored_outputs

@@ -10,8 +10,7 @@ from patchkit.engine.model.describe import describe, without_adapter
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.request import next_tokens
 from patchkit.engine.score import Scored
-from patchkit.patcher.reasons import Reason
-from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy
 
 LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.layers.glue import RMSNorm
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.norm import RMSNorm
 from patchkit.engine.layers.parts import Footprint, Frame, Reader
 from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.layers.trace import Mismatch, Trace
