@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from patchkit.engine import context
 from patchkit.engine.model.describe import Model, describe_backbone, read_by
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of
-from patchkit.engine.plan.limits import limits_of
 from patchkit.engine.plan.passes import Batch
-from patchkit.engine.plan.planner import make_plan
+from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED, Caller
 from patchkit.engine.run.steps import count_tokens, packed, steps_of

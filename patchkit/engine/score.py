@@ -9,9 +9,8 @@ from torch import nn
 
 from patchkit.engine import head
 from patchkit.engine.model.acceptance import describe_for
-from patchkit.engine.plan.limits import limits_of
 from patchkit.engine.plan.passes import Batch
-from patchkit.engine.plan.planner import make_plan
+from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.passes import run_passes

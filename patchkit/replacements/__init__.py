@@ -41,8 +41,7 @@ _FUNCTIONS = {
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
     "scoring.rewards": "score_rewards",
-    "trainer_loop": "start_training finite_or",
-    "redaction": "substitute",
+    "trainer_loop": "finite_or substitute",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
         selective_log_softmax fused_log_softmax

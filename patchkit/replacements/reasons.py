@@ -1,9 +1,12 @@
-"""Every reason that a rewritten trainer gives for not making a saving. Imports no torch."""
+"""Every reason that a rewritten trainer gives for not making a saving, and its row in the report. Imports no torch."""
+
+from typing import Any
 
 from patchkit.engine.reasons import Reason, Why
 from patchkit.patcher.reasons import Expected, Reasons
+from patchkit.patcher.report import JOURNAL
 
-__all__ = ["DatasetWhy", "Reason", "TrainerWhy", "Why"]
+__all__ = ["DatasetWhy", "Reason", "TrainerWhy", "Why", "record"]
 
 
 class TrainerWhy(Reasons):
@@ -60,3 +63,8 @@ class DatasetWhy(Reasons):
     TOKENIZER_REPLACED = "something has replaced the tokenizer's `{method}`"
     TOKENIZER_RENDERER = "{name} renders chats in a way of its own"
     TOKENIZER_EFFECTS = "tokenizing a row uses `{name}`, which is not known to be safe to repeat"
+
+
+def record(feature: str, trainer: Any, stage: str, outcome: Reason | str) -> None:
+    """`outcome` is why the feature did not run, or else how it did."""
+    JOURNAL.record(feature, type(trainer).__name__, stage, outcome)

@@ -20,7 +20,7 @@ from patchkit.patcher.registry import resolve
 from patchkit.patcher.report import Journal
 from patchkit.patcher.rewrite import rewrite
 from patchkit.patcher.sources import SourceFile, SourceTree
-from patchkit.replacements import outcomes
+from patchkit.replacements import reasons
 from patchkit.replacements.dataset import token_batches
 from patchkit.replacements.rules import SFT, sft_dataset
 from tests.dataset.cases import ARRAYS, BATCHES, CHAT, TOKENIZED, data, fast
@@ -62,7 +62,7 @@ def compare(tmp_path, monkeypatch):
     """Runs a text both ways, and returns what it gave, and how each pass ran."""
     monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
     accelerate.PartialState(cpu=True)
-    monkeypatch.setattr(outcomes, "JOURNAL", journal := Journal())
+    monkeypatch.setattr(reasons, "JOURNAL", journal := Journal())
     monkeypatch.setattr(journal, "complain", lambda message, cause="": None)
 
     def execute(text, kind, masks, scope, subclass, change):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.engine.model.adapters import KINDS
+from patchkit.engine.model.rows import KINDS
 
 from . import tiny
 from .test_planner import DEVICE, outcomes, padded, planned, random_batch

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import patchkit
-from patchkit.replacements.trainer_loop import start_training
 
 from . import tiny
 from .test_planner import DEVICE
@@ -139,24 +138,6 @@ def test_a_loss_that_is_not_finite_is_logged_as_stock_logs_it(filtered, build):
     ours = logged()
     patchkit.patch_all(only=())
     assert ours == pytest.approx(logged(), nan_ok=True) and all(map(math.isfinite, ours)) == filtered
-
-
-def test_train_is_called_unless_it_would_change_nothing(monkeypatch):
-    model, calls, children = tiny.model("llama").train(), [], torch.nn.Module.children
-    monkeypatch.setattr(torch.nn.Module, "children", lambda self: (calls.append(1), children(self))[1])
-    start_training(model)
-    assert not calls
-    model.model.layers[1].mlp.eval()
-    start_training(model)
-    assert all(module.training for module in model.modules())
-
-    class Frozen(torch.nn.Dropout):
-        def train(self, mode=True):
-            return super().train(False)
-
-    model.extra = Frozen()
-    start_training(model)
-    assert not model.extra.training
 
 
 def test_a_loss_worked_out_by_hand(build, journal):

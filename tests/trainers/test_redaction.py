@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from patchkit.replacements.redaction import _any_opening, substitute
+from patchkit.replacements.trainer_loop import _any_opening, substitute
 from tests.support import python
 
 PIECES = "hf_ api_org_ sk- ghp_ ghx_ github_pat_ AKIA ASIA AIza xoxb- - _ é \n".split(" ")  # noqa: SIM905
@@ -46,7 +46,7 @@ def test_trls_function_gives_stocks_result_and_leaves_the_environment_alone(tmp_
         sys.addaudithook(lambda event, _: events.append(event))
         result = redact_secrets(json.load(open("rows")))
         assert not {"os.putenv", "os.unsetenv"} & set(events)
-        print(json.dumps([result, "patchkit.replacements.redaction" in sys.modules]))
+        print(json.dumps([result, "patchkit.replacements.trainer_loop" in sys.modules]))
     """
     (stock, ran_in_stock), (patched, ran) = (
         json.loads(python(code, cwd=tmp_path, PATCHKIT_DISABLE=off, MY_PASSWORD="hunter2-22").stdout) for off in (1, 0)

@@ -22,9 +22,9 @@ from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Reader, Reading, Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf
 from patchkit.engine.layers.runner import Runner
-from patchkit.engine.model.adapters import adapter_switches
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.rows import adapter_switches
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap

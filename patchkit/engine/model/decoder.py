@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.engine.attention import Mask, Switches
-from patchkit.engine.model.adapters import unknown_adapter
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, states_of, twin_of
+from patchkit.engine.model.rows import unknown_adapter
 from patchkit.engine.reasons import Reason, Why
 from patchkit.kernels.attention import Layout, packed_attention
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _ATTRIBUTE = "_engine_description"
 _children_of, _parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
-_form_of = operator.attrgetter("dtype", "device", "shape")
+_place_of = operator.attrgetter("dtype", "device")
 
 
 class Description:
@@ -62,8 +62,8 @@ class Description:
         if changes is None or changes:
             self._of_hooks = {}
         with torch._C.DisableTorchFunction():  # which may be a user's
-            basis = self.survey, self.survey.version, [*map(id, self.parameters)], [*map(_form_of, self.parameters)]
-        if basis != self._basis:
+            forms = [[*map(read, self.parameters)] for read in (id, _place_of, torch.Tensor.size)]
+        if (basis := (self.survey, self.survey.version, forms)) != self._basis:
             self._basis, self.of_weights = basis, {}
 
     def once(self, key: Hashable, compute: Callable[[], T], *, sees_hooks: bool = False) -> T:

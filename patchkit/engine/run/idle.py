@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
-from patchkit.engine.model.adapters import adapter_switches
 from patchkit.engine.model.describe import LanguageModel
+from patchkit.engine.model.rows import adapter_switches
 from patchkit.engine.provenance.hooks import gradient_hooks
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import having
@@ -29,15 +29,10 @@ class Reached:
     """
 
     def __init__(self, model: LanguageModel, inputs: dict[str, Any]) -> None:
-        self._model, self._last = model, model.description.once(Reached, dict[str, Any])
-        self._trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
-        self._kind = (
-            list(map(id, self._trained)),
-            adapter_switches(model),
-            [k for k, x in inputs.items() if x is not None],
-        )
-        is_known = not model.has_foreign_code and self._last.get("kind") == self._kind
-        self.parameters: list[Tensor] | None = self._last["parameters"] if is_known else None
+        self._model, self._trained = model, [each for each in model.description.parameters if each.requires_grad]
+        given = [name for name, value in inputs.items() if value is not None]
+        self._key = Reached, *map(id, self._trained), adapter_switches(model), *given
+        self.parameters = None if model.has_foreign_code else model.description.of_weights.get(self._key)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -55,7 +50,7 @@ class Reached:
         self.parameters = list(found.values())
         if not self._model.has_foreign_code:  # the embeddings' output may be a leaf too
             self.parameters = [parameter for parameter in self._trained if id(parameter) in found]
-            self._last.update(kind=self._kind, parameters=self.parameters, trained=self._trained)
+            self._model.description.of_weights[self._key] = self.parameters
 
 
 def _unchecked(_checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +69,8 @@ def _leaves(output: Tensor) -> list[Tensor]:
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, *_zeros: Tensor) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, parameters: Any, *zeros: Tensor) -> Any:
+        ctx.parameters, ctx.zeros = parameters, [each.detach() for each in zeros]
         ctx.set_materialize_grads(False)
         return logprobs.clone(), None if entropy is None else entropy.clone()
 
@@ -86,11 +82,11 @@ class _NoGradient(torch.autograd.Function):
                 "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
                 "Call patch_all(skip='skip-zero')."
             )
-        return (None,) * len(ctx.needs_input_grad)
+        return None, None, None, *([None] * len(ctx.zeros) if _only_adds(ctx.parameters) else ctx.zeros)
 
 
 class _Zeros(torch.autograd.Function):
-    """Gives each parameter a tensor of zeros that is its own, since a hook may write to it."""
+    """Gives each parameter a tensor of zeros that is its own, since a hook may write to it. Only if asked."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
@@ -99,8 +95,8 @@ class _Zeros(torch.autograd.Function):
         return parameters[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        if _only_adds(ctx.parameters):
+    def backward(ctx: Any, wanted: Tensor | None) -> tuple[Tensor | None, ...]:
+        if wanted is None:
             return (None,) * len(ctx.parameters)
         zeros = list(map(torch.empty_like, ctx.parameters))
         torch._foreach_zero_(zeros)
@@ -123,5 +119,5 @@ def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> Token
     ends = itertools.accumulate(map(Tensor.numel, parameters))
     groups = itertools.groupby(zip(parameters, ends, strict=True), lambda pair: pair[1] // _ZEROS_AT_ONCE)
     zeros = [_Zeros.apply(*(parameter for parameter, _ in group)) for _, group in groups]
-    logprobs, entropy = _NoGradient.apply(scores.logprobs.requires_grad_(), scores.entropy, *zeros)
+    logprobs, entropy = _NoGradient.apply(scores.logprobs.requires_grad_(), scores.entropy, parameters, *zeros)
     return scores._replace(logprobs=logprobs, entropy=entropy)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from patchkit.engine.context import Function, around_call, wrapped
 from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.fsdp import is_sharded
-from patchkit.engine.model.noise import separate_random_state
 from patchkit.engine.model.probe import ramp_logits
+from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.plan.passes import Plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller

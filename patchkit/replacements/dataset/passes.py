@@ -11,8 +11,7 @@ from patchkit.replacements.dataset import columns, threads, token_batches, trans
 from patchkit.replacements.dataset.closures import detached
 from patchkit.replacements.dataset.functions import VOICES, foreign_name
 from patchkit.replacements.dataset.rows import row_by_row
-from patchkit.replacements.outcomes import record
-from patchkit.replacements.reasons import DatasetWhy, Reason
+from patchkit.replacements.reasons import DatasetWhy, Reason, record
 
 _OPTIONS = {"batched", "desc", "fn_kwargs", "num_proc", "remove_columns"}
 

@@ -9,15 +9,14 @@ from transformers.trainer_utils import has_length
 
 from patchkit.engine.model.decoder import decoder_of
 from patchkit.engine.model.describe import describe, read_by
-from patchkit.engine.model.noise import pins_rows
+from patchkit.engine.model.rows import pins_rows
 from patchkit.engine.provenance.hooks import gradient_watcher
 from patchkit.engine.provenance.scope import blame
 from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
 from patchkit.replacements.groups.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.groups.trial import keeps_means
-from patchkit.replacements.outcomes import record
 from patchkit.replacements.overrides import micro_batch_watcher, reads_captures, replaced_reduction
-from patchkit.replacements.reasons import Reason, TrainerWhy, Why
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why, record
 
 
 class _Taken(NamedTuple):

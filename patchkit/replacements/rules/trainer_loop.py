@@ -34,19 +34,6 @@ RULES = (
         near_misses=(_REDACT.replace('"", text', '"", text, count=1'),),
     ),
     Rule(
-        name="trainer-mode",
-        feature="layers",
-        module=TRAINER,
-        function="Trainer.training_step",
-        uses=("start_training",),
-        patch="""
-            - model.train()
-            + start_training(model)
-        """,
-        matches=("def f(self, model):\n    model.train()\n",),
-        near_misses=("def f(self, model):\n    model.train(mode)\n",),
-    ),
-    Rule(
         name="trainer-filter",
         feature="layers",
         module=TRAINER,

@@ -9,16 +9,15 @@ from patchkit.engine import context
 from patchkit.engine import score as engine
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.model.describe import without_adapter
-from patchkit.engine.model.noise import has_dropout
 from patchkit.engine.model.other_kernels import owned_elsewhere
+from patchkit.engine.model.rows import has_dropout
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.request import Caller, Request
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups.census import added_padding
 from patchkit.replacements.groups.losses import couples_rows, has_advantages, unknown_loss
-from patchkit.replacements.outcomes import record
 from patchkit.replacements.overrides import differentiates_twice, reads_captures, replaced_reduction
-from patchkit.replacements.reasons import Reason, TrainerWhy, Why
+from patchkit.replacements.reasons import Reason, TrainerWhy, Why, record
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 
 

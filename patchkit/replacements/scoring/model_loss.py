@@ -12,10 +12,10 @@ from patchkit.engine.plan.passes import PER_TOKEN
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.origins import label
 from patchkit.engine.request import IGNORED, Request
+from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.groups.losses import MODEL_COLUMNS
-from patchkit.replacements.outcomes import record, records_of
 from patchkit.replacements.overrides import is_trls_own, loss_overrides
-from patchkit.replacements.reasons import Reason, TrainerWhy
+from patchkit.replacements.reasons import Reason, TrainerWhy, record
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
@@ -44,9 +44,9 @@ def loss_value(loss: ModelLoss, inputs: dict[str, Any], request: Request, logpro
 
 def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`training_step`. If an override took it past all of patchkit's rewrites, the report says so."""
-    before = records_of("head", trainer)
+    before = JOURNAL.count("head", name := type(trainer).__name__)
     loss = trainer.training_step(model, *args, **kwargs)
-    is_unseen = records_of("head", trainer) == before and _is_language_model(trainer.model)
+    is_unseen = JOURNAL.count("head", name) == before and _is_language_model(trainer.model)
     if is_unseen and (names := ", ".join(label(override) for _, override in loss_overrides(trainer))):
         record("head", trainer, "training", TrainerWhy.LOSS_ON_LOGITS(code=names))
     return loss
