@@ -2,8 +2,7 @@
 
     registry   rules and replacements, by name     cases         a rule's own examples, run
     steps      a rule's patch, parsed              patterns      one pattern against one syntax node
-    matcher    a patch against a function          editor        the edits, made with libcst
-    limits     what is too large or too deep       edit_check    that the edits changed nothing else
+    matcher    a patch against a function          editor        the edits, made with libcst and checked
     sweeps     rules for many files at once        inliner       helpers, put in place to match
     builder    a module's new source, checked      rewrite       source in, source and verdicts out
     cache      where rewrites are kept             entries       one of them on disk
@@ -11,6 +10,7 @@
     hook       patches a module on import          graft         patches one that is already loaded
     watch      notices one that got past it        source_lines  its source, for tracebacks and `inspect`
     session    the state of this process           report        what applied, ran and was swapped
+    limits     what is too large or too deep       definitions   a live function's source
     reasons    a code with its message             rule_reasons  those of the rules
 
 With a warm cache, nothing imports `editor`, and so nothing imports libcst.

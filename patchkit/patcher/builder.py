@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from patchkit.patcher import limits, patterns
-from patchkit.patcher.edit_check import check_edited
+from patchkit.patcher.editor import check_edited
 from patchkit.patcher.matcher import Edit, Function, find_function
 from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.sources import SourceFile, decode, newline_of

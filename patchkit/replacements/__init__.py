@@ -24,7 +24,7 @@ RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
     "scoring.sft_loss": "scoring_model",
-    "scoring.model_loss": "model_loss evaluation_loss reported_step",
+    "scoring.model_loss": "model_loss evaluation_loss reported_step score_rewards",
     "scoring.reductions": """
         read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
     """,
@@ -40,7 +40,6 @@ _FUNCTIONS = {
     "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
-    "scoring.rewards": "score_rewards",
     "trainer_loop": "finite_or substitute",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation

@@ -3,9 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from patchkit.cli.verification.contract import Outcome, judge
+from patchkit.cli.verification.contract import Outcome, changed_the_steps, judge, why_stock_trained
 from patchkit.cli.verification.output import findings
-from patchkit.cli.verification.reach import changed_the_steps, why_stock_trained
 from patchkit.cli.verification.records import Run, Step
 from patchkit.patcher.report import PathOutcome, Report
 from patchkit.replacements import FEATURES

@@ -12,7 +12,7 @@ import patchkit
 from patchkit.engine import context
 from patchkit.engine.request import IGNORED
 from patchkit.replacements.scoring import distillation, labelled
-from patchkit.replacements.scoring.rewards import score_rewards
+from patchkit.replacements.scoring.model_loss import score_rewards
 
 from . import tiny
 

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import click
 
 import patchkit
+from patchkit.cli.verification.contract import changed_the_steps, strict_decline, why_stock_trained
 from patchkit.cli.verification.guards import Guards
 from patchkit.cli.verification.hooks import when_imported
-from patchkit.cli.verification.reach import changed_the_steps, strict_decline, why_stock_trained
 from patchkit.cli.verification.records import Job, Run
 from patchkit.cli.verification.seeds import seed_everything
 from patchkit.replacements import ACTIVE

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import Function, unwrapped, wrapped
-from patchkit.engine.layers.calls import Given, call_of
-from patchkit.engine.layers.forms import Forms
+from patchkit.engine.layers.forms import Forms, Given, call_of
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Reader, Reading, Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf

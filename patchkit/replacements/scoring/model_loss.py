@@ -1,4 +1,4 @@
-"""The engine, for transformers' own Trainer, whose model takes the labels and returns the loss."""
+"""The engine, for models that return their own result: a loss under transformers' Trainer, or a reward."""
 
 from typing import Any
 
@@ -12,12 +12,13 @@ from patchkit.engine.plan.passes import PER_TOKEN
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.origins import label
 from patchkit.engine.request import IGNORED, Request
+from patchkit.engine.rewards import rewards
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.groups.losses import MODEL_COLUMNS
-from patchkit.replacements.overrides import is_trls_own, loss_overrides
+from patchkit.replacements.overrides import differentiates_twice, is_trls_own, loss_overrides
 from patchkit.replacements.reasons import Reason, TrainerWhy, record
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
-from patchkit.replacements.scoring.calls import declined, score
+from patchkit.replacements.scoring.calls import caller_of, declined, record_other_kernels, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
 _FOR_THE_BACKBONE = """
@@ -104,3 +105,15 @@ def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Mo
 def returns_tuple(model: nn.Module, inputs: dict[str, Any]) -> Reason | None:
     by_default = getattr(getattr(description_of(model).root, "config", None), "return_dict", True)
     return TrainerWhy.RETURNS_TUPLE() if inputs.get("return_dict") is False or not by_default else None
+
+
+@torch.compiler.disable
+def score_rewards(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Any:
+    """`model(**inputs)`."""
+    caller, lacks = caller_of(trainer, model), any(inputs.get(name) is None for name in ("input_ids", "attention_mask"))
+    obstacle = TrainerWhy.LABEL_SHAPES() if lacks else returns_tuple(model, inputs) or differentiates_twice(trainer)
+    if isinstance(outputs := obstacle or rewards(model, inputs, caller), Reason):
+        caller.record("packing", outputs)
+        return model(**inputs)
+    record_other_kernels(trainer, model)
+    return outputs
