@@ -1,12 +1,30 @@
-import dataclasses
+import gc
+import importlib.util
 import os
 
 import pytest
 import torch
 
-# Triton reads this when a kernel is defined, so it must be set before any is imported.
+from tests.support import ROOT
+
+pytest_plugins = ["tests.selection"]
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(100_000, 50, 100)  # not on a GPU, where garbage would count in the tests of peak memory
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined, so before any is imported
+    if importlib.util.find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.tune()
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Trainer collects at each start, and would go through all that is imported
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would list their objects as leaks
 
 
 def pytest_runtest_setup(item):
@@ -15,30 +33,18 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    """Keep every test, and every child process, out of the user's own cache."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """Keep every test, and every child process, out of the user's own cache. xdist's workers share this run's."""
+    folder = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATCHKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        shared = folder.parent if hasattr(pytestconfig, "workerinput") else folder
+        patch.setenv("PATCHKIT_CACHE_DIR", str(shared / "cache"))
         patch.delenv("PATCHKIT_DISABLE", raising=False)
         yield
 
 
-@pytest.fixture(autouse=True)
-def interpreter_rounds_to_nearest(monkeypatch):
-    """Triton's interpreter (3.6 to 3.9) truncates float32 to bfloat16, where a GPU rounds. Make it round."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    convert = interpreter._convert_float
-
-    def rounded_first(values, source, target, mode):
-        if source.is_fp32() and target.is_bf16():
-            values = torch.tensor(values).bfloat16().float().numpy()
-        return convert(values, source, target, mode)
-
-    monkeypatch.setattr(interpreter, "_convert_float", rounded_first)
-
-
-@pytest.fixture(autouse=True)
-def interpreter_skips_unused_checks(monkeypatch):
-    """It tests each integer sum and product for overflow, which is slow, and outside debug mode drops the answer."""
-    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+@pytest.fixture(autouse=True, scope="session")
+def children_collect_less():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "processes" / "site"), prepend=os.pathsep)
+        yield

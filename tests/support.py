@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+from tests.processes.forks import forking_python
+
 ROOT = Path(__file__).parent.parent
 PINNED = tomllib.loads((ROOT / "tools" / "releases.toml").read_text())
 TRAINED = (*PINNED["trained"]["trl"][:-1], importlib.metadata.version("trl"))  # the last is newer in a nightly run
@@ -61,10 +63,12 @@ def environment(*paths, **variables):
     return inherited | defaults | {key: str(value) for key, value in variables.items()}
 
 
-def run(arguments, *paths, status=0, cwd=None, **variables):
+def run(arguments, *paths, status=0, cwd=None, forked=False, **variables):
+    """Run Python. If `forked`, it may begin with torch and datasets imported, but never transformers or TRL."""
+    variables = environment(*paths, **variables)
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=environment(*paths, **variables),
+        [*(forking_python(variables) if forked else [sys.executable]), *map(str, arguments)],
+        env=variables,
         cwd=cwd,
         capture_output=True,
         text=True,

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.dataset.releases import cases_of
+from tests.processes.forks import forking_python
 from tests.support import ROOT, TRAINED, environment, extended, runnable
 
 NEW = TRAINED[-1]
@@ -25,8 +26,10 @@ def results(tmp_path_factory):
 
     @functools.cache
     def finished(release, mode):
-        command = [sys.executable, "-m", "tests.dataset.worker", mode, folder_of(release, mode == "stock")]
         variables = environment(*runnable(release), OMP_NUM_THREADS=1)
+        # A fingerprint must not depend on the hash seed, which forks have in common.
+        python = [sys.executable] if mode == "again" else forking_python(variables)
+        command = [*python, "-m", "tests.dataset.worker", mode, folder_of(release, mode == "stock")]
         return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=900)
 
     @functools.cache

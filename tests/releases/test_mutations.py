@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from tests.support import RELEASES, TRAINED, extended, trl_release
-from tests.trainers.contract import Workers, assert_head_ran, assert_same_training, paths_of, whole
+from tests.trainers.contract import assert_head_ran, assert_same_training, paths_of, whole
+from tests.trainers.launch import Workers
 from tests.trainers.scenarios import SCENARIOS
 
 from . import mutants

@@ -9,7 +9,7 @@ from patchkit.replacements import outcomes
 from patchkit.replacements.layers import operations
 from patchkit.replacements.scoring import recording
 
-from .contract import Workers
+from .launch import Workers
 from .scenarios import SCENARIOS, float32_twin
 
 

@@ -30,7 +30,7 @@ def test_it_takes_effect_on_a_trainer_that_already_exists(release, tmp_path):
             trainer.train()
             assert (calls()["head"], calls()["packing"]) == expected
     """
-    python(code, trl_release(release))
+    python(code, trl_release(release), forked=True)
 
 
 def test_a_feature_whose_need_is_skipped_says_so():

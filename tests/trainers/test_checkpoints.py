@@ -13,7 +13,7 @@ from .resume import NAMES
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for mode, *resumed in ("stock",), ("patched", "stock"), ("stock", "patched"):
-        run(["-m", "tests.trainers.resume", mode, mode, *resumed], cwd=folder)
+        run(["-m", "tests.trainers.resume", mode, mode, *resumed], cwd=folder, forked=True)
     return folder
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import installed
 
-from .contract import BACKEND, assert_contract, assert_declined, assert_head_ran, assert_savings, compared, paths_of
+from .contract import BACKEND, assert_contract, assert_declined, assert_head_ran, assert_savings, paths_of
+from .launch import compared
 from .setups import SCENARIOS
 
 QUANTISED = [f"{name}-lora-quantised" for name in ("grpo-plain-on-policy", "dpo", "sft")]

@@ -116,5 +116,6 @@ def test_trls_log_softmax_keeps_its_results_and_dtypes(release):
         assert sum(path.calls for path in patchkit.report().paths) == (3 if on_gpu or not options else 0)
         """,
         trl_release(release),
+        forked=True,
         TRITON_INTERPRET=int(not torch.cuda.is_available()),
     )

@@ -7,7 +7,6 @@ from tests.support import RELEASES, TRAINED, extended
 
 from .contract import (
     BACKEND,
-    Workers,
     assert_head_ran,
     assert_lean,
     assert_same_training,
@@ -17,6 +16,7 @@ from .contract import (
     paths_of,
     whole,
 )
+from .launch import Workers
 from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS, float32_twin
 
 

@@ -13,10 +13,10 @@ from .contract import (
     assert_lean,
     assert_same_training,
     censuses,
-    compared,
     paths_of,
     whole,
 )
+from .launch import compared
 from .ranks import ranks, two_checked_ranks, two_cpu_ranks
 from .scenarios import NEW, OLD
 from .setups import SCENARIOS

@@ -9,7 +9,8 @@ import patchkit
 from patchkit.replacements.planning import regroup
 
 from . import tiny
-from .contract import assert_same_training, compared, paths_of
+from .contract import assert_same_training, paths_of
+from .launch import compared
 from .ranks import two_cpu_ranks
 from .scenarios import NEW, OLD
 from .test_allow_lists import generation_batch

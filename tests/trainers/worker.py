@@ -9,6 +9,7 @@ very same weights, and the policy still drifts from the old policy and the refer
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import sys
 import tempfile
@@ -21,6 +22,8 @@ if PATCHED := sys.argv[1] == "patched":
     import patchkit
 
     patchkit.patch_all()
+    tree = patchkit.patcher.sources.SourceTree
+    tree.version = functools.cache(tree.version)  # or each report parses a package's metadata once for every module
 
 import torch
 import transformers
@@ -110,6 +113,8 @@ def train(scenario, folder):
 def main(scratch):
     allow_fsdp_on_cpus()
     allow_ddp_on_one_gpu()
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        importlib.import_module("tests.interpreter").tune()
     output, names = Path(sys.argv[2]), sys.argv[3:]
     for name in names:  # first, because only rank 0 saves once a process group exists
         save_model(SCENARIOS[name], scratch / name)
