@@ -41,7 +41,7 @@ def test_every_launch_says_whether_to_fuse(monkeypatch):
     assert seen == {(name, True) for name in every_kernel()}
 
 
-def test_a_rehearsal_compiles_what_the_launches_then_find(tmp_path):
+def test_precompiling_compiles_what_the_launches_then_find(tmp_path):
     code = """
         import threading, torch, triton
         from compile_kernels import Driver

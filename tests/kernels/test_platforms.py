@@ -79,7 +79,7 @@ TARGETS = """
 
 
 def test_a_gpu_that_triton_cannot_target_gets_torch_and_one_warning(tmp_path):
-    """With the real compiler, which aborts on the unknown NVIDIA one. Only the driver is a stand-in."""
+    """With the real compiler, which aborts on the unknown NVIDIA one. Only the driver is a mock."""
     result = python(TARGETS, TRITON_CACHE_DIR=tmp_path, TRITON_DEFAULT_BACKEND="absent", CUDA_VISIBLE_DEVICES="")
     found = json.loads(result.stdout)
     assert found.pop("cold") == ["triton", 1] and found.pop("warm") == ["triton", 0] and not result.stderr

@@ -6,7 +6,7 @@ import torch
 from patchkit.patcher.report import JOURNAL, Journal
 from patchkit.replacements import ACTIVE
 
-from .contract import Workers
+from .launch import Workers
 from .scenarios import SCENARIOS, float32_twin
 
 

@@ -1,4 +1,4 @@
-"""Patched trainers against stock ones, each in a process of its own, on one TRL release of each era."""
+"""Patched trainers against stock ones, each in a process of its own, on one TRL release of each variant."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from tests.support import RELEASES, TRAINED, extended
 
 from .contract import (
     BACKEND,
-    Workers,
     assert_fused,
     assert_head_ran,
     assert_same_training,
@@ -17,11 +16,12 @@ from .contract import (
     paths_of,
     whole,
 )
+from .launch import Workers
 from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS, float32_twin
 
 
 def is_alike_in_both(scenario):
-    """The older release should do just as the newest does, and no other era has a reason to train it."""
+    """The older release should do just as the newest does, and no other has a reason to train it."""
     return scenario.releases == RELEASES and scenario.stock_runs.get(OLD) == scenario.stock_runs.get(NEW)
 
 
