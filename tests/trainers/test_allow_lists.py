@@ -276,6 +276,13 @@ def test_spectral_normalisation_takes_one_step_in_a_call(journal):
     assert outcomes(journal, "packing") == {("not-needed", "spectral-norm")}
 
 
+def test_layers_that_pick_outliers_from_the_batch_keep_it_whole(journal):
+    model = tiny.model("llama").to(DEVICE).eval()
+    model.model.layers[0].mlp.up_proj.state = types.SimpleNamespace(threshold=6.0)  # as a Linear8bitLt has
+    assert_like_padded(model, *random_batch(5))
+    assert outcomes(journal, "packing") == outcomes(journal, "skip-zero") == {("not-needed", "outliers")}
+
+
 def test_a_router_that_samples_keeps_its_rows_in_place(journal):
     score(TRAINER, tiny.model("sampling-router").to(DEVICE).train(), Request(*random_batch(5)[:2]))
     assert outcomes(journal, "packing") == {("not-needed", "token-noise")}

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import patchkit
+from patchkit.engine.model.twin import twins_of
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.vouch import is_vouched
@@ -104,6 +105,14 @@ def test_the_description_follows_the_modules_and_parameters():
         description.refresh()
         assert description.modules == list(model.modules())
         assert list(map(id, description.parameters)) == list(map(id, model.parameters()))
+
+
+def test_no_probe_lets_bitsandbytes_repack_a_weight():
+    """It does so in evaluation mode, on some CPUs, and then has no right gradient."""
+    linear = nn.Linear(2, 2)
+    linear.support_avx512bf16_for_cpu = True
+    with twins_of(linear, {}, training=False) as twins:
+        assert linear.support_avx512bf16_for_cpu and not twins[linear].support_avx512bf16_for_cpu
 
 
 def test_no_probe_runs_a_finaliser():

@@ -5,6 +5,7 @@ import copy
 import functools
 import pickle
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -312,11 +313,20 @@ def test_a_changed_layer_is_traced_again(journal):
     assert details(journal) - KERNELS >= {"unfused-form", ATTENTION}
 
 
-@pytest.mark.parametrize("how", ["scaling", "adapter", "weight", "data", "dropout", "merged", "hook"])
+@pytest.mark.parametrize(
+    "how", ["scaling", "numpy", "tensor", "tied", "adapter", "weight", "data", "dropout", "merged", "hook"]
+)
 def test_a_change_between_passes_is_read(how, journal):
     model, (inputs, targets, _) = build("llama", lora={"lora_dropout": 0.5}).eval(), random_batch(5)
     linear = model.get_decoder().layers[0].mlp.up_proj
+    attention = model.get_decoder().layers[0].self_attn
+    linear.scaling.update(default={"numpy": np.cos(1), "tensor": torch.ones(())}.get(how, 1.0))
+    mlps = [layer.mlp.gate_proj.base_layer for layer in model.get_decoder().layers]
+    mlps[1].weight, attention.scaling = mlps[0].weight, np.float64(attention.scaling)
     changes = {
+        "numpy": lambda: (linear.scaling.update(default=np.exp(2)), setattr(attention, "scaling", np.cos(0))),
+        "tensor": lambda: linear.scaling["default"].mul_(9),
+        "tied": lambda: setattr(mlps[1], "weight", linear.weight),
         "scaling": lambda: linear.scaling.update(default=9.0),
         "adapter": lambda: linear.enable_adapters(False),
         "weight": lambda: setattr(linear.base_layer, "weight", torch.nn.Parameter(2 * linear.weight)),
@@ -342,6 +352,36 @@ def test_what_trainers_switch_between_passes_costs_no_new_reading(monkeypatch):
             with disable_gradient_checkpointing(model), model.disable_adapter():
                 planned(model, *batch)
     assert len(reads) == 2 * 2 * len(LINEARS)  # for each layer, with and without adapters
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_on_frozen_input_trains_no_layer():
+    model = build("llama", checkpointing=False)
+    model.model.embed_tokens.requires_grad_(False)
+    model._set_gradient_checkpointing(True, functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True))
+    planned(model, *random_batch(5)[:2]).sum().backward()
+    assert {name for name, p in model.named_parameters() if p.grad is not None} == {
+        "model.norm.weight",
+        "lm_head.weight",
+    }
+
+
+def test_a_hook_may_change_an_adapters_scale_for_the_pass_that_it_is_in():
+    model, scales = build("llama", lora={}), iter([1.0, 5.0, 5.0])
+    layer, (inputs, targets, _) = model.get_decoder().layers[1], random_batch(5)
+    layer.register_forward_pre_hook(patchkit.tokenwise(lambda *_: layer.mlp.up_proj.set_scale("default", next(scales))))
+    with torch.no_grad():
+        _, ours, theirs = (run(model, inputs, targets) for run in (planned, planned, padded))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_layers_own_forward_left_on_the_instance_is_no_change(journal):
+    """As transformers 4 leaves it, once it has recorded hidden states."""
+    model = build("llama")
+    for layer in model.model.layers:
+        layer.forward = layer.forward
+    assert_like_stock(model, seeds=[5])
+    assert_fused(journal)
 
 
 def test_a_subclass_that_overrides_a_norms_helper_is_left_alone(journal):

@@ -1,4 +1,4 @@
-"""Find the script's models, and give them the same weights in every run.
+"""Find the script's models, and give them the same weights in every run, in the precision that it asks for.
 
 The optimizer's own updates would carry each side's rounding into the next step, and under warm-up, or a small learning
 rate in bfloat16, would hardly move the policy from its reference. So they are held back, and seeded noise moves it.
@@ -7,12 +7,16 @@ rate in bfloat16, would hardly move the policy from its reference. So they are h
 import contextlib
 import gc
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
+
+from patchkit.cli.verification.hooks import Wrapper, around
 
 HALF = (torch.bfloat16, torch.float16)
 _NUDGE = 0.01  # of each weight: a few times bfloat16's rounding
@@ -107,3 +111,46 @@ def held_back(optimizer: Optimizer) -> Iterator[None]:
     yield
     for group, rate in rates:
         group["lr"] = rate
+
+
+class Precision:
+    def __init__(self, force_float32: bool) -> None:
+        self._forced = force_float32
+        self._seen: set[torch.dtype] = set()
+
+    @property
+    def name(self) -> str:
+        return next((str(dtype).removeprefix("torch.") for dtype in HALF if dtype in self._seen), "float32")
+
+    def install(self) -> None:
+        around(torch.autocast, "__enter__", self._autocast)
+        if self._forced:
+            nn.modules.module.register_module_forward_pre_hook(_before_forward)  # type: ignore[arg-type]
+
+    def meet(self, models: Iterable[nn.Module]) -> None:
+        """As training starts."""
+        for model in models:
+            self._seen.update(weight.dtype for weight in model.parameters())
+            if self._forced:
+                widen(model)
+        if self._forced:
+            torch.compiler.set_stance("force_eager")
+
+    def _autocast(self, original: Wrapper, context: Any) -> Any:
+        result = original(context)
+        if self._forced:
+            torch.set_autocast_enabled(context.device, False)
+        elif torch.is_autocast_enabled(context.device):
+            self._seen.add(torch.get_autocast_dtype(context.device))
+        return result
+
+
+def _before_forward(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A model may run before training does, as when DPO precomputes its reference's log-probs."""
+    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+        widen(module)
+    if (weight := next(module.parameters(recurse=False), None)) is None or weight.dtype != torch.float32:
+        return None
+    if type(module).__module__.startswith("vllm"):
+        return None
+    return tuple(x.float() if isinstance(x, torch.Tensor) and x.dtype in HALF else x for x in inputs)

@@ -16,7 +16,7 @@ from patchkit.cli.verification import models
 from patchkit.cli.verification.digests import checksum, digest, sampled_rows, sketch
 from patchkit.cli.verification.hooks import Wrapper, around, intercept
 from patchkit.cli.verification.meter import Meter
-from patchkit.cli.verification.precision import Precision
+from patchkit.cli.verification.models import Precision
 from patchkit.cli.verification.records import Step
 from patchkit.cli.verification.tape import Tape
 

@@ -41,9 +41,10 @@ class Fusion:
     def __init__(self, model: Model, tokens: PackedTokens, caller: Caller) -> None:
         self._forms, self._runner = Forms(model.description), Runner(tokens)
         self._device, self._record = model.device, caller.record
-        # What has been read holds until the model changes. FSDP changes it in every pass.
+        # What has been read holds until the model changes. FSDP changes it in every pass, and a user's hook may.
         switches = adapter_switches(model), *map(operator.attrgetter("training"), model.description.survey.modules)
-        self._readings = {} if is_sharded(model.root) else model.description.of_weights.setdefault(switches, {})
+        is_steady = not (is_sharded(model.root) or model.has_foreign_code)
+        self._readings = model.description.of_weights.setdefault(switches, {}) if is_steady else {}
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
@@ -83,6 +84,8 @@ class Fusion:
         try:
             recompute = layer.gradient_checkpointing and layer.training
             run = self._read((layer, call), lambda: self._forms.layer(layer, call), given, recompute)
+            if recompute and _cuts_the_graph(layer, given.x):
+                raise Unfused(Why.CHECKPOINTING())
         except Unfused as unfused:
             self._outcomes[unfused.reason] = None
         else:
@@ -132,6 +135,12 @@ class Fusion:
             self._outcomes[unfused.reason], modules = None, recipe.modules
         # The next part may overwrite its input, so that is a copy even of one output.
         return lambda x, _: modules[0](x) if is_last else torch.cat([module(x) for module in modules], -1)
+
+
+def _cuts_the_graph(layer: nn.Module, x: Tensor) -> bool:
+    """A reentrant checkpoint trains nothing unless its input requires a gradient."""
+    is_reentrant = unwrapped(layer, _CHECKPOINT).keywords.get("use_reentrant") is not False
+    return is_reentrant and torch.is_grad_enabled() and not x.requires_grad
 
 
 def _checkpoints_plainly(layer: Any) -> bool:

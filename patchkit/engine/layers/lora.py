@@ -6,6 +6,7 @@ stacked, and their B matrices on a diagonal. That takes q, k and v from six prod
 
 import functools
 from collections.abc import Sequence
+from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -43,14 +44,15 @@ def read_lora(module: Any, weight: Weight, reader: Reader) -> Lora | None:
     a, b, dropout = parts["lora_A"][name], parts["lora_B"][name], parts["lora_dropout"][name]
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     is_plain = type(a) is type(b) is nn.Linear and a._parameters.get("bias") is b._parameters.get("bias") is None
-    if len(names) > 1 or not is_plain or type(dropout) not in (nn.Dropout, nn.Identity) or rate >= 1:
-        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several active adapters, and those with a bias or odd dropout,"))
+    is_plain &= isinstance(scale := module.scaling[name], Real) and isinstance(rate, Real) and rate < 1
+    if len(names) > 1 or not is_plain or type(dropout) not in (nn.Dropout, nn.Identity):
+        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several adapters, and those with a bias or odd settings,"))
     a, b = a._parameters.get("weight"), b._parameters.get("weight")
     if not (reader.is_whole(a) and reader.is_whole(b)):
         raise Unfused(Why.UNFUSED_WEIGHT(module="LoRA adapter"))
     if weight.dtype == torch.float16 and a.dtype != weight.dtype and not reader.autocast:
         raise Unfused(Why.FLOAT16_ADAPTERS())
-    return Lora(reader.slot(a), reader.slot(b), b.shape, float(module.scaling[name]), rate)
+    return Lora(reader.slot(a), reader.slot(b), b.shape, float(scale), float(rate))
 
 
 class _Buffers(NamedTuple):

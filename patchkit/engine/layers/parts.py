@@ -116,8 +116,8 @@ Recipe = Callable[[Reader], Part]  # makes a part from a model's modules as they
 
 @functools.cache
 def kinds_of(interface: type[T]) -> list[type[T]]:
-    """Its subclasses in the files of its own folder, so a new kind needs no other change."""
+    """Its subclasses in the files of its own folder, each before any that it derives from. No list names them."""
     package = sys.modules[interface.__module__]
-    for file in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{file.name}")
-    return interface.__subclasses__()
+    files = [importlib.import_module(f"{package.__name__}.{x.name}") for x in pkgutil.iter_modules(package.__path__)]
+    found = [x for file in files for x in vars(file).values() if getattr(x, "__module__", "") == file.__name__]
+    return sorted((x for x in found if isinstance(x, type) and issubclass(x, interface)), key=lambda x: -len(x.mro()))

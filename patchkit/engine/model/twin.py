@@ -51,6 +51,8 @@ def _fill(twins: dict[nn.Module, Any], modules: list[nn.Module], training: bool)
         state["training"] = module.training and training
         if state.get("gradient_checkpointing") is True:
             state["gradient_checkpointing"] = False
+        if state.get("support_avx512bf16_for_cpu"):  # in evaluation, bitsandbytes would repack the shared weight
+            state["support_avx512bf16_for_cpu"] = False
         if isinstance(module, nn.Embedding):  # it would rescale the rows that a probe looks up
             state["max_norm"] = None
 

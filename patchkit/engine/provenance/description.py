@@ -54,7 +54,8 @@ class Description:
     def refresh(self) -> None:
         """Call it before each pass. Whatever rested on something that has changed is forgotten."""
         modules = self.modules
-        self.parameters = parameters_in(modules)
+        slots = parameters_in(modules)
+        self.parameters = list({id(each): each for each in slots}.values())
         changes = self._survey.changes() if self._survey and self._survey.modules is modules else None
         if changes is None:
             self._survey, self._of_form = None, {}
@@ -62,7 +63,7 @@ class Description:
         if changes is None or changes:
             self._of_hooks = {}
         with torch._C.DisableTorchFunction():  # which may be a user's
-            forms = [[*map(read, self.parameters)] for read in (id, _place_of, torch.Tensor.size)]
+            forms = [[*map(read, slots)] for read in (id, _place_of, torch.Tensor.size)]
         if (basis := (self.survey, self.survey.version, forms)) != self._basis:
             self._basis, self.of_weights = basis, {}
 
@@ -84,5 +85,5 @@ def description_of(model: nn.Module) -> Description:
 
 
 def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
-    tables = filter(None, map(_parameters_of, modules))
-    return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
+    """A tied one is there for each of its places."""
+    return [p for table in filter(None, map(_parameters_of, modules)) for p in table.values() if p is not None]

@@ -8,11 +8,12 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import nn
 
 from patchkit.engine.provenance.hooks import KINDS
 
-SCALARS = (bool, int, float, str)
+SCALARS = (bool, int, float, str, np.generic)
 # Trainers switch these between calls. What depends on one reads it when it needs it.
 SWITCHED = frozenset(
     {"training", "gradient_checkpointing", "_disable_adapters", "_adapters_disabled", "_active_adapter"}
@@ -35,7 +36,7 @@ def _kept(value: Any) -> Any:
         return {key: _kept(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_kept, value))
-    return _ANYTHING if isinstance(value, Tensor) or hasattr(type(value), "__array__") else value
+    return _ANYTHING if hasattr(type(value), "__array__") and not isinstance(value, SCALARS) else value
 
 
 class Fingerprint:
@@ -47,10 +48,10 @@ class Fingerprint:
 
     def _copy(self, holder: object) -> dict[str, Any]:
         def copied(name: str, value: Any) -> Any:
-            if name in _TORCHS or (name in KINDS and not value) or (type(value) in SCALARS and name not in SWITCHED):
+            if name in _TORCHS or (name in KINDS and not value):
                 return value
-            counts = name not in SWITCHED and (self._names is None or name in self._names or name in KINDS)
-            return _kept(value) if counts else _ANYTHING
+            counts = self._names is None or name in self._names or name in KINDS or isinstance(value, SCALARS)
+            return _kept(value) if counts and name not in SWITCHED else _ANYTHING
 
         return {name: copied(name, value) for name, value in vars(holder).items()}
 

@@ -93,7 +93,7 @@ class Survey:
         named = {name: state[name] for name in sorted((state.keys() & self.names) - _NOT_CODE - SWITCHED)}
         # Numbers on a module of the user's may be its statistics, which change on every call.
         kinds = (bool, str) if in_class else SCALARS
-        settings = {name: value for name, value in named.items() if type(value) in kinds}
+        settings: dict[str, object] = {name: value for name, value in named.items() if isinstance(value, kinds)}
         settings |= {name: id(named[name]) for name in ("config", "forward") if name in named}
         kernels = [("kernel", vars(each)["forward"]) for each in _kernel_functions(module) if "forward" in vars(each)]
         in_attributes = tuple(found for item in kernels for found in self._reach.of_value(*item, type(module)))
@@ -101,7 +101,8 @@ class Survey:
         if _compiles_attention(module):  # packed attention cannot be traced
             in_attributes += (Foreign("compiled attention", vouchable=False),)
         has_hooks = not all(hooks.is_idle(hook) for _, hook in hooks.hooks_on(module))
-        is_replaced = any(callable(value) and hasattr(type(module), name) for name, value in named.items())
+        methods = {name: value for name, value in named.items() if callable(value) and hasattr(type(module), name)}
+        is_replaced = any(getattr(x, "__func__", x) is not getattr(type(module), name) for name, x in methods.items())
         is_altered = bool(in_class or in_attributes or kernels) or is_replaced
         return Entry(in_class, in_attributes, hooks.foreign_hooks(module), settings, is_altered, has_hooks)
 

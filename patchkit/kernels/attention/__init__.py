@@ -4,7 +4,46 @@
 `by_hand` serves the fused layer, and on Hopper runs `tiled`, in Triton. `sums` adds up the gradients of shared keys.
 """
 
-from patchkit.kernels.attention.api import packed_attention
+import torch
+from torch import Tensor
+
+from patchkit.kernels.attention import dense, flash
 from patchkit.kernels.attention.layout import Layout
+from patchkit.kernels.backend import autocast_dtype
 
 __all__ = ["Layout", "packed_attention"]
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+) -> tuple[Tensor, str]:
+    """The attended values, [queries, heads, size], and the name of the implementation that ran.
+
+    Args:
+        query: [queries, heads, size].
+        key: [tokens, key heads, size]. Consecutive query heads share a key head.
+        value: As `key`.
+        layout: Which keys each query sees.
+        scale: Multiplies the scores. By default, 1 / sqrt(size).
+        window: A query sees only this many columns, its own included.
+        softcap: c in c * tanh(scores / c).
+        dropout: The chance that an attention weight is dropped.
+    """
+    if dtype := autocast_dtype(query.device.type):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if softcap is None and flash.supports(query, key, value, layout, window, dropout):
+        return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
+    # A CPU's 16-bit kernels round differently in each bucket, which would keep a policy ratio from starting at 1.
+    q, k, v = (x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        mixed = dense.attend(q, k, v, layout, scale=scale, window=window, softcap=softcap, dropout=dropout)
+    return mixed.to(value.dtype), "dense"

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from patchkit.kernels.attention import flash, tiled
-from patchkit.kernels.attention.api import packed_attention
+from patchkit.kernels.attention import flash, packed_attention, tiled
 from patchkit.kernels.attention.layout import Layout
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.tape import Tape, pop
