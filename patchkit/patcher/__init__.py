@@ -2,7 +2,7 @@
 
     registry   rules and replacements, by name     cases         a rule's own examples, run
     steps      a rule's patch, parsed              patterns      one pattern against one syntax node
-    matcher    a patch against a function          editor        the edits, made with libcst and checked
+    matcher    a patch against a function          editor        the edits, made with libcst
     sweeps     rules for many files at once        inliner       helpers, put in place to match
     builder    a module's new source, checked      rewrite       source in, source and verdicts out
     cache      where rewrites are kept             entries       one of them on disk

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from patchkit.patcher import limits, patterns
-from patchkit.patcher.editor import check_edited
 from patchkit.patcher.matcher import Edit, Function, find_function
 from patchkit.patcher.rule_reasons import Mismatch, RuleWhy
 from patchkit.patcher.sources import SourceFile, decode, newline_of
@@ -84,7 +83,7 @@ def build(module: ParsedModule, changes: list[Change]) -> Built:
     _check(module, text, preamble, functions)
     tree = ast.parse(text)
     for name, function in functions.items():
-        check_edited(function, find_function(tree, name), edits)
+        _check_edited(function, find_function(tree, name), edits)
     try:
         return Built(text.encode(module.encoding), list(functions), "\n" * top + preamble)
     except UnicodeEncodeError:
@@ -161,3 +160,27 @@ def _child(table: symtable.SymbolTable, name: str) -> symtable.SymbolTable:
 def _globals(table: symtable.SymbolTable) -> set[str]:
     own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
     return own.union(*map(_globals, table.get_children()))
+
+
+def _check_edited(old: Function, new: Function | None, edits: Iterable[Edit]) -> None:
+    """Rules match on `ast` and libcst edits, so this catches any place at which the two read the source differently."""
+    by_node = {edit.node: edit for edit in edits}
+    if new is None or _shape(old, by_node) != _shape(new, {}):
+        raise Mismatch(RuleWhy.SOURCE_LIBCST(line=old.lineno, detail="it would change more than the rule matched"))
+
+
+def _shape(value: object, edits: dict[ast.AST, Edit]) -> object:
+    """The tree with `edits` made, as plain data, without positions or what tells a load from a store."""
+    if isinstance(value, list):
+        return [shape for item in value for shape in _shapes(item, edits)] or [_shape(ast.Pass(), {})] * bool(value)
+    if not isinstance(value, ast.AST):
+        return type(value), value
+    if value in edits:
+        return _shape(ast.parse(f"({edits[value].new}\n)", mode="eval").body, {})
+    return type(value), [_shape(field, edits) for name, field in ast.iter_fields(value) if name != "ctx"]
+
+
+def _shapes(item: object, edits: dict[ast.AST, Edit]) -> list[object]:
+    if not isinstance(item, ast.stmt) or item not in edits:
+        return [_shape(item, edits)]
+    return [_shape(node, {}) for node in (*ast.parse(edits[item].new).body, *[item] * edits[item].keeps_old)]

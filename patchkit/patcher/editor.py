@@ -10,7 +10,6 @@ import ast
 import difflib
 import io
 import re
-from collections.abc import Iterable
 from tokenize import TokenError
 
 import libcst as cst
@@ -127,26 +126,3 @@ def _restored(original: list[str], printed: list[str], edited: list[str], newlin
         result = [line if line.endswith(("\r", "\n")) else line + newline for line in result]
         result[-1] = result[-1].rstrip("\r\n")
     return result
-
-
-def check_edited(old: Function, new: Function | None, edits: Iterable[Edit]) -> None:
-    by_node = {edit.node: edit for edit in edits}
-    if new is None or _shape(old, by_node) != _shape(new, {}):
-        raise Mismatch(RuleWhy.SOURCE_LIBCST(line=old.lineno, detail="it would change more than the rule matched"))
-
-
-def _shape(value: object, edits: dict[ast.AST, Edit]) -> object:
-    """The tree with `edits` made, as plain data, without positions or what tells a load from a store."""
-    if isinstance(value, list):
-        return [shape for item in value for shape in _shapes(item, edits)] or [_shape(ast.Pass(), {})] * bool(value)
-    if not isinstance(value, ast.AST):
-        return type(value), value
-    if value in edits:
-        return _shape(ast.parse(f"({edits[value].new}\n)", mode="eval").body, {})
-    return type(value), [_shape(field, edits) for name, field in ast.iter_fields(value) if name != "ctx"]
-
-
-def _shapes(item: object, edits: dict[ast.AST, Edit]) -> list[object]:
-    if not isinstance(item, ast.stmt) or item not in edits:
-        return [_shape(item, edits)]
-    return [_shape(node, {}) for node in (*ast.parse(edits[item].new).body, *[item] * edits[item].keeps_old)]

@@ -65,7 +65,7 @@ def test_dropouts_gradient_is_that_of_the_masks_drawn(softcap, reentrant, small_
 
     q, k, v = exact = [x.detach().double().requires_grad_() for x in inputs]
     weights = formula(q, k, v.detach(), layout, None, softcap)
-    assert (out != 0).sum() / (weights != 0).sum() == pytest.approx(0.75, abs=0.04)
+    assert ((out != 0).sum() / (weights != 0).sum()).item() == pytest.approx(0.75, abs=0.04)
     expected = torch.einsum("qhk,khd->qhd", weights * (out != 0) / 0.75, v.repeat_interleave(2, dim=1))
     truths = expected, *torch.autograd.grad(expected, exact, upstream.double())
     assert max(map(error, (out, *(x.grad for x in inputs)), truths)) <= 1e-5
