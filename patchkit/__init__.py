@@ -3,14 +3,23 @@
 import importlib
 from types import ModuleType
 
-from patchkit._api import patch_all, report
+from patchkit._api import generate, patch_all, report
 from patchkit.engine.provenance.vouch import tokenwise
 from patchkit.patcher.errors import PatchkitError, PatchkitWarning
 from patchkit.patcher.registry import Rule
 from patchkit.replacements import RL_REPLACEMENTS
 
 __version__ = "0.1.0"
-__all__ = ["RL_REPLACEMENTS", "PatchkitError", "PatchkitWarning", "Rule", "patch_all", "report", "tokenwise"]
+__all__ = [
+    "RL_REPLACEMENTS",
+    "PatchkitError",
+    "PatchkitWarning",
+    "Rule",
+    "generate",
+    "patch_all",
+    "report",
+    "tokenwise",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,8 +1,9 @@
-"""`patch_all` and `report`."""
+"""`patch_all`, `generate` and `report`."""
 
 import os
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 from patchkit.patcher.cache import Cache, chosen_folder
 from patchkit.patcher.errors import PatchkitWarning
@@ -11,6 +12,10 @@ from patchkit.patcher.session import Session
 from patchkit.replacements import ACTIVE, FEATURES, NEEDS, RL_REPLACEMENTS, named_features
 
 _SESSION = Session(RL_REPLACEMENTS, JOURNAL)
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("PATCHKIT_DISABLE", "").lower() in ("1", "true", "yes")
 
 
 def patch_all(
@@ -33,7 +38,7 @@ def patch_all(
     """
     chosen = None if only is None else named_features("only", only)
     skipped = named_features("skip", skip or ())
-    if os.environ.get("PATCHKIT_DISABLE", "").lower() in ("1", "true", "yes"):
+    if _is_disabled():
         return
     if idle := (chosen or set()) - {*NEEDS, *(rule.feature for rule in RL_REPLACEMENTS.rules)}:
         warnings.warn(f"patchkit has no rules for {', '.join(sorted(idle))}", PatchkitWarning, stacklevel=2)
@@ -48,6 +53,20 @@ def patch_all(
     _SESSION.activate(is_on, Cache(chosen_folder(cache_dir)), strict)
     ACTIVE.clear()
     ACTIVE.update(filter(is_on, FEATURES))
+
+
+def generate(
+    model: Any, input_ids: Any, attention_mask: Any = None, generation_config: Any = None, **options: Any
+) -> Any:
+    """As `model.generate`, through the sampler. What that does not cover goes to `model.generate`, with a reason.
+
+    A result that is a dict has no cache. Layers are fused only after `patch_all`.
+    """
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "generation_config": generation_config}
+    options |= {name: value for name, value in given.items() if value is not None}
+    if _is_disabled():
+        return model.generate(**options)
+    return RL_REPLACEMENTS["generate_for"]("patchkit.generate", model, **options)
 
 
 def report() -> Report:

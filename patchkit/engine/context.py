@@ -9,6 +9,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -60,6 +61,9 @@ class _Switch:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _CHOSEN.functions.get(id(self), self.__wrapped__)(*args, **kwargs)
 
+    def __get__(self, instance: object, _owner: type) -> Function:
+        return self if instance is None else MethodType(self, instance)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle that is made meanwhile gets the function."""
         return operator.getitem, ([self.__wrapped__], 0)
@@ -75,6 +79,8 @@ def _install(holder: Any, name: str) -> _Switch:
     before, present = {name: vars(holder)[name]} if name in vars(holder) else {}, getattr(holder, name)
     if isinstance(present, property) and present.fget is not None:
         setattr(holder, name, present.getter(switch := _Switch(present.fget, before)))
+    elif isinstance(holder, type):
+        setattr(holder, name, switch := _Switch(present, before))
     else:
         vars(holder)[name] = switch = _Switch(present, before)
     return switch
@@ -93,7 +99,7 @@ def _remove(holder: Any, name: str, before: dict[str, Any]) -> None:
 def wrapped(holder: object, name: str, wrapper: Function, swap: Swap | None) -> Iterator[None]:
     """`wrapper` gets the function that would have run, and then its arguments. Afterwards all is as it was.
 
-    `name` is a callable attribute of an instance, or a property of a class. The report names the `swap`.
+    `name` is a callable attribute of an instance, or a class's own method or property. The report names the `swap`.
     """
     if swap:
         JOURNAL.swaps.add((swap, f"{(holder if isinstance(holder, type) else type(holder)).__name__}.{name}"))
@@ -120,6 +126,6 @@ def unwrapped(holder: object, name: str) -> Any:
     return switch.__wrapped__ if (switch := _switch_in(holder, name)) else getattr(holder, name)
 
 
-def around_call(module: nn.Module, wrapper: Function, swap: Swap) -> contextlib.AbstractContextManager[None]:
+def around_call(module: nn.Module, wrapper: Function, swap: Swap | None) -> contextlib.AbstractContextManager[None]:
     """As `wrapped`, for the module's whole call, with its hooks inside."""
     return wrapped(module, "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl", wrapper, swap)

@@ -88,6 +88,19 @@ class Why(Reasons):
     OTHER_ROWS = "the model is not asked for just these rows' log-probs"
     RANKS_IN_STEP = Expected("under FSDP, every rank must make the same forward and backward passes")
 
+    # Sampling
+    OWN_GENERATE = Expected("{code} takes the place of transformers' generate, or of a part of its loop")
+    DECODING_STRATEGY = Expected("generate neither samples nor is greedy: it uses beams, an assistant or the like")
+    GENERATE_OPTIONS = Expected("generate is given {names}")
+    PROMPT_LAYOUT = Expected(
+        "the prompts are not left-padded token ids with consecutive positions on the model's device"
+    )
+    SHARDED_SAMPLING = Expected("the weights are sharded, so every rank must take the same steps")
+    ROPE_RESCALES = Expected("the rows may grow past {length} tokens, where RoPE's scaling changes")
+    SAMPLER_MEMORY = Expected("one row alone ran the sampler out of memory")
+    NO_DECODE_STEP = Expected("{part} has no fused decode step")
+    UNCAPTURABLE = Expected("{model}'s forward waits for the device, so its steps are not replayed as a CUDA graph")
+
     # The fused layer
     UNFUSED_FORM = Expected("{module} has no fused form: {detail}")
     UNFUSED_CODE = Expected("{module} has hooks, or code that is not its library's")

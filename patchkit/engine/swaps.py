@@ -1,6 +1,6 @@
 """What the engine puts in the place of a live model's code, which no rewrite of source shows. Imports no torch.
 
-Each lasts for one scoring call, or for the recomputation of one layer, and only in the calling thread.
+Each lasts for one scoring or sampling call, or for the recomputation of one layer, and only in the calling thread.
 """
 
 import enum
@@ -15,6 +15,12 @@ class Swap(enum.Enum):
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
     MIXER = "layers", "the forward of a layer's attention or MLP", "its fused parts (engine/layers/fusion.py)"
+    LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
+    DECODE = (
+        "sampling",
+        "the attention back end, and layers and a head that are fused",
+        "one step (engine/sample/step.py)",
+    )
 
     def __init__(self, feature: str, replaces: str, runs: str) -> None:
         self.feature, self.replaces, self.runs = feature, replaces, runs

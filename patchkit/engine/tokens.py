@@ -1,4 +1,4 @@
-"""The packed tokens of one pass, as a token mixer sees them, be it fused or the model's own."""
+"""The tokens of a packed pass or of a decode step, as a token mixer sees them, be it fused or the model's own."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from patchkit.engine.attention import Mask
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.kernels.backend import backend_for, imported
+from patchkit.kernels.decode import torch_attention
+from patchkit.kernels.decode.cache import LayerCache, Rows
 
 T = TypeVar("T")
 
@@ -50,3 +53,26 @@ class PackedTokens:
         options = {"scale": given.get("scaling"), "softcap": softcap, "dropout": given.get("dropout", 0.0)}
         mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
         return mixed[None]
+
+
+class NextTokens:
+    """One for each row, for one step. Each layer in turn takes its state."""
+
+    def __init__(self, rows: Rows, applies_softcap: bool) -> None:
+        self.rows, self.applies_softcap, self._layers = rows, applies_softcap, iter(rows.cache.layers)
+
+    def take_state(self, window: int | None) -> LayerCache:
+        (layer := next(self._layers)).window = window
+        return layer
+
+    def attend(self, mask: Mask, _module: nn.Module, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+        """For a model's own attention module."""
+        layer, (q, k, v) = self.take_state(mask.window), (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+        scale = q.shape[2] ** -0.5 if given.get("scaling") is None else given["scaling"]
+        softcap, dropout = given.get("softcap") if self.applies_softcap else None, given.get("dropout") or 0.0
+        if backend_for(q.device.type) == "triton" and not dropout:
+            kernels = imported("patchkit.kernels.decode.attention")
+            if kernels.supports(layer):
+                joined, heads = torch.cat([x.flatten(1) for x in (q, k, v)], 1), kernels.Heads((q.shape[1], k.shape[1]))
+                return kernels.attend(joined[None], heads, layer, self.rows, scale, softcap)[None]
+        return torch_attention.attend(q, k, v, layer, self.rows, scale, softcap, dropout)[None]

@@ -1,9 +1,9 @@
 """What applied to the source, what ran, and what was swapped at run time."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Literal, Protocol
 
 from patchkit.patcher.errors import STRICT, PatchkitError, PatchkitWarning
@@ -14,7 +14,7 @@ from patchkit.patcher.sources import package_of
 
 PathStatus = Literal["ran", "not-needed", "declined"]
 
-_TOKEN_KINDS = ("stock", "run", "backward", "projected")
+_TOKEN_KINDS = ("stock", "run", "backward", "projected", "sampled")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,7 @@ class Report:
     paths: tuple[PathOutcome, ...]
     tokens: dict[str, int]
     swaps: tuple[SwapOutcome, ...] = ()
+    seconds: dict[str, float] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
@@ -109,6 +110,8 @@ class Report:
         if self.tokens:
             counts = (f"{self.tokens[kind]:,} {kind}" for kind in _TOKEN_KINDS if kind in self.tokens)
             parts.append("tokens: " + ", ".join(counts))
+        if self.seconds:
+            parts.append("seconds: " + ", ".join(f"{seconds:,.1f} {kind}" for kind, seconds in self.seconds.items()))
         return "\n\n".join(parts)
 
 
@@ -118,6 +121,7 @@ class Journal:
     def __init__(self) -> None:
         self.strict = False
         self.tokens: Counter[str] = Counter()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         self.swaps: set[tuple[SwapKind, str]] = set()  # each kind of swap that was made, with its target
         self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str]] = Counter()
         self._warned: set[str] = set()

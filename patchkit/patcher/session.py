@@ -88,7 +88,8 @@ class Session:
             missed = [r for r in rules_for(self._rules(), name) if r.module == name and (r.name, name) not in seen]
             if spec := loaded_spec(name):
                 outcomes += _Plan(_tree(spec), [(r, Verdict.of(r.name, "declined", why)) for r in missed]).outcomes()
-        return Report(tuple(outcomes), self._journal.paths(), dict(self._journal.tokens), self._journal.swapped())
+        journal = self._journal
+        return Report(tuple(outcomes), journal.paths(), dict(journal.tokens), journal.swapped(), dict(journal.seconds))
 
     # What the hook and the watch call.
 

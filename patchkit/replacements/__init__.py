@@ -12,7 +12,7 @@ from patchkit.replacements.loops import sources
 from patchkit.replacements.rules.layers import CALLS
 
 PACKAGES = ("trl", "transformers")
-FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "dataset")
+FEATURES = ("head", "packing", "shared-prompt", "skip-zero", "layers", "sampling", "dataset")
 # The planner's features act in the engine, which the head's rules call.
 NEEDS = {"packing": ("head",), "shared-prompt": ("head", "packing"), "skip-zero": ("head",)}
 
@@ -35,6 +35,7 @@ _FUNCTIONS = {
     "scoring.distillation": """
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
+    "sampling": "generate_for",
     "dataset.passes": "sft_prepare_dataset",
     "loops.grpo": "grpo_accumulated_loss",
     "groups.losses": "score_policy",

@@ -6,7 +6,6 @@ is called: then FSDP has gathered its weights, and the GPU has the layer before 
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,19 +15,17 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import Function, unwrapped, wrapped
-from patchkit.engine.layers.forms import Forms, Given, call_of
+from patchkit.engine.layers.forms import Given, call_of
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import Reader, Reading, Recipe, Unfused
+from patchkit.engine.layers.parts import Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf
+from patchkit.engine.layers.readings import Readings
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.fsdp import is_sharded
-from patchkit.engine.model.rows import adapter_switches
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
-from patchkit.kernels.backend import autocast_dtype
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
@@ -39,12 +36,8 @@ Run = Callable[[Tensor, Sequence[Tensor]], Tensor]  # takes the hidden states an
 
 class Fusion:
     def __init__(self, model: Model, tokens: PackedTokens, caller: Caller) -> None:
-        self._forms, self._runner = Forms(model.description), Runner(tokens)
-        self._device, self._record = model.device, caller.record
-        # What has been read holds until the model changes. FSDP changes it in every pass, and a user's hook may.
-        switches = adapter_switches(model), *map(operator.attrgetter("training"), model.description.survey.modules)
-        is_steady = not (is_sharded(model.root) or model.has_foreign_code)
-        self._readings = model.description.of_weights.setdefault(switches, {}) if is_steady else {}
+        self._readings, self._runner, self._record = Readings(model), Runner(tokens), caller.record
+        self._forms = self._readings.forms
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
@@ -69,12 +62,7 @@ class Fusion:
             self._record("layers", f"{outcome}, as a CUDA graph" if is_replayed else outcome)
 
     def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given, recompute: bool = False) -> Run:
-        window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
-        if (key := (key, window, autocast)) not in self._readings:
-            reader = Reader(self._device, autocast, window, self._forms.require_plain)
-            part = self._readings.setdefault(new := recipe()(reader), new)  # one object is quick to compare
-            self._readings[key] = Reading(part, reader.tensors, autocast or reader.dtype)
-        reading = self._readings[key]
+        reading = self._readings.of(key, recipe, given)
         if any(each.requires_grad for each in given.angles) and not isinstance(reading.part, Projection):
             raise Unfused(Why.TRAINED_ANGLES())
         return partial(self._runner, reading, recompute)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.layers.parts import Frame, Part, Reader, Recipe, Unfused
+from patchkit.engine.layers.parts import DecodeFrame, Frame, Part, Reader, Recipe, Unfused
 from patchkit.engine.reasons import Why
 from patchkit.kernels.layers import norm
 from patchkit.kernels.tape import pop
@@ -23,14 +23,14 @@ class RMSNorm(Part):
     eps: float
     offset: float
 
-    def _settings(self, frame: Frame) -> norm.Norm:
+    def settings(self, frame: Frame | DecodeFrame) -> norm.Norm:
         return norm.Norm(frame.tensors[self.weight].contiguous(), None, self.eps, self.offset)
 
     def of_sum(
         self, x: Tensor, frame: Frame, dtype: torch.dtype, stream: Tensor | None = None, gain: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """The result, and what was normalised: x, or stream + gain * x."""
-        out, total = norm.forward(x, self._settings(frame), dtype, stream, gain)
+        out, total = norm.forward(x, self.settings(frame), dtype, stream, gain)
         frame.tape.append(total)
         return out, total
 
@@ -42,7 +42,7 @@ class RMSNorm(Part):
 
     def backward(self, grad: Tensor, frame: Frame, added: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         trained = self.weight in frame.gradients
-        out, sums = norm.backward(grad, pop(frame.tape), self._settings(frame), trained, added, out)
+        out, sums = norm.backward(grad, pop(frame.tape), self.settings(frame), trained, added, out)
         if trained:
             frame.gradients[self.weight] = sums[0]
         return out

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from patchkit.engine.layers.parts import Part, Recipe
+from patchkit.engine.layers.parts import DecodeFrame, Part, Recipe
+from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.trace import Trace
 
 
@@ -33,3 +34,11 @@ class Mixer(Part):
 
         Outside its projections, the module runs no code but its library's.
         """
+
+    def decodes(self, first: Projection) -> bool:
+        """Whether it has a `decode` that can follow that projection."""
+        return False
+
+    def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
+        """One step, from the input of the projection before it to that of the one after."""
+        raise NotImplementedError

@@ -12,13 +12,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from patchkit.engine.reasons import Reason
-from patchkit.engine.tokens import PackedTokens
+from patchkit.engine.tokens import NextTokens, PackedTokens
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.tape import Tape
 
@@ -46,6 +46,17 @@ class Frame:
     handed_over: list[Tensor] | None = None  # if the next pass needs its state, a token mixer adds that here
     gradients: dict[int, Tensor | None] = field(default_factory=dict)  # its keys are the slots that are trained
     overwrites: bool = False  # backward may spoil the tape
+
+
+@dataclass
+class DecodeFrame:
+    """One decode step of a layer."""
+
+    tensors: Sequence[Tensor]  # by slot
+    tokens: NextTokens
+    dtype: torch.dtype  # of the products
+    angles: Sequence[Tensor]
+    kept: dict[Any, Any]  # by this layer, from step to step of one call
 
 
 class Footprint(NamedTuple):

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.layers.lora import Bundle, Lora, read_lora
-from patchkit.engine.layers.parts import Footprint, Frame, Part, Reader, Unfused, kinds_of
+from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Part, Reader, Unfused, kinds_of
 from patchkit.engine.layers.weights import Weight
 from patchkit.engine.reasons import Why
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels import piecewise
+from patchkit.kernels.decode.products import MOST_WEIGHTS, Adapter, Linear, Product
 from patchkit.kernels.head.products import safe_rows
 from patchkit.kernels.tape import pop
 
@@ -77,6 +78,22 @@ class Projection(Part):
         for bundle in reversed(self.bundles(frame.tokens, frame.dtype)):
             bundle.backward(grad, total, frame, blas)
         return total
+
+    def for_decoding(self, frame: DecodeFrame) -> list[Linear] | None:
+        """None unless one launch can take them all."""
+        linears = []
+        for weight, lora in zip(self.weights, self.adapters, strict=True):
+            if (linear := weight.for_decoding(frame)) is None:
+                return None
+            adapter = lora and Adapter(frame.tensors[lora.a], frame.tensors[lora.b], lora.scale, lora.dropout)
+            linears.append(linear._replace(adapter=adapter))
+        return linears if len(linears) <= MOST_WEIGHTS and len({x.weight.dtype for x in linears}) == 1 else None
+
+    def decode(self, x: Tensor, frame: DecodeFrame, activation: str | None = None) -> Tensor:
+        """[splits, rows, outputs], to be added up; or, with an `activation`, the gated result."""
+        if self not in frame.kept:
+            frame.kept[self] = Product(self.for_decoding(frame) or (), frame.dtype, activation)
+        return frame.kept[self](x)
 
 
 @dataclass(frozen=True)

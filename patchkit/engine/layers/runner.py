@@ -18,6 +18,7 @@ from patchkit.engine.layers.glue import Layer
 from patchkit.engine.layers.parts import Footprint, Frame, Part, Reading
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
+from patchkit.engine.model.rows import random_state, set_random_state
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels import graphs
 from patchkit.kernels.precompile import precompiling
@@ -93,7 +94,7 @@ class _Work:
         if case in _COMPILED or not self.is_capturable:
             return
         _COMPILED.add(case)
-        with precompiling(), _drawing_from(_generator(tensors[0].device).get_state(), tensors[0].device):
+        with precompiling(), _drawing_from(random_state(tensors[0].device), tensors[0].device):
             out = self.forward(tensors)[0]
             if torch.is_grad_enabled() and len(tensors) == 1 + self._angles + self._own:
                 self.backward([out, *tensors])
@@ -165,28 +166,24 @@ class Runner:
             same.finish()
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
 @contextlib.contextmanager
 def _drawing_from(state: Tensor | None, device: torch.device) -> Iterator[None]:
     if state is None:
         yield
         return
-    present = _generator(device).get_state()
-    _generator(device).set_state(state)
+    present = random_state(device)
+    set_random_state(state, device)
     try:
         yield
     finally:
-        _generator(device).set_state(present)
+        set_random_state(present, device)
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, same: _Graphs, tensors: list[Tensor], recompute: bool, *_: Tensor) -> Any:
         ctx.same, ctx.rest, ctx.recompute = same, tensors[1:], recompute
-        ctx.random_state = _generator(x.device).get_state() if recompute and same.work.draws else None
+        ctx.random_state = random_state(x.device) if recompute and same.work.draws else None
         tape: Tape = [x] if recompute else []
         out, *state = same.forward(tensors, recomputed=True) if recompute else same.work.forward(tensors, tape)
         ctx.save_for_backward(*tape)

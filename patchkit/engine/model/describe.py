@@ -65,8 +65,10 @@ M = TypeVar("M", bound=Model)
 
 
 def describe(module: nn.Module) -> LanguageModel | Reason:
-    if isinstance(model := describe_backbone(module), Reason):
-        return model
+    return model if isinstance(model := describe_backbone(module), Reason) else with_head(model)
+
+
+def with_head(model: Model) -> LanguageModel | Reason:
     head = model.inner.get_output_embeddings()
     if reason := _unsupported_head(head, gathered=is_sharded(model.root)):
         return reason

@@ -119,6 +119,17 @@ def separate_random_state(device: torch.device) -> AbstractContextManager[None]:
     )
 
 
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def set_random_state(state: torch.Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 @once_per_model
 def _is_random(model: Model) -> bool:
     """With dropout on there is no telling, and no same random state to keep."""
@@ -126,19 +137,16 @@ def _is_random(model: Model) -> bool:
         return False
     device = model.device
 
-    def state() -> torch.Tensor:
-        return torch.get_device_module(device).get_rng_state(device) if device.type != "cpu" else torch.get_rng_state()
-
     def run(width: int) -> torch.Tensor:
         return states_of(twin, {"input_ids": ordinary_ids(model, 1, width), "use_cache": False})
 
     with twin_of(model, training=True) as (twin, _), torch.no_grad():
         with separate_random_state(device):
-            before, first, after = state(), run(32), state()
+            before, first, after = random_state(device), run(32), random_state(device)
             if torch.equal(before, after):
                 return False
             if not torch.equal(first, run(32)):
                 return True
         with separate_random_state(device):  # the draws change nothing, but tokens may count
             run(8)
-            return not torch.equal(after, state())
+            return not torch.equal(after, random_state(device))

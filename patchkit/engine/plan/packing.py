@@ -65,6 +65,10 @@ class Packing:
         runs = (np.diff(self._attended.astype(np.int8), prepend=0) == 1).sum(1)
         return bool((runs > 1).any())
 
+    def tokens_of(self, row: int) -> Indices:
+        """The numbers of those that it attends to, if the last is scored."""
+        return self._numbers[row, self._attended[row]]
+
     def _lay_out(self) -> None:
         width, count = self._ids.shape[1], 0
         prefixes = self._prefixes() if self._limits.shares is True and not self.has_restarts else None

@@ -16,6 +16,8 @@ from patchkit.kernels.attention.layout import Indices
 
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids")
 SETTINGS = ("use_cache", "output_router_logits", "return_dict")
+# What a collator that packs adds for flash attention and recurrent layers. The other back ends go by the positions.
+BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,9 @@ from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.rows import pins_rows
 from patchkit.engine.plan.packing import Packing
-from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
+from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED, Caller
-
-# What a collator that packs adds for flash attention and recurrent layers. The other back ends go by the positions.
-_BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
 def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: Caller, may_skip: bool = True) -> Limits:
@@ -28,7 +25,7 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
     if isinstance(idle, Tensor):
         idle = Why.OTHER_ROWS() if len(idle) != shape[0] or routes else _needs_every_row(model) or idle
     return Limits(
-        decoder=_packable(model, inputs, shape, others - _BOUNDARIES) if "packing" in caller.features else None,
+        decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
         shares=(caller.shares or None) if "shared-prompt" in caller.features else None,
         idle=idle,
         splits_rows=isinstance(idle, Tensor) and not others and keeps_rows_apart(model),

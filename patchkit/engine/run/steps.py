@@ -79,17 +79,25 @@ def count_tokens(plan: Plan, caller: Caller) -> None:
     )
 
 
+def switches_of(model: Model) -> Switches:
+    return model.description.once(Switches, lambda: Switches.of(model.scope.decoder, Swap.ATTENTION))
+
+
+def fuses(model: Model, caller: Caller) -> bool:
+    return "layers" in caller.features and backend_for(model.device.type) == "triton"
+
+
 @contextlib.contextmanager
 def packed(model: Model, step: Step, caller: Caller, mask: Tensor | None = None) -> Iterator[dict[str, Any]]:
     """Yields the inputs to call the model with. `mask` is the padded batch's. A padded step changes nothing."""
     if (tokens := step.tokens) is None:
         yield step.inputs
         return
-    switches = model.description.once(Switches, lambda: Switches.of(model.scope.decoder, Swap.ATTENTION))
+    switches = switches_of(model)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, tokens, "is_running", False)
         stack.enter_context(switches.redirected(tokens.attend))
-        if "layers" in caller.features and backend_for(model.device.type) == "triton":
+        if fuses(model, caller):
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 
             stack.enter_context(Fusion(model, tokens, caller).swapped_into(switches.layers))

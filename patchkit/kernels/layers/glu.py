@@ -18,7 +18,7 @@ ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2}
 
 
 @triton.jit
-def _activation(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope. Each activation is x times a share between 0 and 1."""
     if KIND == 2:
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -56,11 +56,11 @@ def glu_kernel(
     gate = tl.load(gate_ptr + row * gate_stride + column, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + row * up_stride + column, inside, 0.0).to(tl.float32)
     if grad_ptr is None:
-        value, _ = _activation(gate, KIND)
+        value, _ = activate(gate, KIND)
         tl.store(out_ptr + target, (value * up).to(out_ptr.dtype.element_ty), inside)
     else:
         grad = tl.load(grad_ptr + row * WIDTH + column, inside, 0.0).to(tl.float32)
-        value, slope = _activation(gate, KIND)
+        value, slope = activate(gate, KIND)
         tl.store(out_ptr + target, (grad * up * slope).to(out_ptr.dtype.element_ty), inside)
         tl.store(up_out_ptr + target, (grad * value).to(up_out_ptr.dtype.element_ty), inside)
 

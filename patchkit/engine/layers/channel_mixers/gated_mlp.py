@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from patchkit.engine.layers.channel_mixers import ChannelMixer
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import Frame
+from patchkit.engine.layers.parts import DecodeFrame, Frame
+from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.trace import Trace
 from patchkit.kernels.layers import glu
 from patchkit.kernels.tape import pop
@@ -41,3 +42,9 @@ class GatedMLP(ChannelMixer):
         (gate, up), (gate_out, up_out) = x.chunk(2, 1), out.chunk(2, 1)
         glu.launch(gate, up, self.activation, gate_out, grad, up_out)
         return out
+
+    def decodes(self, first: Projection) -> bool:
+        return len(first.weights) <= 2 and first.weights[0].outputs == first.weights[-1].outputs
+
+    def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
+        return first.decode(x, frame, self.activation)

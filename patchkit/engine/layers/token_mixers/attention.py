@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from patchkit.engine.layers.glue import RMSNorm
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import Footprint, Frame, Reader
+from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader
+from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.layers.trace import Mismatch, Trace
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.by_hand import AttentionKernels
+from patchkit.kernels.decode import attention as decode_kernels
 from patchkit.kernels.layers import rope
 
 
@@ -98,6 +100,18 @@ class Attention(TokenMixer):
             elif not self.rotary:
                 out.copy_(each)
         return joined
+
+    def decodes(self, first: Projection) -> bool:
+        """Not for a subclass, which computes something else."""
+        norms = zip((self.query_norm, self.key_norm), self.heads, strict=False)
+        has_plain_norms = all(norm.width in (self.size, count * self.size) for norm, count in norms if norm)
+        return type(self) is Attention and has_plain_norms and 8 * self.size <= decode_kernels.MOST_BYTES
+
+    def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
+        tokens, norms = frame.tokens, [norm and norm.settings(frame) for norm in (self.query_norm, self.key_norm)]
+        heads = decode_kernels.Heads(self.heads[:2], norms, frame.angles if self.rotary else ())
+        layer, softcap = tokens.take_state(self.window), self.softcap if tokens.applies_softcap else None
+        return decode_kernels.attend(first.decode(x, frame), heads, layer, tokens.rows, self.scale, softcap).flatten(1)
 
 
 def _rows(heads: Tensor, norm: RMSNorm) -> Tensor:

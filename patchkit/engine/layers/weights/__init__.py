@@ -8,7 +8,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.layers.parts import Frame, Reader
+from patchkit.engine.layers.parts import DecodeFrame, Frame, Reader
+from patchkit.kernels.decode.products import Linear
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,7 @@ class Weight(ABC):
     @abstractmethod
     def backward(self, grad: Tensor, x: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
         """The input's gradient, added into `total` if there is one. Fills in the gradients of its own slots."""
+
+    def for_decoding(self, frame: DecodeFrame) -> Linear | None:
+        """What the decode kernel reads. None sends the layer's steps through its own modules."""
+        return None

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from patchkit.engine.layers.parts import Frame, Reader
+from patchkit.engine.layers.parts import DecodeFrame, Frame, Reader
 from patchkit.engine.layers.weights import Weight
+from patchkit.kernels.decode.products import Linear
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,6 @@ class Dense(Weight):
         if self.bias in frame.gradients:
             frame.gradients[self.bias] = grad.sum(0)
         return total
+
+    def for_decoding(self, frame: DecodeFrame) -> Linear:
+        return Linear(frame.tensors[self.weight], None if self.bias is None else frame.tensors[self.bias])

@@ -1,0 +1,101 @@
+"""Put fused parts in the place of a model's decoder layers and its head, for the steps of one call of the sampler."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from patchkit.engine.context import Function, wrapped
+from patchkit.engine.layers.forms import call_of
+from patchkit.engine.layers.glue import Block, Layer, RMSNorm
+from patchkit.engine.layers.mixer import Mixer
+from patchkit.engine.layers.parts import DecodeFrame, Unfused
+from patchkit.engine.layers.projection import Projection
+from patchkit.engine.layers.readings import Readings
+from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input, with_head
+from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.swaps import Swap
+from patchkit.engine.tokens import NextTokens
+from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.decode.products import Linear, Product
+from patchkit.kernels.decode.stream import Stream, settle
+
+
+class FusedSteps:
+    """Once `chain` is set, that many layers in a row pass the stream among themselves, and only the last returns it."""
+
+    def __init__(self, model: Model, modules: list[nn.Module]) -> None:
+        """`modules` are those that can be checkpointed."""
+        self.layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        self.unfused: dict[Reason, None] = {}
+        self.calls = self.chain = 0  # of fused layers, in a step
+        self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
+        self._stream: Stream | None = None
+        is_plain = isinstance(whole := with_head(model), LanguageModel) and not upcasts_its_input(whole.head)
+        self._head = cast(LanguageModel, whole).head if is_plain and not model.has_foreign_code else None
+
+    @contextlib.contextmanager
+    def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:
+        self.calls, self._stream = 0, None
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer, tokens), Swap.DECODE))
+            yield
+
+    def swapped_head(self, rows: int) -> Function:
+        """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer."""
+        if (head := self._head) is None:
+            return contextlib.nullcontext
+        logits = head.weight.new_empty(1, rows, head.out_features, dtype=torch.float32)
+
+        def project(stock: Function, hidden: Tensor) -> Tensor:
+            if hidden.shape[:-1] != logits.shape[:-1]:
+                return stock(hidden)
+            dtype = autocast_dtype(hidden.device.type) or hidden.dtype
+            return Product([Linear(head.weight, head.bias)], dtype)(hidden[0], logits)
+
+        return partial(wrapped, head, "forward", project, Swap.DECODE)
+
+    def _layer(self, layer: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        call, given = call_of(args, kwargs)
+        try:
+            part, tensors, dtype = self._readings.of(
+                (layer, call), lambda: self._readings.forms.layer(layer, call), given
+            )
+            angles, blocks = [each.contiguous() for each in given.angles], cast(Layer, part).blocks
+            frame = DecodeFrame(tensors, tokens, dtype or given.x.dtype, angles, self._kept[layer, part])
+            for block in () if frame.kept else blocks:
+                _require_a_step(block, frame)
+        except Unfused as unfused:
+            self.unfused[unfused.reason] = None
+            return stock(*args, **kwargs)
+        stream = self._stream or Stream(given.x[0].contiguous())
+        with torch.autocast(given.x.device.type, enabled=False):
+            for block in blocks:
+                stream = _step(block, stream, frame)
+        self.calls += 1
+        self._stream = stream if self.calls < self.chain else None
+        return given.x if self._stream else settle(stream)[0][None]
+
+
+def _require_a_step(block: Block, frame: DecodeFrame) -> None:
+    match block.parts:
+        case (Projection() as first, Mixer() as mixer, Projection() as last, *after) if len(after) <= 1:
+            if not mixer.decodes(first) or not all(isinstance(each, RMSNorm) for each in after):
+                raise Unfused(Why.NO_DECODE_STEP(part=f"this {mixer.name}"))
+            if not (first.for_decoding(frame) and last.for_decoding(frame)):
+                raise Unfused(Why.NO_DECODE_STEP(part=f"a projection of this {mixer.name}"))
+        case _:
+            raise Unfused(Why.NO_DECODE_STEP(part="a mixer that does not lie between two projections"))
+
+
+def _step(block: Block, stream: Stream, frame: DecodeFrame) -> Stream:
+    first, mixer, last, *after = cast(Any, block.parts)
+    total, x = settle(stream, block.before and block.before.settings(frame), frame.dtype)
+    branch = last.decode(mixer.decode(first, x, frame), frame)
+    return Stream(total, branch, after[0].settings(frame) if after else None, block.gain)

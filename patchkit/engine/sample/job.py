@@ -1,0 +1,151 @@
+"""Whether the sampler can do what `generate` is about to, and all that it needs for that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers.integrations.fsdp import is_fsdp_managed_module
+
+from patchkit.engine.context import around_call
+from patchkit.engine.model.decoder import Decoder, decoder_of
+from patchkit.engine.model.describe import Model, describe_backbone, read_by, without_adapter
+from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.probe import once_per_model
+from patchkit.engine.model.rows import has_dropout, pins_rows
+from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN
+from patchkit.engine.provenance.origins import is_foreign, label
+from patchkit.engine.provenance.reach import foreign_behind
+from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.request import Caller
+from patchkit.kernels.attention.layout import Indices
+
+# The methods that the sampler runs in the place of, in one release of transformers or another.
+_LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_initial_cache_position"
+_BYPASSED = (*_LOOP, "prepare_inputs_for_generation", "_has_unfinished_sequences")
+_CACHES = "cache", "past_key_values"
+_OPTIONS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "return_legacy_cache"
+_INPUTS = {*PER_TOKEN, *BOUNDARIES, *_CACHES, "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    decoder: Decoder
+    caller: Caller
+    config: GenerationConfig
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    input_ids: Tensor
+    max_length: int
+    paddings: Indices  # for each row: the column of its first token
+    shifts: Indices  # and what turns a column into a position
+    selects_logits: bool  # the forward takes `logits_to_keep`
+    has_dropout: bool
+
+
+def obstacle_to(module: Any, options: dict[str, Any]) -> Reason | None:
+    """What can be told before `generate` has prepared the call."""
+    if names := [name for name in (*_CACHES, "custom_generate") if options.get(name) is not None]:
+        return Why.GENERATE_OPTIONS(names=", ".join(names))
+    inner = without_adapter(module)
+    found = [getattr(each, "generate", None) for each in (module, inner)] + [vars(inner).get(x) for x in _BYPASSED]
+    if code := next(filter(is_foreign, found), None):
+        return Why.OWN_GENERATE(code=label(code))
+    if foreign := foreign_behind(type(inner), _BYPASSED):
+        return Why.OWN_GENERATE(code=foreign.name)
+    for name in _LOOP if isinstance(inner, GenerationMixin) else ():
+        if getattr(type(inner), name, None) is not getattr(GenerationMixin, name, None):
+            return Why.OWN_GENERATE(code=f"{type(inner).__name__}.{name}")
+    return None
+
+
+def job_of(
+    module: nn.Module, inner: Any, ids: Tensor, arguments: dict[str, Any], stock: Callable[[], Any], caller: Caller
+) -> Job | Reason:
+    """`ids` and `arguments` are those of transformers' loop, which `stock` runs on `inner`."""
+    config, criteria = arguments["generation_config"], arguments["stopping_criteria"]
+    if names := _other_options(arguments):
+        return Why.GENERATE_OPTIONS(names=", ".join(names))
+    if arguments.get("synced_gpus") or is_sharded(module) or is_fsdp_managed_module(inner):
+        return Why.SHARDED_SAMPLING()
+    if isinstance(model := describe_backbone(module), Reason):
+        return model
+    if model.inner is not inner:
+        return Why.OWN_GENERATE(code="another model's generate")
+    model = read_by(caller.reader, model)
+    if isinstance(decoder := decoder_of(model), Reason):
+        return decoder
+    if reason := pins_rows(model):
+        return reason
+
+    inputs = _first_inputs(inner, stock)
+    if others := {x for x, value in inputs.items() if value is not None and value is not False} - _INPUTS:
+        return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
+    if ids.device != model.device or (layout := _layout(ids, inputs, decoder)) is None:
+        return Why.PROMPT_LAYOUT()
+    max_length = max(criteria.max_length, ids.shape[1] + 1)
+    if decoder.length_dependent and max_length + layout[1].max() > (length := _unscaled_length(model)):
+        return Why.ROPE_RESCALES(length=length)
+    described = model, decoder, caller, config, arguments["logits_processor"], criteria
+    return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, has_dropout(model.root))
+
+
+def _other_options(arguments: dict[str, Any]) -> list[str]:
+    config = arguments["generation_config"]
+    names = [name for name in _OPTIONS if getattr(config, name, None)]
+    if config.cache_implementation not in (None, "dynamic"):
+        names.append("cache_implementation")
+    if arguments.get("streamer") is not None:
+        names.append("streamer")
+    if arguments["stopping_criteria"].max_length is None:
+        names.append("no max_length")
+    return names
+
+
+class _Reached(Exception):
+    pass
+
+
+def _first_inputs(inner: nn.Module, stock: Callable[[], Any]) -> dict[str, Any]:
+    """What stock's loop would call the model with. Nothing runs."""
+
+    def stop(_call: object, /, **inputs: Any) -> NoReturn:
+        raise _Reached(inputs)
+
+    try:
+        with around_call(inner, stop, None):
+            stock()
+    except _Reached as reached:
+        return reached.args[0]
+    raise AssertionError("generate's loop did not call the model")
+
+
+def _layout(ids: Tensor, inputs: dict[str, Any], decoder: Decoder) -> tuple[Indices, Indices] | None:
+    """A job's paddings and shifts, if those say it all. Waits for the device."""
+    given = {name: inputs[name] for name in PER_TOKEN if inputs.get(name) is not None}
+    shapes = {tuple(getattr(each, "shape", ())) for each in given.values()}
+    if "input_ids" not in given or not ids.numel() or not shapes <= {tuple(ids.shape), (1, ids.shape[1])}:
+        return None
+    asked, *planes = torch.stack([each.long().expand_as(ids) for each in (ids, *given.values())]).cpu().numpy()
+    host, columns = dict(zip(given, planes, strict=True)), np.arange(ids.shape[1])
+    attended = host.get("attention_mask", np.ones_like(asked)) != 0
+    paddings = attended.argmax(1)
+    positions = host.get("position_ids", columns - paddings[:, None] * decoder.counted_positions)
+    shifts = positions[:, -1] - columns[-1]
+    is_plain = (positions == columns + shifts[:, None]) & (host["input_ids"] == asked)
+    is_padded = np.array_equal(attended, columns >= paddings[:, None])
+    return (paddings, shifts) if is_padded and is_plain[attended].all() else None
+
+
+@once_per_model
+def _unscaled_length(model: Model) -> int:
+    """Up to which dynamic and long RoPE keep their first frequencies. Beyond, stock's result depends on its cache."""
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    tables = vars(config), rope, *(each for each in rope.values() if isinstance(each, dict))
+    lengths = [each.get("original_max_position_embeddings") for each in tables]
+    return min(filter(None, (config.max_position_embeddings, *lengths)))

@@ -1,0 +1,64 @@
+"""Watch what a model's forward does outside its decoder layers, once, on a twin."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from patchkit.engine.attention import Switches
+from patchkit.engine.model.describe import Model
+from patchkit.engine.model.probe import ordinary_ids, twin_of
+
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
+
+
+class Outside(NamedTuple):
+    waits: bool  # for the device, or copies from the host, as a CUDA graph may not
+    is_chain: bool  # each layer but the last gives its output to the next, and to nothing else
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.waits = device, False
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.used: list[Tensor] = []
+
+    def layer(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        self.inputs.append(x := args[0] if args else kwargs["hidden_states"])
+        self.outputs.append(torch.ones(x.shape, dtype=x.dtype, device=x.device))
+        return self.outputs[-1]
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **kwargs or {})
+        given, made = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in ((args, kwargs), result))
+        self.used += given
+        devices = {each.device for each in given + made}
+        if self._device in devices:
+            is_upload = operation is torch.ops.aten.lift_fresh.default and self._device.type != "cpu"
+            self.waits |= is_upload or (operation in _COPIES and len(devices) > 1) or bool(_WAITING & {*operation.tags})
+        return result
+
+
+def outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
+    """Its `layers` must all return a bare tensor."""
+    return model.description.once(outside_of, lambda: _outside_of(model, layers))
+
+
+def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
+    ids, watcher = ordinary_ids(model, 1, 2), _Watcher(model.device)
+    inputs = {"position_ids": torch.ones_like(ids), "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+    with twin_of(model) as (twin, twins), Switches.of(twins[model.scope.decoder], None).redirected(print):  # type: ignore[arg-type]
+        for layer in layers:
+            vars(twins[layer])["forward"] = watcher.layer
+        with watcher:
+            twin.inner(input_ids=ids, use_cache=False, **inputs)
+    passed = list(map(id, watcher.outputs[:-1]))
+    return Outside(
+        watcher.waits, passed == list(map(id, watcher.inputs[1:])) and {*passed}.isdisjoint(map(id, watcher.used))
+    )

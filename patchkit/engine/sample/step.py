@@ -1,0 +1,113 @@
+"""From each row's latest token to its logits, by the model's own forward on one packed token a row.
+
+Attention reads the cache. Layers that have a fused step take it, and if all do, the forward is replayed as a CUDA graph.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.run.steps import fuses, switches_of
+from patchkit.engine.sample.job import Job
+from patchkit.engine.sample.outside import outside_of
+from patchkit.engine.swaps import Swap
+from patchkit.engine.tokens import NextTokens
+from patchkit.kernels.backend import imported
+from patchkit.kernels.decode.cache import Rows
+
+if TYPE_CHECKING:
+    from patchkit.engine.layers.decode import FusedSteps
+
+FEWEST_RECAPTURED = 8  # rows
+
+
+class Stepper:
+    def __init__(self, job: Job) -> None:
+        self._job, self._switches = job, replace(switches_of(job.model), swap=Swap.DECODE)
+        self._fused: FusedSteps | None = None
+        if fuses(job.model, job.caller):
+            self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
+        self._is_capturable: bool | Reason | None = None  # known after the first step
+        self._has_replayed = False
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the rows, and so of their cache."""
+        self._rows: Rows | None = None
+        self._forward: Callable[[], Tensor] | None = None
+        self._replay: Callable[[], Sequence[Tensor]] | None = None
+
+    def head(self, rows: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        return self._fused.swapped_head(rows) if self._fused else contextlib.nullcontext
+
+    def drops(self, rows: Rows, live: int) -> bool:
+        """Whether to go on with only the live rows. In a graph the others cost little, and a capture costs time."""
+        if self._is_capturable is not True:
+            return live < len(rows)
+        tile = imported("patchkit.kernels.decode.products").TILE["ROWS"]
+        return len(rows) > FEWEST_RECAPTURED and (
+            live <= len(rows) // 2 or (live - 1) // tile < (len(rows) - 1) // tile
+        )
+
+    def __call__(self, rows: Rows) -> Tensor:
+        """[rows, vocabulary], until the next step."""
+        if rows is not self._rows or self._forward is None:
+            self.release()
+            ids = rows.latest[None]
+            inputs = {"input_ids": ids, "position_ids": rows.positions[None], "use_cache": False, "return_dict": True}
+            inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # as in a packed pass
+            self._rows, self._forward = rows, functools.partial(self._call_model, rows, inputs, self.head(len(rows)))
+        forward = self._forward
+
+        def step() -> Sequence[Tensor]:
+            rows.tick()
+            return [forward()]
+
+        if self._is_capturable is None:
+            return self._first_step(rows, forward)
+        if self._is_capturable is True and self._replay is None:
+            self._replay = imported("patchkit.kernels.graphs").capture(step, rows.cache.device, self._job.has_dropout)
+            self._has_replayed = True
+        return (self._replay or step)()[0]
+
+    def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:
+        tokens = NextTokens(rows, self._job.decoder.applies_softcap)
+        layers = self._fused.swapped_layers(tokens) if self._fused else contextlib.nullcontext()
+        with self._switches.redirected(tokens.attend), layers, head():
+            return self._job.model.inner(**inputs).logits[0]
+
+    def _first_step(self, rows: Rows, forward: Callable[[], Tensor]) -> Tensor:
+        """It runs as it is, which readies what a capture could not, and shows which layers are fused."""
+        model, fused = self._job.model, self._fused
+        rows.tick()
+        if fused and model.device.type == "cuda" and not model.has_foreign_code:
+            model.description.once(Stepper, lambda: _compile(forward))
+        logits, self._is_capturable = forward(), False
+        if fused and fused.calls == len(rows.cache.layers) and not fused.unfused and not model.has_foreign_code:
+            outside = outside_of(model, fused.layers)
+            fused.chain = fused.calls * outside.is_chain
+            if imported("patchkit.kernels.graphs").room(model.device) and not torch._C._len_torch_dispatch_stack():
+                self._is_capturable = Why.UNCAPTURABLE(model=model.name) if outside.waits else True
+        return logits
+
+    def report(self) -> None:
+        record, fused = self._job.caller.record, self._fused
+        if fused and fused.calls:
+            record("sampling", "fused layer, as a CUDA graph" if self._has_replayed else "fused layer")
+        if not (fused and fused.calls) or fused.unfused:
+            record("sampling", "the model's modules")
+        for reason in (*(fused.unfused if fused else ()), self._is_capturable):
+            if isinstance(reason, Reason):
+                record("layers", reason)
+
+
+def _compile(forward: Callable[[], Tensor]) -> None:
+    """All its kernels side by side. What it leaves in the cache, the real step overwrites."""
+    with imported("patchkit.kernels.precompile").precompiling():
+        forward()

@@ -1,0 +1,195 @@
+"""Products of a few rows with large weights, whose time is that of reading the weights.
+
+    out = x @ weight.T + bias + (x @ a.T) @ b.T
+
+One launch takes up to three weights where they lie, with their adapters. A narrow output has too few tiles to fill the
+GPU, so its inner dimension is split, and the next kernel adds up the splits as it reads them.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from patchkit.kernels.launcher import ceil_div, launcher
+from patchkit.kernels.layers.glu import ACTIVATIONS, activate
+from patchkit.kernels.layers.tiles import multiprocessors
+
+TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
+DEPTH_BYTES, MOST_STAGES = 128, 5
+FILL, MOST_SPLITS = 0.9, 8  # programs for each multiprocessor that splitting aims at
+MOST_WEIGHTS = 3
+MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
+
+
+class Adapter(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout: float
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+    adapter: Adapter | None = None
+
+
+@triton.jit
+def add_up(pointer: tl.tensor, stride: tl.tensor, inside: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    total = tl.load(pointer, inside, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(pointer + split * stride, inside, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def thin_product_kernel(
+    x_ptr: tl.tensor,
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
+    third_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    KIND: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns."""
+    row, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
+    row, is_row, dtype, column = row.to(tl.int64), (row < rows)[:, None], x_ptr.dtype.element_ty, tl.arange(0, COLUMNS)
+    if KIND is None:
+        FIRST_TILES: tl.constexpr = (FIRST + COLUMNS - 1) // COLUMNS
+        EARLIER_TILES: tl.constexpr = FIRST_TILES + (SECOND + COLUMNS - 1) // COLUMNS
+        which = (tile >= FIRST_TILES).to(tl.int32) + (tile >= EARLIER_TILES).to(tl.int32)
+        size = tl.where(which == 0, FIRST, tl.where(which == 1, SECOND, THIRD))
+        own = (tile - tl.where(which == 0, 0, tl.where(which == 1, FIRST_TILES, EARLIER_TILES))) * COLUMNS + column
+        joined, is_column = own + tl.where(which == 0, 0, tl.where(which == 1, FIRST, FIRST + SECOND)), own < size
+        base = tl.where(which == 0, first_ptr, tl.where(which == 1, second_ptr, third_ptr))
+        weights = base + tl.minimum(own, size - 1).to(tl.int64)[:, None] * INPUTS
+    else:
+        which, own = tile * 0, tile * (COLUMNS // 2) + column // 2
+        joined, is_column = own + column % 2 * FIRST, own < FIRST
+        lines = tl.minimum(own, FIRST - 1).to(tl.int64) * INPUTS
+        weights = tl.where(column % 2 == 0, first_ptr + lines, second_ptr + lines)[:, None]
+
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if a_ptr is not None:
+        rank, low = tl.arange(0, RANK), tl.zeros((ROWS, RANK), tl.float32)
+    for start in range(0, SPAN, DEPTH):
+        inner = split * SPAN + start + tl.arange(0, DEPTH)[None, :]
+        inside = (inner < INPUTS) | (INPUTS % SPAN == 0)
+        x = tl.load(x_ptr + row[:, None] * INPUTS + inner, is_row & inside, 0.0)
+        weight = tl.load(weights + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
+        out = tl.dot(x, weight.T, out, input_precision="ieee")
+        if a_ptr is not None:
+            a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
+            low = tl.dot(x, a.T, low, input_precision="ieee")
+    if a_ptr is not None:
+        b = tl.load(b_ptr + joined[:, None] * RANK + rank, is_column[:, None], 0.0)
+        out = tl.dot(low.to(dtype), b.T, out, input_precision="ieee")
+    if low_ptr is not None:
+        for start in range(split * 16, RANK, tl.num_programs(2) * 16):
+            ranks = start + tl.arange(0, 16)[None, :]
+            given = tl.load(low_ptr + (which * rows + row)[:, None] * RANK + ranks, is_row, 0.0)
+            up = tl.load(b_ptr + joined[:, None] * RANK + ranks, is_column[:, None], 0.0)
+            out = tl.dot(given, up.T, out, input_precision="ieee")
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + joined, is_column, 0.0).to(tl.float32)[None, :] * (split == 0).to(tl.float32)
+
+    if KIND is None:
+        target = out_ptr + (split * rows + row)[:, None] * (FIRST + SECOND + THIRD) + joined[None, :]
+        tl.store(target, out, is_row & is_column[None, :])
+    else:
+        gate, value = tl.split(tl.reshape(out, (ROWS, COLUMNS // 2, 2)))
+        gate, _ = activate(gate, KIND)
+        kept = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        tl.store(out_ptr + row[:, None] * FIRST + kept, (gate * value).to(dtype), is_row & (kept < FIRST))
+
+
+@functools.cache
+def stages(device: torch.device, tile_bytes: int, most: int) -> int:
+    """How many tiles a loop may have in flight."""
+    if device.type != "cuda" or torch.version.hip:
+        return 2
+    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return min(max(room * 3 // 4 // tile_bytes, 1), most)
+
+
+class Product:
+    """Linear maps that read one input, side by side. It keeps copies of their adapters and biases, in `dtype`.
+
+    With an `activation`, their outputs are a gate and then as many values, and the result is activation(gate) * values.
+    """
+
+    def __init__(self, linears: Sequence[Linear], dtype: torch.dtype, activation: str | None = None) -> None:
+        self._dtype, self._kind = dtype, None if activation is None else ACTIVATIONS[activation]
+        weights = [linear.weight.contiguous() for linear in linears]
+        sizes, self._inputs = [len(weight) for weight in weights], weights[0].shape[1]
+        self._weights = list(weights[0].chunk(2)) if activation and len(weights) == 1 else weights
+        self._bias = self._a = self._b = None
+        if any(linear.bias is not None for linear in linears):
+            self._bias = torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias, _ in linears])
+        self._rates = [linear.adapter.dropout if linear.adapter else None for linear in linears]
+        if adapters := [linear.adapter for linear in linears if linear.adapter]:
+            rank = max(1 << (max(len(adapter.a) for adapter in adapters) - 1).bit_length(), 16)
+            self._a = weights[0].new_zeros(len(linears), rank, self._inputs, dtype=dtype)
+            self._b = self._a.new_zeros(sum(sizes), len(linears) * rank if activation else rank)
+            for index, (linear, b) in enumerate(zip(linears, self._b.split(sizes), strict=True)):
+                if adapter := linear.adapter:
+                    first = index * rank if activation else 0  # a gated tile has columns of both
+                    self._a[index, : len(adapter.a)] = adapter.a
+                    torch.mul(adapter.b, adapter.scale, out=b[:, first : first + len(adapter.a)])
+
+    def _low(self, x: Tensor) -> Tensor | None:
+        """x @ a.T, unless the kernel makes it."""
+        if self._a is None or self._b is None or (self._b.shape[1] <= MOST_RANK and not any(self._rates)):
+            return None
+        rates = [rate for rate in self._rates if rate is not None]
+        if len(set(rates)) == 1:
+            dropped = torch.dropout(x.expand(len(self._a), -1, -1), rates[0], train=True)
+        else:
+            dropped = torch.stack([torch.dropout(x, rate or 0.0, train=True) for rate in self._rates])
+        low = torch.bmm(dropped, self._a.mT)
+        return low if self._kind is None else low.transpose(0, 1).contiguous()
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """In float32, [splits, rows, outputs]; given an `out`, in one split. A gated result is [rows, values]."""
+        x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [len(each) for each in self._weights]
+        depth, columns = DEPTH_BYTES // max(x.itemsize, weights[0].itemsize), TILE["COLUMNS"]
+        if self._kind is not None:
+            tiles, splits, out = ceil_div(2 * sizes[0], columns), 1, x.new_empty(len(x), sizes[0])
+        else:
+            tiles = sum(ceil_div(size, columns) for size in sizes)
+            splits = 1 if out is not None else min(ceil_div(int(FILL * multiprocessors(x.device)), tiles), MOST_SPLITS)
+        span = ceil_div(self._inputs, max(splits, 1) * depth) * depth
+        splits, low = ceil_div(self._inputs, span), self._low(x)
+        out = x.new_empty(splits, len(x), sum(sizes), dtype=torch.float32) if out is None else out
+        rank = 0 if self._b is None else self._b.shape[1]
+        tile_bytes = (TILE["ROWS"] + columns + (rank if low is None else 0)) * DEPTH_BYTES
+        launcher(thin_product_kernel, ceil_div(len(x), TILE["ROWS"]), tiles, splits)(
+            x,
+            *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
+            *(self._bias, self._a if low is None else None, low, self._b, out, len(x)),
+            *(*sizes, 0, 0)[:MOST_WEIGHTS],
+            *(self._inputs, rank, self._kind, span, depth),
+            **TILE,
+            num_stages=stages(x.device, tile_bytes, MOST_STAGES),
+        )
+        return out
