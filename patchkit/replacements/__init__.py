@@ -50,7 +50,8 @@ _FUNCTIONS = {
 # The files in `rules`, in the order in which they apply.
 _RULES = """
     fused_head policy_logits dpo_logits dpo_concatenated kto_logits kto_labelled concatenated_logits online_dpo
-    distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sft_dataset
+    distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sampling
+    sft_dataset
 """
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")

@@ -23,7 +23,11 @@ SUBJECTS = {
     "GKD": (rules.GKD, _PACKED),
     "Distillation": (rules.DISTILLATION, _SHARED),
     "Reward": ((rules.REWARD,), _SHARED),
-    "helpers": ((rules.UTILS,), ()),
+    "GOLD": ((rules.GOLD,), ()),
+    "IWOPD": ((rules.IW_OPD,), ()),
+    "SDFT": ((rules.SDFT,), ()),
+    "SDPO": ((rules.SDPO,), ()),
+    "helpers": ((rules.UTILS, rules.CALLBACKS), ()),
     "Trainer": ((rules.TRAINER,), _PACKED),
     "models": ((rules.MODELING, rules.EXPERTS), ()),
 }

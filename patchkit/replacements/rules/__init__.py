@@ -1,4 +1,4 @@
-"""The rules: one file for each shape in which a trainer scores tokens, the planner's, and the layers'."""
+"""The rules: one file for each shape in which a trainer scores tokens, the planner's, the layers' and the sampler's."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ DPO = "trl.trainer.dpo_trainer"
 SFT = "trl.trainer.sft_trainer"
 REWARD = "trl.trainer.reward_trainer"
 UTILS = "trl.trainer.utils"
+CALLBACKS = "trl.trainer.callbacks"
 TRAINER = "transformers.trainer"
 MODELING = "transformers.models.*.modeling_*"
 EXPERTS = "transformers.integrations.moe"
@@ -21,7 +22,8 @@ def _homes(name: str) -> tuple[str, str]:
 
 # These have moved between the two, and leave a thin subclass behind.
 KTO, ORPO, CPO, ONLINE_DPO, GKD, DISTILLATION = map(_homes, ("kto", "orpo", "cpo", "online_dpo", "gkd", "distillation"))
-_AT_HOME = Sign("self.accelerator", True, "the trainer is defined in another module")
+AT_HOME = Sign("self.accelerator", True, "the trainer is defined in another module")
+GOLD, IW_OPD, SDFT, SDPO = (_homes(name)[1] for name in ("gold", "iw_opd", "sdft", "sdpo"))  # only ever experimental
 
 # A function either has this or not, so every release needs exactly one of its two rules.
 FUSED_CALL = "$_($$_, fused_lm_head=True)"
@@ -36,7 +38,7 @@ def variants(pattern: str, has: str, lacks: str) -> tuple[Sign, Sign]:
 
 def head_rules(homes: tuple[str, ...], *signs: Sign) -> partial[VariantRule]:
     """Makes rules of the feature `head` for a trainer that has moved, in whichever of its `homes` defines it."""
-    return partial(VariantRule, feature="head", module=homes[0], homes=homes, signs=(_AT_HOME, *signs))
+    return partial(VariantRule, feature="head", module=homes[0], homes=homes, signs=(AT_HOME, *signs))
 
 
 def either(*alternatives: str) -> str:
