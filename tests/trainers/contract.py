@@ -7,10 +7,20 @@ import pytest
 import torch
 from packaging.version import Version
 
-from tests.trainers.scenarios import DISTILLERS, MEAN_LOGITS, NEW, PRECISIONS, SCENARIOS, float32_twin
+from tests.trainers.scenarios import (
+    DISTILLERS,
+    MEAN_LOGITS,
+    NEW,
+    NO_CALL,
+    PRECISIONS,
+    SAMPLERS,
+    SCENARIOS,
+    float32_twin,
+)
 
 BACKEND = "triton" if torch.cuda.is_available() else "torch"
 WITH_REFERENCE = ("GRPO", "RLOO", "DPO", "KTO", "OnlineDPO")
+CHOOSERS = {"transformers' processors", "Triton's choice of tokens"}
 TIMINGS = ("time", "per_second")
 # Averages of each micro-batch's minimum or maximum, which regrouping moves as another shuffle would.
 BY_MICRO_BATCH = re.compile(r"(clip_ratio|sampling)/.*(min|max)")
@@ -46,6 +56,7 @@ def assert_same_training(patched, stock, over_padding=()):
             elif not any(word in key for word in TIMINGS):
                 assert ours[key] == pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True), key
     assert patched["table"] == stock["table"]
+    assert patched["samples"] == stock["samples"]
     assert torch.equal(patched["random_state"], stock["random_state"])
     assert patched["checkpoint"] == stock["checkpoint"]
     assert not patched["checkpoint_names_patchkit"]
@@ -102,6 +113,22 @@ def assert_fused(patched, scenario):
     assert {stage for stage, *_ in paths} == stages and all(detail.startswith("fused layer") for *_, detail in paths), (
         paths
     )
+
+
+def assert_sampled(patched, scenario):
+    """Each call of `generate` went through the sampler, or each gave the reason that the scenario expects."""
+    paths, reason = paths_of(patched, "sampling"), scenario.unsaved.get("sampling")
+    generates = scenario.trainer in SAMPLERS or scenario.twist == "generates_to_log"
+    if not generates or reason == NO_CALL or (scenario.only and "sampling" not in scenario.only):
+        assert not paths, paths
+    elif reason := "own-generate" if scenario.precision else reason:
+        assert {detail for _, status, detail in paths if status != "ran"} == {reason}, paths
+        is_of_some_calls = reason in ("neftune", "rope-rescales")  # in training only, or for long prompts only
+        assert bool(patched["tokens"]["sampled"]) <= is_of_some_calls
+    else:
+        assert {path[:2] for path in paths} == {("sampling", "ran")}, paths
+        calls = sum(count for key, count in patched["calls"].items() if key[-1] in CHOOSERS)
+        assert patched["tokens"]["sampled"] > calls >= len(patched["samples"]) > 0
 
 
 def censuses(name):

@@ -7,7 +7,7 @@ from tests.trainers.foreign import KINDS, REGROUPING, Intrusion
 from tests.trainers.scenarios import NEW, OLD, SCENARIOS
 
 BASES = "grpo-plain-on-policy", "grpo-plain-on-policy-lora", "grpo", "rloo-plain", "dpo", "dpo-lora", "sft", "trainer"
-SINGLE, VOUCHED, LATE, MIXED, OLDER = [], [], [], [], []
+SINGLE, VOUCHED, LATE, MIXED, OLDER, SAMPLED = [], [], [], [], [], []
 
 
 def add(names, base, label, *intrusions, release=NEW):
@@ -19,6 +19,8 @@ def add(names, base, label, *intrusions, release=NEW):
 for number, (kind, install) in enumerate(KINDS.items()):
     base = BASES[0] if install.cost == REGROUPING else BASES[number % 2 * 6]  # GRPO has every saving
     add(SINGLE, base, kind, Intrusion(kind, seed=number))
+    if base != BASES[0]:
+        add(SAMPLED, BASES[0], kind, Intrusion(kind, seed=number))
     if install.vouchable:
         add(VOUCHED, BASES[number % 2], f"vouched-{kind}", Intrusion(kind, seed=number, vouched=True))
 for base, kind in ("grpo-plain", "patched_reduction"), ("dpo", "patched_reduction"), ("sft", "mask_hook"):

@@ -9,6 +9,9 @@ from tests.support import RELEASES, TRAINED
 NEW, OLD = RELEASES
 FIRST, SECOND, _, FOURTH, _ = TRAINED
 DISTILLERS = ("GKD", "Distillation")
+ONLY_SAMPLE = ("GOLD", "IWOPD", "SDFT", "SDPO")  # they have no rules but the sampler's
+SAMPLERS = ("GRPO", "RLOO", "OnlineDPO", *DISTILLERS, *ONLY_SAMPLE)
+NO_CALL = "generate is not called"
 PRECISIONS = ("bf16", "fp16") if torch.cuda.is_available() else ("bf16",)
 
 
@@ -21,6 +24,7 @@ class Scenario:
     precision: str | None = None  # with one, completions are replayed and the weights are exact in bfloat16
     twist: str | None = None  # a function in twists.py that alters the set-up
     releases: tuple = RELEASES
+    extended: tuple = ()  # those of its releases on which it is an extended case
     differs_from: str | None = None  # the scenario whose gradient this one's options must move
     stock_runs: dict = field(default_factory=dict)  # by release: the status and code for which the head must not run
     attention: str | None = None  # stock's back end
@@ -55,8 +59,8 @@ def float32_twin(name):
     return name if precision is None else name.partition(precision)[0] + "fp32"
 
 
-def unsaved(skip=None, regroup=None, share=None, pack=None):
-    reasons = {"skip-zero": skip, "regrouping": regroup, "shared-prompt": share, "packing": pack}
+def unsaved(skip=None, regroup=None, share=None, pack=None, sample=None):
+    reasons = {"skip-zero": skip, "regrouping": regroup, "shared-prompt": share, "packing": pack, "sampling": sample}
     return {"unsaved": {saving: reason for saving, reason in reasons.items() if reason}}
 
 
@@ -78,15 +82,15 @@ for name in "grpo", "rloo", "dpo", "sft":
     vary(name, "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
     vary(f"{name}-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 
+HYBRID = unsaved(pack="layer-types", share="padded", regroup="padded", sample="layer-types")
 FAMILIES = "tied", "qwen2", "mistral", "gemma2", "gemma3", "phi3", "olmo2", "multiplied", "absolute"
 for name in "grpo-plain", "dpo", "sft":
     for model in FAMILIES:
         vary(name, model, moves=False, model=model)
     vary(f"{name}-mistral", "windowed", model="windowed")
     vary(f"{name}-gemma2", "softcapped", model="softcapped", attention="eager")
-    vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="rope-width"))
-    padded = unsaved(pack="layer-types", share="padded", regroup="padded")
-    vary(name, "hybrid", moves=False, model="convolutional", **padded)
+    vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="rope-width", sample="rope-rescales"))
+    vary(name, "hybrid", moves=False, model="convolutional", **HYBRID)
 for name in "grpo", "sft":
     vary(name, "biased", moves=False, model="biased")
     vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
@@ -128,7 +132,7 @@ vary("grpo-plain-short-generation-batch", "short-epoch", {"num_iterations": 1}, 
 vary("grpo-plain", "narrow-groups", {"num_generations": 2})
 vary("grpo-plain-on-policy", "zero-step", twist="second_step_is_tied", zero_steps=(1,))
 vary("grpo-plain", "zero-rank", moves=False, twist="second_rank_is_tied")
-vary("grpo-plain", "rollout", twist="rollout")
+vary("grpo-plain", "rollout", twist="rollout", **unsaved(sample=NO_CALL))
 vary("grpo-plain", "unshared", moves=False, only=("packing", "skip-zero"))
 vary("grpo-plain", "unpacked", moves=False, only=("skip-zero",))
 for name in "grpo-plain", "grpo-plain-zero-rank", "dpo":
@@ -141,14 +145,9 @@ for base in ("grpo-lora", "dpo", "sft") if torch.cuda.is_available() else ():  #
         vary(base, f"wide-{precision}", moves=False, precision=precision, model="wide-heads", releases=(NEW,))
 vary("grpo-bf16", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
 vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overridden", regroup="overridden"))
-vary(
-    "grpo",
-    "hooked",
-    twist="hook_on_head",
-    moves=False,
-    stock_runs=declined("foreign-head"),
-)
-vary("grpo", "odd-transform", twist="unknown_transform", moves=False, stock_runs=declined("foreign-head"))
+FOREIGN_HEAD = {"moves": False, "stock_runs": declined("foreign-head"), **unsaved(sample="foreign-head")}
+vary("grpo", "hooked", twist="hook_on_head", **FOREIGN_HEAD)
+vary("grpo", "odd-transform", twist="unknown_transform", **FOREIGN_HEAD)
 vary(
     "grpo-lora",
     "on-head",
@@ -194,7 +193,12 @@ vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))
 vary("sft", "metrics", twist="compute_metrics", moves=False, releases=(NEW,))
 vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("prompt-learning"))
 vary("sft-lora", "saved-head", moves=False, lora={"modules_to_save": ["lm_head"]}, stock_runs=declined("head-class"))
-vary("grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved("neftune", "padded", "padded", "neftune"))
+vary(
+    "grpo-plain",
+    "neftune",
+    {"neftune_noise_alpha": 5.0},
+    **unsaved("neftune", "padded", "padded", "neftune", "neftune"),
+)
 vary("grpo-plain-on-policy-lora", "embeddings", moves=False, lora={"target_modules": ["q_proj", "embed_tokens"]})
 vary("grpo-plain", "stream", moves=False, twist="stream")
 
@@ -211,7 +215,7 @@ vary("trainer-moe", "balanced", twist="plain_trainer_with_router_loss")
 
 MEAN_LOGITS = "logits/chosen", "logits/rejected", "eval_logits/chosen", "eval_logits/rejected"
 ROW_SUMS = tuple(f"objective/{name}" for name in ("kl", "entropy", "non_score_reward", "rlhf_reward"))
-APART = unsaved(share="no-shared-prefix")
+APART, REPLAYED = unsaved(share="no-shared-prefix"), unsaved(sample="own-generate")
 SCENARIOS["kto"] = Scenario("KTO", **APART)
 SCENARIOS["orpo"] = Scenario("ORPO", {"beta": 1.0}, over_padding=MEAN_LOGITS)
 SCENARIOS["cpo"] = Scenario("CPO", over_padding=MEAN_LOGITS)
@@ -219,12 +223,7 @@ SCENARIOS["online-dpo"] = Scenario("OnlineDPO", over_padding=ROW_SUMS)
 SCENARIOS["gkd"] = Scenario("GKD")
 SCENARIOS["distillation"] = Scenario("Distillation", **APART)
 SCENARIOS["reward"] = Scenario("Reward")
-HOOKED = {
-    "twist": "hook_on_head",
-    "stock_runs": declined("foreign-head"),
-    "moves": False,
-    "over_padding": (),
-}
+HOOKED = FOREIGN_HEAD | {"twist": "hook_on_head", "over_padding": ()}
 for name in "kto", "orpo", "cpo", "online-dpo", "gkd", "distillation", "reward":
     vary(name, "lora", moves=False, lora={})
     for precision in "fp32", *PRECISIONS:
@@ -234,7 +233,7 @@ for name in "kto", "orpo", "cpo", "online-dpo", "gkd", "distillation", "reward":
     if name != "reward":
         vary(name, "hooked", **HOOKED)
 for name in "orpo", "cpo", "cpo-capped", "online-dpo":
-    vary(name, "even", moves=False, twist="even_rows", over_padding=(), releases=(NEW,))
+    vary(name, "even", moves=False, twist="even_rows", over_padding=(), releases=(NEW,), **REPLAYED)
 vary("cpo-even", "divided", moves=False, model="divided")
 for name in "kto", "orpo", "cpo":
     vary(name, "moe", moves=False, model="balanced-moe")
@@ -268,8 +267,6 @@ vary(
 
 vary("online-dpo", "ipo", {"loss_type": "ipo"})
 vary("online-dpo", "truncated", {"max_length": 16})
-for name in "online-dpo", "gkd", "distillation":
-    vary(name, "sampled", twist="sampled")
 for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
     for beta in betas:
         vary(name, f"beta-{beta}", {"beta": beta})
@@ -283,11 +280,12 @@ for name, betas in ("gkd", (0.0, 1.0)), ("distillation", (0.0, 0.5)):
     )
 vary("gkd", "subclass", twist="own_divergence", stock_runs=overridden)
 one_row = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "lmbda": 0.0}
-vary("gkd", "unlabelled", one_row, twist="some_empty_answers", releases=(NEW,))
+vary("gkd", "unlabelled", one_row, twist="some_empty_answers", releases=(NEW,), **unsaved(sample=NO_CALL))
 itself = {"model": "dropout", "twist": "own_teacher", "stock_runs": declined("shared-teacher"), "releases": (NEW,)}
 vary("gkd", "own-teacher", {"disable_dropout": False, "gradient_checkpointing": False}, moves=False, **itself)
 vary("sft", "unused-teachers", moves=False, twist="unused_teachers", releases=(NEW,))
-vary("distillation", "warm", {"temperature": 2.0})
+vary("distillation", "replayed", twist="replayed", **REPLAYED)
+vary("distillation-replayed", "warm", {"temperature": 2.0})  # so that only the loss can move the gradient
 vary("distillation", "two-teachers", twist="two_teachers", releases=(NEW,))
 
 vary("reward", "margins", twist="margins")
@@ -298,13 +296,15 @@ vary("reward", "windowed", moves=False, model="windowed")
 # Common companions.
 for name in "sft", "dpo":
     vary(name, "reentrant", reentrant, moves=False, releases=(NEW,))
-vary("grpo-plain", "vllm-uncorrected", {"vllm_importance_sampling_correction": False}, twist="vllm")
+BY_VLLM = unsaved(sample=NO_CALL)
+vary("grpo-plain", "vllm-uncorrected", {"vllm_importance_sampling_correction": False}, twist="vllm", **BY_VLLM)
 for mode in "token_truncate", "sequence_mask":
     corrected = {"vllm_importance_sampling_correction": True, "vllm_importance_sampling_mode": mode}
     vary("grpo-plain-vllm-uncorrected", mode, corrected)
 vary("grpo-plain-vllm-uncorrected-token_truncate", "vespo", {"loss_type": "vespo"}, releases=(NEW,))
 for base in "grpo", "grpo-plain", "grpo-plain-entropy-bonus", "grpo-capped", "grpo-biased":
-    vary(base, "top-k", {"vllm_importance_sampling_mode": "token_truncate"}, twist="vllm_with_top_k", releases=(NEW,))
+    truncated = {"vllm_importance_sampling_mode": "token_truncate"}
+    vary(base, "top-k", truncated, twist="vllm_with_top_k", releases=(NEW,), **BY_VLLM)
 for precision in "fp32", *PRECISIONS:
     vary("grpo-plain-top-k", precision, moves=False, precision=precision)
 vary("grpo-plain", "reward-model", twist="reward_model", **unsaved(skip="no-idle-rows"))
@@ -333,7 +333,7 @@ for part, is_reentrant in ("norms", True), ("head", False), ("embeddings", True)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": is_reentrant}, "seed": 3}
     newest("grpo-plain", f"only-{part}-{is_reentrant}", checkpointing, twist=f"only_{part}")
 for model in "falcon-h1", "bamba", "delta":
-    newest("grpo-plain", model, model=model, **unsaved(pack="layer-types", share="padded", regroup="padded"))
+    newest("grpo-plain", model, model=model, **HYBRID)
 for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
     newest("sft", model, model=model)
 newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="mixes-tokens"))
@@ -369,6 +369,37 @@ for base, name, config in (
     newest(base, name, config, moves=True)
 normalised = {"normalize_advantages": True, "reward_clip_range": (0.1, 0.7)}
 newest("rloo-plain", "normalised", normalised, moves=True, **unsaved(skip="no-idle-rows"))
+
+
+def sampling(base, name, config=None, releases=TRAINED, usual=(NEW,), **changes):
+    """On the other releases, it is an extended case."""
+    extended = tuple(release for release in releases if release not in usual)
+    vary(base, name, config, releases=releases, extended=extended, **changes)
+
+
+FILTERS = {"temperature": 1.3, "top_k": 30, "top_p": 0.9, "min_p": 0.08, "repetition_penalty": 1.5}
+BANS = {"eos_token_id": [1, *range(50, 67)], "suppress_tokens": list(range(3, 20)), "min_new_tokens": 3}
+for name, usual in ("grpo-plain", (FIRST, NEW)), ("rloo-plain", ()), ("online-dpo", ()):
+    sampling(name, "filtered", FILTERS | {"generation_kwargs": BANS}, usual=usual)
+greedy = {"repetition_penalty": 1.5, "generation_kwargs": {"do_sample": False}}
+sampling("distillation", "greedy", greedy, releases=(FOURTH, NEW))
+uncached = {"gradient_checkpointing": True}  # with which GKD passes use_cache=False
+sampling("gkd", "on-policy", uncached | {"lmbda": 1.0})
+sampling("gkd", "seq-kd", uncached | {"lmbda": 0.0, "seq_kd": True})
+calling = {"max_completion_length": 16, "generation_kwargs": {"sequence_bias": [[[1], 2.0], [[66], 3.0]]}}
+sampling("grpo-plain", "tools", calling, releases=TRAINED[2:], twist="tools")
+sampling("distillation", "tools", calling, releases=(NEW,), usual=(), twist="tools")
+sampling("grpo-plain", "sampler-alone", moves=False, only=("sampling",))
+for name in "orpo", "cpo":
+    sampling(name, "generating", {"max_length": 24}, moves=False, twist="generates_to_log")
+for name, releases, config in (
+    ("GOLD", TRAINED[1:], {"lmbda": 1.0}),
+    ("IWOPD", TRAINED[2:], {}),
+    ("SDFT", TRAINED[2:], {"num_generations": 4, "distillation_topk": 8}),
+    ("SDPO", TRAINED[2:], {"num_generations": 4, "success_reward_threshold": 0.6}),
+):
+    twist = "byte_level" if name == "GOLD" else None
+    SCENARIOS[name.lower()] = Scenario(name, config, twist=twist, releases=releases, extended=releases[:-1])
 
 
 def also(releases, names):

@@ -33,6 +33,28 @@ def test_it_takes_effect_on_a_trainer_that_already_exists(release, tmp_path):
     python(code, trl_release(release), forked=True)
 
 
+def test_sampling_is_switched_by_itself(tmp_path):
+    code = f"""
+        import trl
+        from tests.trainers import tiny
+        sizes = dict(max_steps=1, num_generations=4, per_device_train_batch_size=4, max_completion_length=4)
+        args = trl.GRPOConfig({str(tmp_path)!r}, bf16=False, use_cpu=True, report_to="none", **sizes)
+        data = dict(train_dataset=tiny.dataset("GRPO", 4), processing_class=tiny.tokenizer())
+        trainer = trl.GRPOTrainer(tiny.model("llama"), tiny.reward, args, **data)
+
+        import patchkit
+        def features_that_run(**features):
+            patchkit.patch_all(strict=True, **features)
+            before = set(patchkit.report().paths)
+            trainer.train()
+            return {{path.feature for path in set(patchkit.report().paths) - before if path.status == "ran"}}
+        assert features_that_run(only="sampling") == {{"sampling"}}
+        assert features_that_run(skip="sampling") & {{"head", "sampling"}} == {{"head"}}
+        assert features_that_run() >= {{"head", "sampling"}}
+    """
+    python(code, forked=True)
+
+
 def test_a_feature_whose_need_is_skipped_says_so():
     result = python("import patchkit; patchkit.patch_all(only='shared-prompt', skip='packing')")
     assert "shared-prompt stays off: it needs packing" in result.stderr
@@ -52,7 +74,7 @@ def test_with_a_warm_cache_it_imports_no_libcst_and_touches_no_gpu():
         import torch
         assert "libcst" not in sys.modules and not torch.cuda.is_initialized()
         applied = {outcome.module for outcome in patchkit.report().rules if outcome.status == "applied"}
-        assert len({module for module in applied if module.startswith("trl.")}) == 5
+        assert len({module for module in applied if module.startswith("trl.")}) == 6
         assert "transformers.trainer" in applied
     """)
 

@@ -5,9 +5,9 @@ import torch
 
 from tests.support import extended
 
-from .contract import assert_same_training, assert_savings, paths_of, whole
+from .contract import assert_same_training, assert_sampled, assert_savings, paths_of, whole
 from .foreign import ALL, KINDS, PLAN, REGROUPING
-from .intrusions import LATE, MIXED, OLDER, SINGLE, VOUCHED
+from .intrusions import LATE, MIXED, OLDER, SAMPLED, SINGLE, VOUCHED
 from .scenarios import SCENARIOS
 
 
@@ -27,12 +27,22 @@ def statuses(patched, feature, stage="training"):
     return {status for at, status, _ in paths_of(patched, feature) if at == stage}
 
 
+def assert_the_sampler_yields(patched, scenario):
+    """To the code that would see it, and to no other."""
+    kind = scenario.intrusions[0].kind
+    if scenario.trainer == "GRPO" and KINDS[kind].cost in (PLAN, ALL) and kind != "patched_reduction":
+        assert statuses(patched, "sampling", "sampling") == {"declined"}
+    else:
+        assert_sampled(patched, scenario)
+
+
 @pytest.mark.parametrize(("release", "name"), [*SINGLE, *(extended(*case) for case in OLDER)])
 def test_each_kind_trains_as_in_stock_and_costs_only_what_it_can_see(runs, release, name):
     (patched, stock, plain), scenario = results(runs, release, name), SCENARIOS[name]
     kind = scenario.intrusions[0].kind
     assert_same_training(patched, stock)
     assert_shown_the_same(patched, stock)
+    assert_the_sampler_yields(patched, scenario)
     if (cost := KINDS[kind].cost) is None:
         assert_savings(patched, scenario)
         assert not patched["warnings"]
@@ -48,11 +58,20 @@ def test_each_kind_trains_as_in_stock_and_costs_only_what_it_can_see(runs, relea
     assert any(origin in text and "patchkit.tokenwise" in text for text in patched["warnings"]), patched["warnings"]
 
 
+@pytest.mark.parametrize(("release", "name"), [extended(*case) for case in SAMPLED])
+def test_the_other_kinds_too_see_stocks_sampling(runs, release, name):
+    patched, stock, _ = results(runs, release, name)
+    assert_same_training(patched, stock)
+    assert_shown_the_same(patched, stock)
+    assert_the_sampler_yields(patched, SCENARIOS[name])
+
+
 @pytest.mark.parametrize(("release", "name"), VOUCHED)
 def test_code_that_is_vouched_for_keeps_every_saving(runs, release, name):
     patched, stock, _ = results(runs, release, name)
     assert_same_training(patched, stock)
     assert_savings(patched, SCENARIOS[name])
+    assert_sampled(patched, SCENARIOS[name])
     assert patched["seen"] and not patched["warnings"]
 
 

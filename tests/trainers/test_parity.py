@@ -10,6 +10,7 @@ from .contract import (
     assert_fused,
     assert_head_ran,
     assert_same_training,
+    assert_sampled,
     assert_savings,
     error_ratios,
     over_padding,
@@ -17,7 +18,7 @@ from .contract import (
     whole,
 )
 from .launch import Workers
-from .scenarios import FIRST, NEW, OLD, PRECISIONS, SCENARIOS, float32_twin
+from .scenarios import FIRST, NEW, OLD, ONLY_SAMPLE, PRECISIONS, SCENARIOS, float32_twin
 
 
 def is_alike_in_both(scenario):
@@ -25,22 +26,29 @@ def is_alike_in_both(scenario):
     return scenario.releases == RELEASES and scenario.stock_runs.get(OLD) == scenario.stock_runs.get(NEW)
 
 
+def only_samples(scenario):
+    return scenario.trainer in ONLY_SAMPLE or scenario.only == ("sampling",)
+
+
 def cases(wanted):
     return [
-        extended(release, name) if release == OLD and is_alike_in_both(s) else (release, name)
+        extended(release, name)
+        if release in s.extended or (release == OLD and is_alike_in_both(s))
+        else (release, name)
         for release in TRAINED
         for name, s in SCENARIOS.items()
         if release in s.releases and wanted(s)
     ]
 
 
-@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.precision is None and not scenario.fails))
+@pytest.mark.parametrize(("release", "name"), cases(lambda s: not (s.precision or s.fails or only_samples(s))))
 def test_float32(runs, release, name):
     scenario = SCENARIOS[name]
     patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
     assert_same_training(patched, stock, over_padding(scenario, release))
     for run in stock, patched:
         assert tuple(i for i, step in enumerate(run["gradients"]) if not whole(step).any()) == scenario.zero_steps
+    assert_sampled(patched, scenario)
 
     if release in scenario.stock_runs:
         status, reason = scenario.stock_runs[release]
@@ -59,6 +67,23 @@ def test_float32(runs, release, name):
         assert (moved - base).norm() > 1e-2 * base.norm(), "the options do nothing, so this scenario proves nothing"
 
 
+@pytest.mark.parametrize(("release", "name"), cases(only_samples))
+def test_the_sampler_alone(runs, release, name):
+    patched, stock = runs[release, "patched"].result(name), runs[release, "stock"].result(name)
+    assert_same_training(patched, stock)
+    assert all(whole(step).any() for step in stock["gradients"])
+    assert_sampled(patched, SCENARIOS[name])
+    assert not paths_of(patched, "packing")
+
+
+@pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.twist == "tools"))
+def test_the_model_samples_again_after_a_tools_result(runs, release, name):
+    patched = runs[release, "patched"].result(name)
+    steps = [log for log in patched["logs"] if "tools/call_frequency" in log]
+    assert steps and all(log["tools/call_frequency"] > 0 == log["tools/failure_frequency"] for log in steps)
+    assert len(patched["samples"]) >= 2 * (len(steps) + 1)  # evaluation, too, has further turns
+
+
 @pytest.mark.parametrize(("release", "name"), cases(lambda scenario: scenario.fails))
 def test_stocks_error(runs, release, name):
     ours, theirs = (runs[release, mode].outcome(name)["error"].splitlines()[-1] for mode in ("patched", "stock"))
@@ -71,6 +96,7 @@ def test_half_precision(runs, release, name):
     exact = runs[release, "stock"].result(float32_twin(name))
     assert_head_ran(patched, SCENARIOS[name], BACKEND)
     assert_savings(patched, SCENARIOS[name])
+    assert_sampled(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
     if SCENARIOS[name].model == "wide-heads" and torch.cuda.get_device_capability()[0] == 9:
         attention = "Triton attention"
@@ -86,7 +112,12 @@ def test_half_precision(runs, release, name):
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
 @pytest.mark.parametrize(
     ("release", "name"),
-    [(NEW, "grpo-plain-on-policy-lora"), extended(NEW, "trainer-gemma3"), extended(FIRST, "trainer")],
+    [
+        (NEW, "grpo-plain-on-policy-lora"),
+        extended(NEW, "grpo-plain-filtered"),
+        extended(NEW, "trainer-gemma3"),
+        extended(FIRST, "trainer"),
+    ],
 )
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     with Workers(tmp_path, release, "patched", [name], [{"TRITON_INTERPRET": 1}]) as interpreted:
@@ -94,6 +125,9 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
     assert_fused(patched, SCENARIOS[name])
+    if SCENARIOS[name].trainer == "GRPO":
+        chooser = "Triton's choice of tokens" if "filtered" in name else "transformers' processors"  # for a bias
+        assert set(paths_of(patched, "sampling")) == {("sampling", "ran", each) for each in ("fused layer", chooser)}
 
 
 @pytest.mark.parametrize(("release", "name"), [extended(OLD, "sft-dft")])

@@ -12,13 +12,14 @@ from .contract import (
     assert_fused,
     assert_head_ran,
     assert_same_training,
+    assert_sampled,
     censuses,
     paths_of,
     whole,
 )
 from .launch import compared
 from .ranks import ranks, two_checked_ranks, two_cpu_ranks
-from .scenarios import NEW, OLD
+from .scenarios import NEW, OLD, SAMPLERS
 from .setups import SCENARIOS
 
 REPLICATED = """
@@ -64,6 +65,12 @@ def assert_in_step(results, name):
     assert all(map(torch.equal, map(whole, first["gradients"]), map(whole, second["gradients"])))
     assert first["collectives"] == second["collectives"] > 0
     assert first["wrapper"].startswith("FSDP" if "fsdp" in name else "DistributedDataParallel")
+    assert second["samples"] == results["stock"][name][1]["samples"] or scenario.precision
+    for patched in first, second:
+        if "fsdp" in name and scenario.trainer in SAMPLERS:
+            assert paths_of(patched, "sampling") == [("sampling", "not-needed", "sharded-sampling")]
+        else:
+            assert_sampled(patched, scenario)
     if scenario.stock_runs.get(NEW):
         assert_declined(second, scenario)
         return

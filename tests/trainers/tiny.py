@@ -91,8 +91,8 @@ def model(name, attention=None, reward=False, **changes):
     return auto_class(reward).from_config(config, attn_implementation=attention)
 
 
-def tokenizer():
-    words = ["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, VOCABULARY))]
+def tokenizer(last_word=f"w{VOCABULARY - 1}"):
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{i}" for i in range(3, VOCABULARY - 1)), last_word]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
@@ -108,7 +108,8 @@ def tokenizer():
 def dataset(trainer, rows):
     rng = random.Random(rows)
     paired = dict.fromkeys(("DPO", "ORPO", "CPO", "Reward"), ("chosen", "rejected"))
-    columns = "prompt", *(paired | dict.fromkeys(("SFT", "KTO", "GKD"), ("completion",))).get(trainer, ())
+    chatting = "GKD", "GOLD", "IWOPD"
+    columns = "prompt", *(paired | dict.fromkeys(("SFT", "KTO", *chatting), ("completion",))).get(trainer, ())
 
     def text():
         return "".join(f" w{rng.randrange(3, VOCABULARY)}" for _ in range(rng.randint(2, 9)))
@@ -116,10 +117,12 @@ def dataset(trainer, rows):
     table = {column: [text() for _ in range(rows)] for column in columns}
     if trainer == "KTO":
         table["label"] = [row % 3 != 1 for row in range(rows)]
-    if trainer in ("GKD", "Distillation"):
+    if trainer == "SDFT":
+        table["privileged_context"] = [text() for _ in range(rows)]
+    if trainer in (*chatting, "Distillation"):
         roles = {"prompt": "user", "completion": "assistant"}
         chats = [[{"role": roles[c], "content": table[c][row]} for c in columns] for row in range(rows)]
-        table = {"messages" if trainer == "GKD" else "prompt": chats}
+        table = {"messages" if trainer in chatting else "prompt": chats}
     return datasets.Dataset.from_dict(table)
 
 

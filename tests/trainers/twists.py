@@ -5,6 +5,7 @@ import os
 import types
 
 import peft
+import tokenizers
 import torch
 import transformers
 import trl
@@ -121,8 +122,49 @@ def even_rows(setup):
     setup["model"].generate = lambda input_ids, **_: torch.cat([input_ids, 3 + input_ids.cumsum(0) % 60], dim=1)
 
 
-def sampled(setup):
-    del setup["model"].generate
+def replayed(setup):
+    setup["model"].generate = tiny.replayed_generate
+
+
+def tools(setup):
+    """The vocabulary's last word is a whole call, so a model that is biased to it calls the tool."""
+
+    def look_up(word: str) -> str:
+        """Looks a word up.
+
+        Args:
+            word: The word.
+        """
+        return f" {word} w8"
+
+    tokenizer = tiny.tokenizer('<call>{"name":"look_up","arguments":{"word":"w7"}}</call>')
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %} {{ call | tojson }}{% endfor %}"
+        "{{ ' <eos> ' if m.role == 'assistant' }}{% endfor %}{{ ' w3 ' if add_generation_prompt }}"
+    )
+    call = {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"}
+    call["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": call, "content": {"close": "<eos>", "content": "text"}}
+    tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "w3", "fields": fields}
+    setup |= {"processing_class": tokenizer, "tools": [look_up]}
+    for name in "train_dataset", "eval_dataset":
+        setup[name] = tiny.dataset("Distillation", len(setup[name]))
+
+
+def byte_level(setup):
+    """GOLD takes no other kind of tokenizer."""
+    setup["processing_class"].backend_tokenizer.decoder = tokenizers.decoders.ByteLevel()
+
+
+def generates_to_log(setup):
+    """In evaluation, and in a callback. The trainer's own option would also ask for a logging service."""
+
+    def switch_on(trainer):
+        config = transformers.GenerationConfig(max_new_tokens=6, do_sample=True)
+        trainer.add_callback(trl.LogCompletionsCallback(trainer, config, freq=3))
+        trainer.generate_during_eval = True
+
+    _once_built(setup, switch_on)
 
 
 def hook_on_teacher(setup):

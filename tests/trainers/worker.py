@@ -29,11 +29,18 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
+from torch.utils._pytree import tree_leaves
 
 from tests.trainers.factory import ON_GPU, build, on_grid, save_model
 from tests.trainers.foreign import Intruder
 from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
 from tests.trainers.setups import SCENARIOS
+
+# A trainer calls `generate` in the first of these that it has.
+SAMPLING_METHODS = """
+    _generate_single_turn _generate_transformers _generate_with_model generate_on_policy_outputs generate_from_model
+    _generate
+"""
 
 
 class Recorder(transformers.TrainerCallback):
@@ -58,6 +65,22 @@ class Recorder(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, model, **_):
         self.nudge(model)
+
+
+def record_samples(trainer):
+    """A list that gets the tokens or texts from each call. A wrapper on `generate` itself would stop the sampler."""
+    samples = []
+    if name := next((name for name in SAMPLING_METHODS.split() if hasattr(trainer, name)), None):
+        method = getattr(trainer, name)
+
+        def recorded(*args, **kwargs):
+            result = method(*args, **kwargs)
+            leaves = tree_leaves(trainer._buffered_inputs if result is None else result)
+            samples.append([leaf.tolist() if torch.is_tensor(leaf) else leaf for leaf in leaves])
+            return result
+
+        setattr(trainer, name, recorded)
+    return samples
 
 
 def paths_so_far():
@@ -85,6 +108,7 @@ def train(scenario, folder):
     recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
     if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own
         trainer.add_callback(recorder)
+    samples = record_samples(trainer)
     collectives_before = collectives_so_far()
     intruder = Intruder(trainer, scenario.intrusions)
     with contextlib.closing(intruder), warnings.catch_warnings(record=True) as caught:
@@ -96,14 +120,17 @@ def train(scenario, folder):
         if trainer.eval_dataset is not None:
             trainer.evaluate()
     saved = {p.name: p.read_bytes() for p in (folder / "out" / "checkpoint-3").glob("*") if p.is_file()}
+    samples += [each.table for each in trainer.callback_handler.callbacks if hasattr(each, "table")]
     return {
         "gradients": recorder.gradients,
         "logs": trainer.state.log_history,
         "table": [list(getattr(trainer, "_logs", {}).get(column, ())) for column in ("prompt", "completion")],
+        "samples": samples,
         "random_state": torch.cuda.get_rng_state() if ON_GPU else torch.get_rng_state(),
         "checkpoint": {name: content if name.endswith(".safetensors") else None for name, content in saved.items()},
         "checkpoint_names_patchkit": any(b"patchkit." in content for content in saved.values()),
         "paths": [key[1:] for key in paths_so_far() - before],
+        "calls": paths_so_far() - before,
         "tokens": tokens_so_far() - tokens_before,
         "collectives": collectives_so_far() - collectives_before,
         "seen": intruder.seen,
