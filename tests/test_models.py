@@ -17,9 +17,10 @@ def rows(table):
 def test_the_named_families_match_stock_and_the_docs():
     found = rows(run([ROOT / "tools" / "check_models.py", *sorted(FUSED | OTHERS)]).stdout)
     assert found.keys() == FUSED | OTHERS
-    for name, (kernels, head, _packed, fused) in found.items():
+    for name, (kernels, head, _packed, fused, sampled) in found.items():
         assert {"RMSNorm", "RoPE", "GLU"} <= set(kernels.split(", ")) and head, name
         assert (fused == "yes") == (name in FUSED), name
+        assert (sampled == "fused") == (name in FUSED) or name == "gemma3", name
     assert "LayerNorm" in found["paligemma"][0]
     documented = rows((ROOT / "docs" / "reference" / "models.md").read_text())
     assert found.items() <= documented.items()
@@ -30,3 +31,4 @@ def test_on_transformers_4():
     """There PaliGemma's attention mask depends on whether it is given labels, so its head must stay stock's."""
     found = rows(run([ROOT / "tools" / "check_models.py", "paligemma", "llama"], *runnable(TRAINED[0])).stdout)
     assert {name: head for name, (_, head, *_) in found.items()} == {"paligemma": "", "llama": "yes"}
+    assert found["llama"][-1] == "fused"

@@ -4,7 +4,7 @@
     python tools/check_models.py --write docs/reference/models.md
 
 Each model's float32 loss and gradients are taken twice, from a plain call and from `Trainer.compute_loss`, in a stock
-process and in a patched one. Exits with 1 if any breaks the contract.
+process and in a patched one. So are the logits of three steps of sampling. Exits with 1 if any breaks the contract.
 """
 
 import argparse
@@ -36,7 +36,8 @@ Where a family has kinds of layer that this leaves out, they are put in, and lis
 other kinds, or with fewer, may take another path, which its [report](api.md#report) shows.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
-under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The columns say what
+under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The sampler's logits
+are compared with `generate`'s for three tokens, from a padded batch of text with a repeated prompt. The columns say what
 ran. A model marked "image" had one in its batch, which keeps the batch padded; text alone may be packed and fused.
 
 {table}
@@ -54,8 +55,8 @@ def start(patched: bool) -> None:
         TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error"
     )
     warnings.simplefilter("ignore")
-    if patched:
-        patchkit.patch_all()
+    os.environ["PATCHKIT_DISABLE"] = str(int(not patched))
+    patchkit.patch_all()
 
 
 def model_types() -> list[str]:
@@ -70,6 +71,21 @@ def calls() -> Counter[tuple[str, str]]:
     for path in ran:
         counts.update({(path.feature, path.stage): path.calls, (path.feature, path.backend): path.calls})
     return counts
+
+
+def sample(model: Any) -> dict[str, Any]:
+    """Each step's logits, or the error: at this size, some stock models cannot generate."""
+    import torch
+
+    ids = torch.tensor([[0, 0, 11, 12, 13], [11, 12, 20, 21, 22], [0, 0, 11, 12, 13]])
+    options = {"do_sample": True, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0, "use_cache": True}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    torch.manual_seed(0)
+    try:
+        logits = patchkit.generate(model, ids, (ids != 0).long(), **options).logits
+    except Exception as error:  # noqa: BLE001 - the two processes must then fail alike
+        return {repr(error): torch.zeros(1).numpy()}
+    return {f"logits of step {step}": each.numpy() for step, each in enumerate(logits)}
 
 
 def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
@@ -99,6 +115,10 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     for title, feature in ("Head", "head"), ("Packed", "packing"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
     row["Fused"] = "yes" if trained["layers", "fused layer"] else row["Fused"] and "in part"
+    results.append(sample(model))
+    sampled = calls() - counts[2]
+    row["Sampled"] = "own modules" if sampled["sampling", "the model's modules"] else ""
+    row["Sampled"] = row["Sampled"] or "fused" * bool(sampled["sampling", "fused layer"])
     return results, row | {"added": tiny_models.additions(model)}
 
 

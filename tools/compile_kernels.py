@@ -19,6 +19,12 @@ from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.attention.tiled import Tiling
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.copies import copy_all
+from patchkit.kernels.decode.attention import Heads, attend
+from patchkit.kernels.decode.cache import Cache, Rows
+from patchkit.kernels.decode.choice import Settings, choose
+from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.stream import Stream, settle
+from patchkit.kernels.layers.norm import Norm
 
 TARGETS = {
     **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 90, 100, 120)},
@@ -77,6 +83,29 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
         tiling, q = Tiling(Layout([5], [np.arange(5)], np.arange(5), x.device), 4, 2, 0.1, 3), new(5, 4, 64)
         tiling.backward(q, q, q[:, :2], q[:, 2:], *tiling.forward(q, q[:, :2], q[:, 2:]))
     copy_all([x, x.float()], [x, x], matrices=not plain)
+    launch_decoding(dtype, plain)
+
+
+@mock.patch("patchkit.kernels.decode.products.multiprocessors", lambda _: 132)
+def launch_decoding(dtype: torch.dtype, plain: bool) -> None:
+    def new(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
+
+    x, numbers, size = new(2, 2048 if plain else 200), np.arange(2), 128 if plain else 80
+    adapter = Adapter(new(16, x.shape[1]), new(4 * size, 16), 1.0, 0.0 if plain else 0.1)
+    linears = [Linear(new(4 * size, x.shape[1]), None if plain else new(4 * size), adapter)] * 3
+    joined, norm = Product(linears, dtype)(x), Norm(new(size), None, 1e-6)
+    Product(linears[:2], dtype, "silu")(x)
+    settle(Stream(new(2, 12 * size), joined, None if plain else norm), norm, dtype)
+
+    cache = Cache([(new(3, 2, size), new(3, 2, size))], [np.arange(3)], numbers * 0, torch.zeros(2).long(), 100)
+    rows, (layer,) = Rows(cache, numbers, cache.ends, numbers), cache.layers
+    layer.window, angles = None if plain else 9, [new(1, 2, size if plain else 32)] * 2
+    attend(joined, Heads((8, 2), (norm, norm), angles), layer, rows, 0.1, None if plain else 30.0)
+
+    logits, flags = torch.zeros(2, 151936), torch.zeros(2, 151936, dtype=torch.uint8)
+    settings = Settings(flags) if plain else Settings(flags, flags, 1.1, flags.int(), 0.7, 20, 0.9, 0.1)
+    choose(logits, logits, rows.rows, rows.latest, cache.ends[:, None], cache.ends, 0, 0, settings)
 
 
 def main() -> None:

@@ -8,6 +8,15 @@ import triton.language as tl
 LOG2_E = tl.constexpr(math.log2(math.e))
 # False and True, for a tuple. Triton compiles these in, and hashes them faster than a `tl.constexpr`.
 FLAGS = None, 1
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, never in TF32. The interpreter would multiply bfloat16's bits as integers."""
+    if _INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 # tanh and log1p are written out because Triton's interpreter has no libdevice.

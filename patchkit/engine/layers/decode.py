@@ -17,7 +17,7 @@ from patchkit.engine.layers.mixer import Mixer
 from patchkit.engine.layers.parts import DecodeFrame, Unfused
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
-from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input, with_head
+from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens
@@ -36,8 +36,8 @@ class FusedSteps:
         self.calls = self.chain = 0  # of fused layers, in a step
         self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
         self._stream: Stream | None = None
-        is_plain = isinstance(whole := with_head(model), LanguageModel) and not upcasts_its_input(whole.head)
-        self._head = cast(LanguageModel, whole).head if is_plain and not model.has_foreign_code else None
+        head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
+        self._head = None if head is None or upcasts_its_input(head) else head
 
     @contextlib.contextmanager
     def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:

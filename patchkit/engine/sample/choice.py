@@ -1,4 +1,4 @@
-"""From the live rows' logits to their tokens, with the random numbers that `generate` would draw for the whole batch."""
+"""From the live rows' logits to their tokens, with the random numbers that `generate` draws for the whole batch."""
 
 from abc import ABC, abstractmethod
 from typing import Any

@@ -12,7 +12,7 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from patchkit.engine.context import around_call
 from patchkit.engine.model.decoder import Decoder, decoder_of
-from patchkit.engine.model.describe import Model, describe_backbone, read_by, without_adapter
+from patchkit.engine.model.describe import Model, describe_backbone, read_by, with_head, without_adapter
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import once_per_model
 from patchkit.engine.model.rows import has_dropout, pins_rows
@@ -29,11 +29,12 @@ _BYPASSED = (*_LOOP, "prepare_inputs_for_generation", "_has_unfinished_sequences
 _CACHES = "cache", "past_key_values"
 _OPTIONS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "return_legacy_cache"
 _INPUTS = {*PER_TOKEN, *BOUNDARIES, *_CACHES, "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+_INPUTS |= {"tokenizer"}  # which is for stop strings, and reaches the forward unread
 
 
 @dataclass(frozen=True)
 class Job:
-    model: Model
+    model: Model  # a LanguageModel if its head is plain
     decoder: Decoder
     caller: Caller
     config: GenerationConfig
@@ -76,7 +77,7 @@ def job_of(
         return model
     if model.inner is not inner:
         return Why.OWN_GENERATE(code="another model's generate")
-    model = read_by(caller.reader, model)
+    model = read_by(caller.reader, model if isinstance(whole := with_head(model), Reason) else whole)
     if isinstance(decoder := decoder_of(model), Reason):
         return decoder
     if reason := pins_rows(model):

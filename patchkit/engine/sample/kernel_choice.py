@@ -106,8 +106,7 @@ class ByKernel(Chooser):
         return rows[~self._has_ended[rows]]
 
     def read_ends(self) -> Indices:
-        if ((ends := super().read_ends()) == choice.FAULT).any():
-            raise RuntimeError(
-                f"row {np.argmax(ends == choice.FAULT)} cannot be sampled: its logits hold NaN or inf, or no token is left"
-            )
+        ends = super().read_ends()
+        if len(faulty := np.flatnonzero(ends == choice.FAULT)):
+            raise RuntimeError(f"row {faulty[0]} cannot be sampled: its logits hold NaN or inf, or no token is left")
         return ends

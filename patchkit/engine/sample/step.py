@@ -1,6 +1,6 @@
 """From each row's latest token to its logits, by the model's own forward on one packed token a row.
 
-Attention reads the cache. Layers that have a fused step take it, and if all do, the forward is replayed as a CUDA graph.
+Attention reads the cache. A layer that has a fused step takes it, and if all do, the forward becomes a CUDA graph.
 """
 
 import contextlib

@@ -19,7 +19,7 @@ from patchkit.kernels.decode.stream import norm_arguments
 from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.layers.norm import Norm
 from patchkit.kernels.layers.tiles import multiprocessors
-from patchkit.kernels.triton_math import LOG2_E, tanh
+from patchkit.kernels.triton_math import LOG2_E, dot, tanh
 
 MOST_RUNS = 16  # of a prompt, and of a row's own tokens
 WAVES = 4  # programs for each multiprocessor
@@ -114,7 +114,8 @@ def store_kernel(
 ) -> None:
     """One program takes a row's queries, and another its keys and values."""
     WIDTH: tl.constexpr = (HEADS + KEY_HEADS) * SIZE + KEY_HEADS * VALUE_SIZE
-    place, column, dtype = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :], q_ptr.dtype.element_ty
+    place, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    dtype = q_ptr.dtype.element_ty
     source, stride = joined_ptr + place * WIDTH, tl.num_programs(0).to(tl.int64) * WIDTH
     row, step = tl.load(rows_ptr + place), tl.load(step_ptr)
     # fmt: off
@@ -186,14 +187,14 @@ def _run(
             keys, values = keys_ptr + token * SIZE, values_ptr + token * VALUE_SIZE
         k = tl.load(keys + column, seen[:, None] & (column < SIZE), 0.0)
         v = tl.load(values + wide, seen[:, None] & (wide < VALUE_SIZE), 0.0)
-        scores = tl.dot(q, k.T, input_precision="ieee") * scale
+        scores = dot(q, k.T, tl.zeros((query.shape[0], KEYS), tl.float32)) * scale
         if softcap is not None:
             scores = tanh(scores / softcap) * softcap
         scores = tl.where(seen[None, :], scores * LOG2_E, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         p, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(p, 1)
-        out = tl.dot(p.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
+        out = dot(p.to(v.dtype), v, out * decay[:, None])
     total = tl.where(total == 0, 1.0, total)  # an empty run, whose peak leaves it no weight
     tl.store(
         means_ptr + place[:, None] * VALUE_SIZE + wide, out / total[:, None], is_query[:, None] & (wide < VALUE_SIZE)

@@ -36,13 +36,8 @@ class Settings:
 @triton.jit
 def _scores(source: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     """A NaN becomes the greatest, as it is to `argmax`."""
-    logits_ptr, seen_ptr, penalty, banned_ptr, column, temperature = source
-    scores = tl.load(logits_ptr + token, token < VOCABULARY, -_INF).to(tl.float32)
-    if seen_ptr is not None:
-        penalised = tl.where(scores < 0, scores * penalty, scores / penalty)
-        scores = tl.where(tl.load(seen_ptr + token, token < VOCABULARY, 0) != 0, penalised, scores)
-    if banned_ptr is not None:
-        scores = tl.where(column < tl.load(banned_ptr + token, token < VOCABULARY, 0), -_INF, scores)
+    logits_ptr, temperature = source
+    scores = tl.load(logits_ptr + token, token < VOCABULARY, -_INF)
     return tl.where(scores != scores, _INF, scores / temperature)
 
 
@@ -79,6 +74,7 @@ def _kth(source: tl.tensor, k: tl.tensor, peak: tl.tensor, VOCABULARY: tl.conste
 def _winner(
     source: tl.tensor,
     noise_ptr: tl.tensor,
+    row: tl.tensor,
     floor: tl.tensor,
     rejected: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -90,7 +86,7 @@ def _winner(
         token = start + tl.arange(0, BLOCK)
         keys = _scores(source, token, VOCABULARY)
         if noise_ptr is not None:
-            noise = tl.load(noise_ptr + token, token < VOCABULARY, 1.0)
+            noise = tl.load(noise_ptr + row * VOCABULARY + token, token < VOCABULARY, 1.0)
             keys = tl.where((keys >= floor) & (keys > rejected), keys - tl.log(noise), -_INF)
         winners, best = tl.where(keys > best, token, winners), tl.maximum(best, keys)
     key = tl.max(best)
@@ -140,21 +136,31 @@ def choose_kernel(
     place = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + place)
     if tl.load(ends_ptr + row) == 0:
-        own_noise = None if noise_ptr is None else noise_ptr + row * VOCABULARY
-        own_seen = None if seen_ptr is None else seen_ptr + row * VOCABULARY
-        source = logits_ptr + place * VOCABULARY, own_seen, penalty, banned_ptr, column, temperature
+        logits_ptr += place * VOCABULARY
+        if seen_ptr is not None or banned_ptr is not None:
+            for start in range(0, VOCABULARY, BLOCK):
+                each = start + tl.arange(0, BLOCK)
+                logits = tl.load(logits_ptr + each, each < VOCABULARY)
+                if seen_ptr is not None:
+                    is_seen = tl.load(seen_ptr + row * VOCABULARY + each, each < VOCABULARY) != 0
+                    logits = tl.where(is_seen, tl.where(logits < 0, logits * penalty, logits / penalty), logits)
+                if banned_ptr is not None:
+                    logits = tl.where(column < tl.load(banned_ptr + each, each < VOCABULARY), -_INF, logits)
+                tl.store(logits_ptr + each, logits, each < VOCABULARY)
+            tl.debug_barrier()
+        source = logits_ptr, temperature
         nothing = tl.full((), -_INF, tl.float32)
         kth, floor = nothing, nothing
         if (top_k is not None or top_p is not None) or min_p is not None:
-            _, peak = _winner(source, None, nothing, nothing, VOCABULARY, BLOCK)
+            _, peak = _winner(source, None, row, nothing, nothing, VOCABULARY, BLOCK)
             if top_k is not None:
                 kth = tl.minimum(_kth(source, top_k, peak, VOCABULARY, BLOCK), peak)
             floor = kth if min_p is None else tl.maximum(kth, peak + tl.log(min_p))
-        token, key = _winner(source, own_noise, floor, nothing, VOCABULARY, BLOCK)
+        token, key = _winner(source, noise_ptr, row, floor, nothing, VOCABULARY, BLOCK)
         if top_p is not None:
             score = _scores(source, token, VOCABULARY)
             while (score < peak) & (_share(source, kth, score, peak, VOCABULARY, BLOCK) <= 1 - top_p):
-                token, key = _winner(source, own_noise, floor, score, VOCABULARY, BLOCK)
+                token, key = _winner(source, noise_ptr, row, floor, score, VOCABULARY, BLOCK)
                 score = _scores(source, token, VOCABULARY)
         end = tl.where((tl.load(stops_ptr + token) != 0) | (column == last), column + 1, 0)
         if noise_ptr is not None:
@@ -164,7 +170,7 @@ def choose_kernel(
         tl.store(latest_ptr + place, token)
         tl.store(ends_ptr + row, end)
         if seen_ptr is not None:
-            tl.store(own_seen + token, 1)
+            tl.store(seen_ptr + row * VOCABULARY + token, 1)
 
 
 def choose(
@@ -181,9 +187,10 @@ def choose(
     """For those of the `rows` whose entry of `ends` is 0. That becomes the row's length, after a stop or column `last`.
 
     `logits` and `latest` go by the order of `rows`, and the others by a row's number. With no `noise`, it is greedy.
+    The logits may be overwritten.
     """
     launcher(choose_kernel, len(rows))(
-        *(logits.contiguous(), noise, rows, latest, sequences, ends, sequences.shape[1], column, last),
+        *(logits.float().contiguous(), noise, rows, latest, sequences, ends, sequences.shape[1], column, last),
         *vars(settings).values(),
         logits.shape[1],
         BLOCK=min(LAUNCH["BLOCK"], 1 << (logits.shape[1] - 1).bit_length()),

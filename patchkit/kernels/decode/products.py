@@ -19,6 +19,7 @@ from torch import Tensor
 from patchkit.kernels.launcher import ceil_div, launcher
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 from patchkit.kernels.layers.tiles import multiprocessors
+from patchkit.kernels.triton_math import dot
 
 TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
 DEPTH_BYTES, MOST_STAGES = 128, 5
@@ -73,7 +74,8 @@ def thin_product_kernel(
 ) -> None:
     """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns."""
     row, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
-    row, is_row, dtype, column = row.to(tl.int64), (row < rows)[:, None], x_ptr.dtype.element_ty, tl.arange(0, COLUMNS)
+    row, is_row, column = row.to(tl.int64), (row < rows)[:, None], tl.arange(0, COLUMNS)
+    dtype = x_ptr.dtype.element_ty
     if KIND is None:
         FIRST_TILES: tl.constexpr = (FIRST + COLUMNS - 1) // COLUMNS
         EARLIER_TILES: tl.constexpr = FIRST_TILES + (SECOND + COLUMNS - 1) // COLUMNS
@@ -97,19 +99,19 @@ def thin_product_kernel(
         inside = (inner < INPUTS) | (INPUTS % SPAN == 0)
         x = tl.load(x_ptr + row[:, None] * INPUTS + inner, is_row & inside, 0.0)
         weight = tl.load(weights + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
-        out = tl.dot(x, weight.T, out, input_precision="ieee")
+        out = dot(x, weight.T, out)
         if a_ptr is not None:
             a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
-            low = tl.dot(x, a.T, low, input_precision="ieee")
+            low = dot(x, a.T, low)
     if a_ptr is not None:
         b = tl.load(b_ptr + joined[:, None] * RANK + rank, is_column[:, None], 0.0)
-        out = tl.dot(low.to(dtype), b.T, out, input_precision="ieee")
+        out = dot(low.to(dtype), b.T, out)
     if low_ptr is not None:
         for start in range(split * 16, RANK, tl.num_programs(2) * 16):
             ranks = start + tl.arange(0, 16)[None, :]
             given = tl.load(low_ptr + (which * rows + row)[:, None] * RANK + ranks, is_row, 0.0)
             up = tl.load(b_ptr + joined[:, None] * RANK + ranks, is_column[:, None], 0.0)
-            out = tl.dot(given, up.T, out, input_precision="ieee")
+            out = dot(given, up.T, out)
     if bias_ptr is not None:
         out += tl.load(bias_ptr + joined, is_column, 0.0).to(tl.float32)[None, :] * (split == 0).to(tl.float32)
 

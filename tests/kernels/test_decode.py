@@ -1,0 +1,209 @@
+"""The decode kernels against float64, and the choice of tokens against transformers' processors."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+pytest.importorskip("triton")
+
+from patchkit.kernels.decode import attention, choice, products, torch_attention
+from patchkit.kernels.decode.cache import PAGE, Cache, Rows
+from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.stream import Stream, settle
+from patchkit.kernels.layers import formulas
+from patchkit.kernels.layers.norm import Norm
+from tests.support import extended
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
+DTYPES = list(TOLERANCES)[: 3 if ON_GPU else 2]
+
+
+def new(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_near(ours, exact, dtype):
+    assert ours.shape == exact.shape
+    assert (ours.double() - exact).norm() <= TOLERANCES[dtype] * exact.norm()
+
+
+@pytest.fixture(autouse=True)
+def several_multiprocessors(monkeypatch):
+    torch.manual_seed(0)
+    for module in () if ON_GPU else (products, attention):
+        monkeypatch.setattr(module, "multiprocessors", lambda _: 10)
+
+
+def linears(sizes, ranks, inputs, dtype, bias=False, dropout=0.0):
+    def one(size, rank):
+        adapter = rank and Adapter(
+            new(rank, inputs) / inputs**0.5, new(size, rank) / rank**0.5, 0.5 + rank / 8, dropout
+        )
+        return Linear((new(size, inputs) / inputs**0.5).to(dtype), new(size, dtype=dtype) if bias else None, adapter)
+
+    return list(map(one, sizes, ranks))
+
+
+def exact_product(x, maps):
+    def one(weight, bias, adapter):
+        out = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+        return out + (adapter.scale * x.double() @ adapter.a.double().T @ adapter.b.double().T if adapter else 0)
+
+    return torch.cat([one(*each) for each in maps], 1)
+
+
+PRODUCTS = {
+    "one row": (1, 128, [64], [None], {}),
+    "ragged": (67, 200, [70, 9, 9], [None] * 3, {"bias": True}),
+    "adapters on some": (3, 256, [32, 16, 16], [4, None, 20], {}),
+    "a large rank": (3, 256, [32, 16], [70, 8], {"bias": True}),
+    "dropout that drops nothing": (3, 256, [32, 16, 16], [4, None, 8], {"dropout": 1e-12}),
+}
+REAL = {"qkv": (64, 2048, [2048, 1024, 1024], [16] * 3, {}), "down": (200, 14336, [4096], [64], {})}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", [*PRODUCTS, *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)])
+def test_a_product(case, dtype):
+    rows, inputs, sizes, ranks, options = (PRODUCTS | REAL)[case]
+    x, maps = new(rows, inputs, dtype=dtype), linears(sizes, ranks, inputs, dtype, **options)
+    splits = Product(maps, dtype)(x)
+    assert len(splits) > 1
+    assert_near(splits.sum(0), exact_product(x, maps), dtype)
+
+
+def test_float32_weights_are_cast_as_they_are_read():
+    x, maps, out = new(3, 96, dtype=torch.float16), linears([70], [4], 96, torch.float32, bias=True), new(1, 3, 70)
+    assert Product(maps, torch.float16)(x, out) is out
+    assert_near(out[0], exact_product(x, maps), torch.float16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("activation", "sizes", "ranks"),
+    [("silu", [40, 40], [4, 8]), ("gelu", [80], [4]), ("gelu_tanh", [40, 40], [None, 40]), ("silu", [80], [None])],
+)
+def test_a_gated_product(activation, sizes, ranks, dtype):
+    x, maps = new(5, 72, dtype=dtype), linears(sizes, ranks, 72, dtype, bias=True)
+    gate, up = exact_product(x, maps).chunk(2, 1)
+    assert_near(Product(maps, dtype, activation)(x), formulas.ACTIVATIONS[activation](gate) * up, dtype)
+
+
+def test_each_adapter_has_its_own_dropout():
+    adapter = Adapter(torch.eye(16, device=DEVICE), torch.eye(16, device=DEVICE), 1.0, 0.5)
+    maps = [Linear(torch.zeros(16, 16, device=DEVICE), None, adapter)] * 2
+    first, second = Product(maps, torch.float32)(torch.ones(32, 16, device=DEVICE)).sum(0).chunk(2, 1)
+    assert set(first.unique().tolist()) == {0, 2} and 0.4 < (first != second).float().mean() < 0.6
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_stream(dtype):
+    x, branch, after, before = new(3, 50, dtype=dtype), new(4, 3, 50), *(Norm(new(50), None, 0.1, 1.0) for _ in "ab")
+
+    def normed(y, norm):
+        return y * (y.square().mean(1, keepdim=True) + 0.1).rsqrt() * (norm.weight + 1)
+
+    total, out = settle(Stream(x, branch, after, 0.3), before, dtype)
+    assert_near(total, exact := x.double() + 0.3 * normed(branch.double().sum(0), after), dtype)
+    assert_near(out, normed(exact, before), dtype)
+    assert_near(settle(Stream(x, branch))[0], x.double() + branch.sum(0), dtype)
+
+
+ATTENTION = {  # query heads, key heads, key size, value size, window, softcap
+    "plain": (4, 2, 16, 16, None, None),
+    "a window within the prompt's reach": (3, 1, 24, 8, PAGE + 9, 2.0),
+    "a narrow window": (18, 1, 8, 8, 3, None),
+}
+WIDE = {"real": (32, 8, 128, 128, None, None), "widest": (8, 4, 256, 256, 100, 50.0)}
+
+
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32, extended(torch.bfloat16)])
+@pytest.mark.parametrize("case", [*ATTENTION, *(pytest.param(name, marks=pytest.mark.gpu) for name in WIDE)])
+def test_attention(case, dtype, monkeypatch):
+    """Row 1 ends at step 5 and is dropped at step 9. The interpreter takes only the steps at a page's edge."""
+    monkeypatch.setattr(attention, "PROMPT_RUN", 40)
+    monkeypatch.setattr(attention, "MOST_RUNS", 16 if ON_GPU else 2)
+    heads, key_heads, size, value_size, window, softcap = (ATTENTION | WIDE)[case]
+    keys, values = new(80, key_heads, size, dtype=dtype), new(80, key_heads, value_size, dtype=dtype)
+    prompts, groups = [np.arange(75), np.array([0, 1, 77, 79])], np.array([1, 0, 0, 0])
+    cache = Cache([(keys, values)], prompts, groups, torch.zeros(4, dtype=torch.int64, device=DEVICE), 2 * PAGE + 1)
+    (layer,), live = cache.layers, np.array([1, 2, 3, 0])
+    layer.window, history = window, [[(keys[prompts[group]], values[prompts[group]])] for group in groups]
+    for step in range(2 * PAGE + 1):
+        cache.ends[1], live = int(step >= 5), live[live != 1] if step == 9 else live
+        rows = Rows(cache, live, cache.ends[live], live)
+        cache.advance(live)
+        rows.tick()
+        shapes = (heads, size), (key_heads, size), (key_heads, value_size)
+        q, k, v = (new(len(live), *shape, dtype=dtype) for shape in shapes)
+        for place, row in enumerate(live):
+            history[row].append((k[place, None], v[place, None]))
+        found = []
+        if ON_GPU or step in (0, 7, PAGE, 2 * PAGE):
+            joined = torch.cat([x.flatten(1) for x in (q, k, v)], 1)[None]
+            found.append(attention.attend(joined, attention.Heads((heads, key_heads)), layer, rows, 0.3, softcap))
+        if step not in (0, PAGE):  # so later steps read what Triton stored
+            found.append(torch_attention.attend(q, k, v, layer, rows, 0.3, softcap, 0.0))
+        for place, row in enumerate(live if step % 7 == 0 or step % PAGE < 2 else ()):
+            k, v = (torch.cat(x).double()[-(window or 0) :] for x in zip(*history[row], strict=True))
+            scores = 0.3 * torch.einsum("hgd,thd->hgt", q[place].double().unflatten(0, (key_heads, -1)), k)
+            weights = (scores if softcap is None else softcap * (scores / softcap).tanh()).softmax(-1)
+            for ours in () if cache.ends[row] else found:
+                assert_near(ours[place], torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1), dtype)
+    assert list(layer.pages) == ([0, 1, 2] if window != 3 else [1, 2])
+    assert len(layer.pages[2]) == 3
+
+
+VOCABULARY = 151936 if ON_GPU else 300
+WARPERS = {"top_k": transformers.TopKLogitsWarper, "top_p": transformers.TopPLogitsWarper}
+WARPERS = {"temperature": transformers.TemperatureLogitsWarper} | WARPERS | {"min_p": transformers.MinPLogitsWarper}
+
+
+def chosen(logits, settings, sample=True):
+    rows = torch.arange(len(logits), device=DEVICE)
+    latest, sequences, ends = torch.zeros_like(rows), rows.new_zeros(len(rows), 3), torch.zeros_like(rows)
+    noise, stops = torch.empty_like(logits).exponential_() if sample else None, torch.zeros_like(logits[0]).byte()
+    choice.choose(logits.clone(), noise, rows, latest, sequences, ends, 1, 2, choice.Settings(stops, **settings))
+    assert torch.equal(sequences[:, 1], latest)
+    return latest, ends
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_k": 1},
+        {"top_k": 7, "temperature": 3.0},
+        {"top_k": 10**6},
+        {"top_p": 0.3},
+        {"top_p": 0.0},
+        {"min_p": 0.3},
+        {"min_p": 0.0},
+        {"temperature": 1.7, "top_k": 20, "top_p": 0.6, "min_p": 0.2},
+    ],
+    ids=str,
+)
+def test_the_choice_is_that_of_multinomial(settings, monkeypatch):
+    monkeypatch.setitem(choice.LAUNCH, "BLOCK", choice.LAUNCH["BLOCK"] if ON_GPU else 128)
+    logits = new(64 if ON_GPU else 12, VOCABULARY)
+    logits[:, ::5] = -torch.inf
+    if "top_p" not in settings:  # whose sort splits ties
+        logits[::2] = (logits[::2] * 2).round() / 2
+    scores = transformers.LogitsProcessorList(WARPERS[x](settings[x]) for x in WARPERS if x in settings)(None, logits)
+    torch.manual_seed(1)
+    expected, next_draw = torch.multinomial(scores.softmax(-1), 1)[:, 0], new(1)
+    torch.manual_seed(1)
+    tokens, ends = chosen(logits, settings)
+    assert tokens.tolist() == expected.tolist() and not ends.any() and torch.equal(new(1), next_draw)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 5, "top_p": 0.5, "min_p": 0.0}], ids=str)
+def test_scores_that_are_no_distribution(settings):
+    logits = new(4, VOCABULARY).round()
+    logits[0, 9], logits[1, 9], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert chosen(logits, settings)[1].tolist() == [choice.FAULT] * 3 + [0]
+    tokens, ends = chosen(logits, {}, sample=False)
+    assert tokens.tolist() == logits.argmax(1).tolist() and not ends.any()

@@ -1,0 +1,163 @@
+"""Families, adapters and precisions, through the model's own modules and through fused layers."""
+
+import copy
+
+import pytest
+import torch
+
+import patchkit
+from patchkit.engine.request import IGNORED, next_tokens
+from patchkit.kernels.decode.products import Adapter, Linear, Product
+from tests.support import extended
+from tests.trainers.test_fused_layer import build
+from tests.trainers.test_planner import DEVICE, padded, planned
+
+from . import graphs
+from .support import FUSED, KERNEL, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
+
+ON_GPU = torch.cuda.is_available()
+OWN = "llama tied capped multiplied divided biased bare-decoder moe qwen2 windowed gemma3 phi3 olmo2"
+OWN += " absolute interleaved partly-rotary"
+SHORT = {"max_new_tokens": 80 if ON_GPU else 3, "eos_token_id": [1, 5]}
+
+
+def assert_same_logits(model, sizes=(2, 1), **options):
+    asked = prompts(sizes) | {"do_sample": True, "return_dict_in_generate": True, "output_logits": True} | options
+    (ours, _), (theirs, _) = as_ours(model, **asked), as_stock(model, **asked)
+    assert ours.sequences.tolist() == theirs.sequences.tolist()
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize(("name", "attention"), [*((name, None) for name in OWN.split()), ("softcapped", "eager")])
+def test_through_its_own_modules(name, attention, journal):
+    model = build(name, attention, checkpointing=False)
+    assert_same_samples(model.eval() if name == "bare-decoder" else model)
+    assert_same_logits(model, max_new_tokens=8)
+    assert ran(journal) == {MODULES, PROCESSORS}
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize("window", [None, 3, 70])
+def test_over_several_pages(window, journal):
+    model = build("windowed", checkpointing=False, sliding_window=window)
+    assert_same_samples(model, prompts((4, 3)), max_new_tokens=140, eos_token_id=1, min_new_tokens=30)
+    assert MODULES in ran(journal)
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize("name", ["longrope", "dynamic"])
+@pytest.mark.parametrize(("tokens", "outcome"), [(6, MODULES), (20, "rope-rescales")])
+def test_rope_that_goes_by_the_length(name, tokens, outcome, journal):
+    assert_same_samples(build(name, checkpointing=False), max_new_tokens=tokens)
+    assert outcome in ran(journal)
+
+
+@pytest.mark.usefixtures("without_triton")
+def test_a_recurrent_model_goes_to_stock(journal):
+    with pytest.warns(patchkit.PatchkitWarning, match="conv"):
+        assert_same_samples(build("convolutional", checkpointing=False))
+    assert ran(journal) == {"layer-types"}
+
+
+@pytest.mark.usefixtures("without_triton")
+def test_it_reads_the_live_weights_and_adapters(journal):
+    model = build("llama", checkpointing=False, lora={"modules_to_save": ["lm_head"]})
+    seen = [assert_same_samples(model).tolist()]
+    for name, parameter in model.named_parameters():
+        parameter.data *= 1 + ("lora_B" in name)
+    seen.append(assert_same_samples(model).tolist())
+    with model.disable_adapter():
+        seen.append(assert_same_samples(model).tolist())
+    assert len(set(map(str, seen))) == 3 and ran(journal) == {MODULES, PROCESSORS}
+
+
+FUSED_MODELS = {
+    "tied": {"name": "tied", "lora": {}},
+    "gemma3": {"name": "gemma3"},
+    "softcapped": {"name": "softcapped", "attention": "eager", "final_logit_softcapping": 1.5},
+    "olmo2": {"name": "olmo2", "lora": {"target_modules": ["v_proj", "up_proj"]}},
+    "phi3": {"name": "phi3", "partial_rotary_factor": 0.5, "lora": {"target_modules": "all-linear"}},
+    "granite": {"name": "divided", "residual_multiplier": 0.4, "embedding_multiplier": 3.0},
+    "biases": {"name": "qwen2"},
+    "no rope": {"name": "smollm3"},
+}
+
+
+@pytest.mark.parametrize("name", [*list(FUSED_MODELS)[:5], *map(extended, list(FUSED_MODELS)[5:])])
+def test_fused(name, journal):
+    assert_same_logits(build(**FUSED_MODELS[name], checkpointing=False), (2, 1) if ON_GPU else (2,), **SHORT)
+    assert ran(journal) == {FUSED, PROCESSORS}
+
+
+def test_a_layer_with_no_fused_step_runs_beside_one_that_has(journal):
+    model = build("llama", checkpointing=False, lora={"use_dora": True, "layers_to_transform": [0]})
+    assert_same_logits(model, (2,), **SHORT)
+    assert ran(journal) == {"fused layer", MODULES, PROCESSORS} and ran(journal, "layers") == {"unfused-adapter"}
+
+
+def test_as_a_graph_that_runs_past_the_rows_ends(journal, monkeypatch):
+    """On a CPU the graph is emulated, with pages, bursts and batches small enough for the interpreter."""
+    model, sizes, ends = build("tied", checkpointing=False, lora={}, num_hidden_layers=2), (40, 30, 1), [1, 5]
+    if not ON_GPU:
+        replays, sizes, ends = graphs.emulate(monkeypatch), (2, 1), list(range(1, 20))
+        monkeypatch.setattr("patchkit.engine.sample.kernel_choice.BURST", 1)
+        monkeypatch.setattr("patchkit.engine.sample.step.FEWEST_RECAPTURED", 1)
+    sequences = assert_same_samples(model, prompts(sizes), seed=1, eos_token_id=ends, max_new_tokens=1000)
+    assert sequences.shape[1] < 1000 and ran(journal) == {"fused layer, as a CUDA graph", KERNEL}
+    assert ON_GPU or (len(replays) == 2 and all(replays)), replays
+
+
+def test_a_forward_that_waits_for_the_device_is_not_captured(journal, monkeypatch):
+    if not ON_GPU:
+        graphs.emulate(monkeypatch)
+    assert_same_samples(build("dynamic", checkpointing=False, num_hidden_layers=1), prompts((1,)), max_new_tokens=3)
+    assert ran(journal) == {"fused layer", KERNEL} and ran(journal, "layers") == {"uncapturable"}
+
+
+def test_dropout_is_drawn_for_each_row(journal):
+    model = build("llama", checkpointing=False, lora={"lora_dropout": 0.5}, num_hidden_layers=1)
+    asked = prompts((2,)) | {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    asked["suppress_tokens"] = [token for token in range(67) if token != 9]
+    for is_training in True, False:
+        logits = patchkit.generate(model.train(is_training), **asked).logits
+        assert [not torch.allclose(*step, atol=1e-4) for step in logits] == [is_training] * 3
+    assert FUSED in ran(journal)
+
+
+@pytest.mark.usefixtures("planner")
+def test_an_update_too_small_to_survive_a_merge(journal):
+    """In bfloat16 the sampler is as near to float32 as the update is."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_hidden_layers": 4}
+    sizes, steps = (sizes | {"initializer_range": 0.05}, 256) if ON_GPU else ({"num_hidden_layers": 1}, 4)
+    model = build("tied", checkpointing=False, lora={"r": 16}, **sizes).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data * 1e-4 if "lora_B" in name else parameter.data.bfloat16().float()
+    exact = copy.deepcopy(model)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data if "lora_" in name else parameter.data.bfloat16()
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    weight = layer.base_layer.weight
+    assert ((weight + layer.get_delta_weight("default")).bfloat16() == weight).float().mean() > 0.95
+
+    inputs = prompts((16,) * 4 if ON_GPU else (2, 2))
+    asked = {"do_sample": True, "max_new_tokens": steps, "min_new_tokens": steps, "return_dict_in_generate": True}
+    out, _ = as_ours(model, **inputs, **asked, output_logits=True)
+    first, ids = inputs["input_ids"].shape[1] - 1, out.sequences
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
+    whole = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    targets = next_tokens(ids).masked_fill(torch.arange(ids.shape[1], device=DEVICE) < first, IGNORED)
+    with torch.no_grad():
+        truth = padded(exact, whole, targets)[:, first:-1]
+        with torch.autocast(DEVICE, torch.bfloat16):
+            update = planned(model, whole, targets)[:, first:-1]
+    sampled = torch.stack(out.logits, 1).log_softmax(-1).gather(2, ids[:, first + 1 :, None])[..., 0]
+    assert (sampled - truth).norm() <= (update - truth).norm() * (1.05 if ON_GPU else 1.5)  # for chance
+    assert FUSED in ran(journal)
+
+
+def test_an_adapter_that_a_merge_would_round_away_moves_the_product():
+    weight, x = torch.ones(16, 64, device=DEVICE).bfloat16(), torch.ones(1, 64, device=DEVICE).bfloat16()
+    adapter = Adapter(torch.ones(1, 64, device=DEVICE), torch.full((16, 1), 2.0**-14, device=DEVICE), 1.0, 0.0)
+    assert torch.equal((weight + adapter.b @ adapter.a).bfloat16(), weight)
+    assert Product([Linear(weight, None, adapter)], torch.bfloat16)(x).sum(0).unique().tolist() == [64 + 2.0**-8]
