@@ -30,6 +30,7 @@ QUICK = (
     # Each family of kernels.
     "kernels/test_attention.py",
     "kernels/test_cross_entropy.py",
+    "kernels/test_decode.py",
     "kernels/test_distillation.py::test_matches_float64",
     "kernels/test_grpo.py::test_*_option_by_option[*dapo]",
     "kernels/test_head.py::test_float32_matches_float64",
@@ -44,6 +45,8 @@ QUICK = (
     "trainers/test_packing.py",
     "trainers/test_planner.py",
     "trainers/test_score.py",
+    "sampler/test_options.py::test_in_torch",
+    "sampler/test_models.py::test_as_a_graph_*",
     # Patched against stock.
     *(f"trainers/test_parity.py::test_float32[{NEW}-{name}]" for name in SCENARIOS.split()),
     *(f"trainers/test_parity.py::test_half_precision[{NEW}-{name}]" for name in ("grpo-bf16", "sft-lora-bf16")),

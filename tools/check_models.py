@@ -36,9 +36,9 @@ Where a family has kinds of layer that this leaves out, they are put in, and lis
 other kinds, or with fewer, may take another path, which its [report](api.md#report) shows.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
-under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. The sampler's logits
-are compared with `generate`'s for three tokens, from a padded batch of text with a repeated prompt. The columns say what
-ran. A model marked "image" had one in its batch, which keeps the batch padded; text alone may be packed and fused.
+under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. So are the sampler's
+logits for three tokens, from a padded batch of text with a repeated prompt. The columns say what ran. A model marked
+"image" had one in its training batch, which keeps the batch padded; text alone may be packed and fused.
 
 {table}
 

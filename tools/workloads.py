@@ -41,6 +41,7 @@ class Job:
 JOBS = {
     "grpo-math": Job("GRPO", 160, 400, 1024, 8),
     "grpo-context": Job("GRPO", 2048, 160, 512, 4),
+    "grpo-long": Job("GRPO", 160, 2000, 6144, 8, rows=4),
     "dpo": Job("DPO", 600, 250, 1024, 2),
     "sft": Job("SFT", 200, 400, 1024, 6),
     "orpo": Job("ORPO", 600, 250, 1024, 2),
@@ -51,7 +52,7 @@ _COMPLETIONS = {"GRPO": (), "SFT": ("completion",), "GKD": ("completion",)}
 _PAIR = ("chosen", "rejected")
 
 
-class _Example:
+class Example:
     """One prompt and its completions, with log-normal lengths. The tiny model gets a sixteenth of each."""
 
     def __init__(self, seed: int, job: Job, model: str) -> None:
@@ -91,7 +92,7 @@ def tokenizer(size: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
 
 
-def _model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
+def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The weights are exact in bfloat16, whatever the dtype."""
     shape = dict(zip(_SHAPE.split(), MODELS[name], strict=True))
     config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=PAD, eos_token_id=EOS)
@@ -103,7 +104,11 @@ def _model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     return model
 
 
-def _replay(examples: list[_Example]) -> dict[str, Any]:
+def lora_config() -> Any:
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=[*_PROJECTIONS])
+
+
+def _replay(examples: list[Example]) -> dict[str, Any]:
     by_text = {text(example.prompt): example for example in examples}
     rewards = {tuple(ids): reward for e in examples for ids, reward in zip(e.completions, e.rewards, strict=True)}
 
@@ -117,20 +122,18 @@ def _replay(examples: list[_Example]) -> dict[str, Any]:
     return {"rollout_func": rollout, "reward_funcs": reward}
 
 
-def sampled(setup: dict[str, Any]) -> None:
-    """Reward any completion, so that GRPO can go on to sample. Each prompt has a pass rate, as in the replay."""
+def sampled(name: str, model_name: str, setup: dict[str, Any]) -> None:
+    """Have GRPO sample, and reward any completion. Each prompt has a pass rate, as in the replay."""
 
     def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         rates = [random.Random(prompt).betavariate(0.7, 0.7) for prompt in prompts]
         return [float(random.Random(c).random() < rate) for c, rate in zip(completions, rates, strict=True)]
 
     setup["reward_funcs"] = reward
-
-
-def ending(name: str, model_name: str) -> dict[str, Any]:
-    """Arguments for `generate`, with which a random model ends its completions at about the job's median."""
+    # A random model is about uniform, so this many end tokens give the job's median length.
     median = JOBS[name].completion // (16 if model_name == "tiny" else 1)
-    return {"sequence_bias": [[[EOS], math.log(MODELS[model_name][-1] * math.log(2) / median)]]}
+    count = round(MODELS[model_name][-1] * math.log(2) / median)
+    setup["model"].generation_config.eos_token_id = [EOS, *range(FIRST_WORD, FIRST_WORD + count - 1)]
 
 
 def build(
@@ -148,11 +151,11 @@ def build(
 
     With `completion_length`, a GRPO step is one group of such completions. `adapt` may edit the trainer's arguments.
     """
-    job, setup = JOBS[name], {"model": _model(model_name, dtype)}
+    job, setup = JOBS[name], {"model": random_model(model_name, dtype)}
     if completion_length:
         job = replace(job, longest_completion=completion_length, micro_batches=1, is_even=True)
     count = steps * job.rows * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
-    examples = [_Example(seed, job, model_name) for seed in range(count)]
+    examples = [Example(seed, job, model_name) for seed in range(count)]
     table = {"prompt": [text(example.prompt) for example in examples]}
     for index, column in enumerate(_COMPLETIONS.get(job.trainer, _PAIR)):
         table[column] = [text(example.completions[index]) for example in examples]
@@ -174,11 +177,9 @@ def build(
         turns = zip(table["prompt"], table["completion"], strict=True)
         chats = [[{"role": "user", "content": p}, {"role": "assistant", "content": c}] for p, c in turns]
         setup["train_dataset"] = datasets.Dataset.from_dict({"messages": chats})
-        setup["teacher_model"], config["lmbda"] = _model(model_name, dtype, seed=1), 0.0
+        setup["teacher_model"], config["lmbda"] = random_model(model_name, dtype, seed=1), 0.0
     if tune == "lora":
-        setup["peft_config"] = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=[*_PROJECTIONS]
-        )
+        setup["peft_config"] = lora_config()
     elif job.trainer == "DPO":
         setup["ref_model"] = copy.deepcopy(setup["model"])
     if adapt:

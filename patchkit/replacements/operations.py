@@ -28,6 +28,7 @@ _ACTIVATIONS = {
 }
 _ATTACHMENTS = *hooks.KINDS, "forward", "_compiled_call_impl"
 _CALL = "forward", "__call__", "_call_impl"
+_LOOPS = "transformers.generation.", "patchkit.engine.sample."
 _EVERYWHERE = SimpleNamespace()
 
 
@@ -70,13 +71,13 @@ def _has_foreign_helpers() -> bool:
 
 
 def _is_generating(states: Tensor) -> bool:
-    """`generate` keeps stock's arithmetic, so that it samples the very same tokens."""
+    """transformers' own loop keeps stock's arithmetic, so that it samples the very same tokens."""
     if states.ndim > 2 and states.shape[1] == 1:  # a decoding step, which should not pay for the search
         return True
     frame: FrameType | None = sys._getframe(3)
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("transformers.generation."):
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_LOOPS):
         frame = frame.f_back
-    return frame is not None
+    return frame is not None and frame.f_globals["__name__"].startswith(_LOOPS[0])
 
 
 def _is_transformed() -> bool:

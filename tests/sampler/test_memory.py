@@ -76,6 +76,14 @@ def test_stock_takes_over_if_one_row_does_not_fit(paths, model, journal, monkeyp
     assert ran(journal) == {"sampler-memory"}
 
 
+@pytest.mark.usefixtures("without_triton")
+def test_or_if_every_rows_scores_are_wanted(model, journal, monkeypatch):
+    short_of_memory(monkeypatch, lambda rows, step: rows * step < 12)
+    asked = prompts() | SAMPLING | {"return_dict_in_generate": True, "output_scores": True}
+    torch.testing.assert_close(as_ours(model, **asked)[0].scores, as_stock(model, **asked)[0].scores)
+    assert ran(journal) == {"sampler-memory"}
+
+
 def state_of(model):
     modules = [{name: id(value) for name, value in vars(each).items()} for each in model.modules()]
     owners = transformers.GenerationMixin, transformers.PretrainedConfig

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 
 import patchkit
 from patchkit.engine.request import IGNORED, next_tokens
@@ -88,6 +89,18 @@ FUSED_MODELS = {
 def test_fused(name, journal):
     assert_same_logits(build(**FUSED_MODELS[name], checkpointing=False), (2, 1) if ON_GPU else (2,), **SHORT)
     assert ran(journal) == {FUSED, PROCESSORS}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, extended(torch.bfloat16)])
+def test_fused_under_autocast(dtype, journal):
+    """As a trainer has it: float32 weights if the model was given by name, and a forward that accelerate wraps."""
+    model = build("tied", checkpointing=False, num_hidden_layers=1)
+    asked = prompts((2,)) | SHORT | {"return_dict_in_generate": True, "output_logits": True}
+    asked["suppress_tokens"] = [token for token in range(67) if token != 9]
+    exact = torch.stack(as_stock(model, **asked)[0].logits)
+    model.to(dtype).forward = convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model.forward))
+    ours, theirs = (torch.stack(run(model, **asked)[0].logits) - exact for run in (as_ours, as_stock))
+    assert 0 < ours.norm() <= 1.5 * theirs.norm() and FUSED in ran(journal)
 
 
 def test_a_layer_with_no_fused_step_runs_beside_one_that_has(journal):

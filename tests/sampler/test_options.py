@@ -48,7 +48,7 @@ OTHERS = {
     "bias": {"sequence_bias": [[[tiny.EOS], 3.0]]},
     "typical": {"typical_p": 0.3},
     "forced end": {"forced_eos_token_id": tiny.EOS},
-    "stop strings": {"stop_strings": ["ab", "G"], "tokenizer": letters()},
+    "stop strings": {"stop_strings": ["ku", "uk", "yJ", "3"], "tokenizer": letters()},
     "another order": {"logits_processor": [transformers.TopPLogitsWarper(0.5)], "temperature": 3.0},
     "two kept": {"logits_processor": [transformers.TopPLogitsWarper(0.01, min_tokens_to_keep=2)]},
     "guidance": {"guidance_scale": 2.0},

@@ -1,6 +1,7 @@
 """Each study's measurement, in a process whose stack is on."""
 
 import bisect
+import functools
 import gc
 import itertools
 import statistics
@@ -66,8 +67,8 @@ def _timed(case: Case, trainer: Any) -> Record:
 
 
 def _sampled(case: Case) -> Record:
-    """The warm-up replays its completions, because sampling takes far longer than the update."""
-    trainer = stacks.build(case, adapt=workloads.sampled, generation_kwargs=workloads.ending(case.job, case.model))
+    """Stock's warm-up replays its completions, because its sampling takes far longer than the update."""
+    trainer = stacks.build(case, adapt=functools.partial(workloads.sampled, case.job, case.model))
     generate, seconds = trainer._generate_single_turn, []
 
     def timed(*args: Any, **kwargs: Any) -> Any:
@@ -78,14 +79,17 @@ def _sampled(case: Case) -> Record:
 
     class Switch(transformers.TrainerCallback):
         def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step == case.warm_up:
+            if state.global_step == case.warm_up or case.is_patched:
                 trainer.rollout_func = None
 
     trainer._generate_single_turn = timed
     trainer.add_callback(Switch())
     record = _timed(case, trainer)
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "grad_norm" in log]
-    return record | {"sampling_s": round(statistics.mean(seconds), 3), "mean_lengths": lengths[case.warm_up :]}
+    return record | {
+        "sampling_s": round(statistics.mean(seconds[-case.steps :]), 3),
+        "mean_lengths": lengths[case.warm_up :],
+    }
 
 
 def _longest(case: Case) -> Record:

@@ -49,8 +49,7 @@ class Case:
 
     @property
     def may_use_cudnn(self) -> bool:
-        """patchkit samples with stock's attention, and the study `sampling` compares it with `no-cudnn`."""
-        return self.study != "sampling" if self.is_patched else self.stack not in ("no-cudnn", "liger")
+        return self.stack not in ("no-cudnn", "liger")
 
 
 def comparisons(name: str, **chosen: object) -> list[list[Case]]:

@@ -96,6 +96,6 @@ def _require_a_step(block: Block, frame: DecodeFrame) -> None:
 
 def _step(block: Block, stream: Stream, frame: DecodeFrame) -> Stream:
     first, mixer, last, *after = cast(Any, block.parts)
-    total, x = settle(stream, block.before and block.before.settings(frame), frame.dtype)
+    total, x = settle(stream, block.before.settings(frame) if block.before else None, frame.dtype)
     branch = last.decode(mixer.decode(first, x, frame), frame)
     return Stream(total, branch, after[0].settings(frame) if after else None, block.gain)

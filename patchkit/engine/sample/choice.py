@@ -17,7 +17,8 @@ class Chooser(ABC):
     """It holds the batch's tokens so far. A row's entry of `ends` is 0 until the row has ended, and then its length."""
 
     name: str  # for the report
-    is_resumable = True  # rows may run in waves, or start again in stock
+    drops_rows = True  # so they may also run in waves
+    is_repeatable = True  # so stock may start again
 
     def __init__(self, job: Job) -> None:
         pad = job.config._pad_token_tensor
@@ -67,8 +68,9 @@ class ByProcessors(Chooser):
         self._pads = any(hasattr(each, "eos_token_id") for each in job.criteria)
         # Stock goes on running a row that has ended. So must we, if anything can see that row's logits or tokens.
         is_seen = self._scores is not None or self._logits is not None or (not self._pads and len(job.criteria) > 1)
-        self.is_resumable = not is_seen and all(map(is_rowwise, (*job.processors, *job.criteria)))
-        self.dropped = self.ends if self.is_resumable else torch.zeros_like(self.ends)
+        self.is_repeatable = all(map(is_rowwise, (*job.processors, *job.criteria)))
+        self.drops_rows = self.is_repeatable and not is_seen
+        self.dropped = self.ends if self.drops_rows else torch.zeros_like(self.ends)
 
     def choose(self, logits: Tensor, rows: Tensor, latest: Tensor, column: int) -> None:
         job = self.job
@@ -92,7 +94,7 @@ class ByProcessors(Chooser):
 
     def live(self, rows: Indices) -> Indices:
         running = rows[self.read_ends()[rows] == 0]
-        return running if self.is_resumable or not len(running) else rows
+        return running if self.drops_rows or not len(running) else rows
 
     def result(self, width: int) -> Any:
         if isinstance(result := super().result(width), Tensor):

@@ -41,13 +41,14 @@ def sample(job: Job) -> Any | Reason:
         states, fitted = _attempt(job, wave, chooser, stepper)
         ends = chooser.read_ends()[wave.rows]
         left = wave.rows[ends == 0]
-        column = max(states) if len(left) else ends.max()
+        column = max(states) if len(left) else int(ends.max())
+        rest = _Wave(left, column, states[column])
         if not len(left):
-            last = max(last, _Wave(left, column, states[column]), key=lambda each: each.column)
+            last = max(last, rest, key=lambda each: each.column)
         elif fitted:
-            waves.append(_Wave(left, column, states[column]))
-        elif len(wave.rows) > 1:
-            waves += [_Wave(half, column, states[column]) for half in np.array_split(left, 2) if len(half)]
+            waves.append(rest)
+        elif len(wave.rows) > 1 and chooser.drops_rows:
+            waves += [rest._replace(rows=half) for half in np.array_split(left, 2) if len(half)]
         else:
             set_random_state(first.random_state, device)
             return Why.SAMPLER_MEMORY()
@@ -74,7 +75,7 @@ def _attempt(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper) -> tuple
         with torch.cuda.device_of(job.input_ids):
             _decode(job, wave, chooser, stepper, states)
     except torch.OutOfMemoryError:
-        if not chooser.is_resumable:
+        if not chooser.is_repeatable:
             raise
         return states, False
     finally:
@@ -84,7 +85,7 @@ def _attempt(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper) -> tuple
 
 def _decode(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper, states: dict[int, Tensor]) -> None:
     device, start = job.model.device, wave.column
-    stop = min(job.max_length, start + MOST_STEPS) if chooser.is_resumable else job.max_length
+    stop = min(job.max_length, start + MOST_STEPS) if chooser.drops_rows else job.max_length
     ids = chooser.sequences[:, :start].cpu().numpy()
     live, logits, cache = prefill(job, ids, wave.rows, chooser.dropped, stop - start - 1, stepper.head)
     chooser.widen(stop)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.run.steps import fuses, switches_of
 from patchkit.engine.sample.job import Job
@@ -50,7 +51,7 @@ class Stepper:
         """Whether to go on with only the live rows. In a graph the others cost little, and a capture costs time."""
         if self._is_capturable is not True:
             return live < len(rows)
-        tile = imported("patchkit.kernels.decode.products").TILE["ROWS"]
+        tile = imported("patchkit.kernels.decode.products").ROWS
         return len(rows) > FEWEST_RECAPTURED and (
             live <= len(rows) // 2 or (live - 1) // tile < (len(rows) - 1) // tile
         )
@@ -87,7 +88,7 @@ class Stepper:
         model, fused = self._job.model, self._fused
         rows.tick()
         if fused and model.device.type == "cuda" and not model.has_foreign_code:
-            model.description.once(Stepper, lambda: _compile(forward))
+            model.description.once(Stepper, lambda: _compile(forward, model.device))
         logits, self._is_capturable = forward(), False
         if fused and fused.calls == len(rows.cache.layers) and not fused.unfused and not model.has_foreign_code:
             outside = outside_of(model, fused.layers)
@@ -107,7 +108,7 @@ class Stepper:
                 record("layers", reason)
 
 
-def _compile(forward: Callable[[], Tensor]) -> None:
+def _compile(forward: Callable[[], Tensor], device: torch.device) -> None:
     """All its kernels side by side. What it leaves in the cache, the real step overwrites."""
-    with imported("patchkit.kernels.precompile").precompiling():
+    with imported("patchkit.kernels.precompile").precompiling(), separate_random_state(device):
         forward()

@@ -21,7 +21,7 @@ from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot
 
-TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
+ROWS, COLUMNS, WARPS = 64, 64, 4  # of a tile
 DEPTH_BYTES, MOST_STAGES = 128, 5
 FILL, MOST_SPLITS = 0.9, 8  # programs for each multiprocessor that splitting aims at
 MOST_WEIGHTS = 3
@@ -130,7 +130,7 @@ def stages(device: torch.device, tile_bytes: int, most: int) -> int:
     """How many tiles a loop may have in flight."""
     if device.type != "cuda" or torch.version.hip:
         return 2
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
     return min(max(room * 3 // 4 // tile_bytes, 1), most)
 
 
@@ -174,24 +174,24 @@ class Product:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """In float32, [splits, rows, outputs]; given an `out`, in one split. A gated result is [rows, values]."""
         x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [len(each) for each in self._weights]
-        depth, columns = DEPTH_BYTES // max(x.itemsize, weights[0].itemsize), TILE["COLUMNS"]
+        depth = DEPTH_BYTES // max(x.itemsize, weights[0].itemsize)
         if self._kind is not None:
-            tiles, splits, out = ceil_div(2 * sizes[0], columns), 1, x.new_empty(len(x), sizes[0])
+            tiles, splits, out = ceil_div(2 * sizes[0], COLUMNS), 1, x.new_empty(len(x), sizes[0])
         else:
-            tiles = sum(ceil_div(size, columns) for size in sizes)
+            tiles = sum(ceil_div(size, COLUMNS) for size in sizes)
             splits = 1 if out is not None else min(ceil_div(int(FILL * multiprocessors(x.device)), tiles), MOST_SPLITS)
         span = ceil_div(self._inputs, max(splits, 1) * depth) * depth
         splits, low = ceil_div(self._inputs, span), self._low(x)
         out = x.new_empty(splits, len(x), sum(sizes), dtype=torch.float32) if out is None else out
         rank = 0 if self._b is None else self._b.shape[1]
-        tile_bytes = (TILE["ROWS"] + columns + (rank if low is None else 0)) * DEPTH_BYTES
-        launcher(thin_product_kernel, ceil_div(len(x), TILE["ROWS"]), tiles, splits)(
+        tile_bytes = (ROWS + COLUMNS + (rank if low is None else 0)) * DEPTH_BYTES
+        launcher(thin_product_kernel, ceil_div(len(x), ROWS), tiles, splits)(
             x,
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
             *(self._bias, self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(self._inputs, rank, self._kind, span, depth),
-            **TILE,
+            *(self._inputs, rank, self._kind, span, depth, ROWS, COLUMNS),
+            num_warps=WARPS,
             num_stages=stages(x.device, tile_bytes, MOST_STAGES),
         )
         return out

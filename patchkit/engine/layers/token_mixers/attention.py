@@ -108,7 +108,7 @@ class Attention(TokenMixer):
         return type(self) is Attention and has_plain_norms and 8 * self.size <= decode_kernels.MOST_BYTES
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
-        tokens, norms = frame.tokens, [norm and norm.settings(frame) for norm in (self.query_norm, self.key_norm)]
+        tokens, norms = frame.tokens, [x.settings(frame) if x else None for x in (self.query_norm, self.key_norm)]
         heads = decode_kernels.Heads(self.heads[:2], norms, frame.angles if self.rotary else ())
         layer, softcap = tokens.take_state(self.window), self.softcap if tokens.applies_softcap else None
         return decode_kernels.attend(first.decode(x, frame), heads, layer, tokens.rows, self.scale, softcap).flatten(1)
