@@ -141,9 +141,8 @@ def test_a_dict(fields, model, journal):
         lambda given: {"input_ids": given["input_ids"][:, -1:]},
         lambda given: {name: each[:1].int() for name, each in given.items()},
         lambda given: given | {"attention_mask": given["attention_mask"].bool()},
-        lambda given: given | {"position_ids": given["attention_mask"].cumsum(1) + 7},
     ],
-    ids=["no mask", "one column", "one row of int32", "a mask of bools", "later positions"],
+    ids=["no mask", "one column", "one row of int32", "a mask of bools"],
 )
 def test_forms_of_the_prompt(inputs, model, journal):
     assert_same_samples(model, inputs(prompts()))
@@ -175,7 +174,7 @@ def with_holes(inputs):
         (lambda: {"past_key_values": transformers.DynamicCache()}, "generate-options"),
         (lambda: {name: each.flip(1) for name, each in prompts().items()}, "prompt-layout"),
         (lambda: with_holes(prompts()), "prompt-layout"),
-        (lambda: {"position_ids": prompts()["attention_mask"].cumsum(1) * 2}, "prompt-layout"),
+        (lambda: {"position_ids": prompts()["attention_mask"].cumsum(1) * 2}, "generate-options"),
     ],
 )
 def test_what_goes_to_stock(options, code, model, journal):

@@ -50,7 +50,7 @@ class Job:
 
 def obstacle_to(module: Any, options: dict[str, Any]) -> Reason | None:
     """What can be told before `generate` has prepared the call."""
-    if names := [name for name in (*_CACHES, "custom_generate") if options.get(name) is not None]:
+    if names := [name for name in (*_CACHES, "custom_generate", "position_ids") if options.get(name) is not None]:
         return Why.GENERATE_OPTIONS(names=", ".join(names))
     inner = without_adapter(module)
     found = [getattr(each, "generate", None) for each in (module, inner)] + [vars(inner).get(x) for x in _BYPASSED]
