@@ -8,7 +8,7 @@ from tests.support import extended
 from .contract import assert_same_training, assert_sampled, assert_savings, paths_of, whole
 from .foreign import ALL, KINDS, PLAN, REGROUPING
 from .intrusions import LATE, MIXED, OLDER, SAMPLED, SINGLE, VOUCHED
-from .scenarios import SCENARIOS
+from .scenarios import NEW, SCENARIOS
 
 
 def results(runs, release, name):
@@ -28,10 +28,11 @@ def statuses(patched, feature, stage="training"):
 
 
 def assert_the_sampler_yields(patched, scenario):
-    """To the code that would see it, and to no other."""
+    """To code in the model, and to no other. Only the newest release's reduction is part of the model."""
     kind = scenario.intrusions[0].kind
-    if scenario.trainer == "GRPO" and KINDS[kind].cost in (PLAN, ALL) and kind != "patched_reduction":
-        assert statuses(patched, "sampling", "sampling") == {"declined"}
+    is_in_model = KINDS[kind].cost in (PLAN, ALL) and (kind != "patched_reduction" or patched["trl"] == NEW)
+    if scenario.trainer == "GRPO" and is_in_model:
+        assert paths_of(patched, "sampling") and "ran" not in statuses(patched, "sampling", "sampling")
     else:
         assert_sampled(patched, scenario)
 
