@@ -79,7 +79,7 @@ def test_the_diff_applies_with_patch_and_gives_the_code_that_runs(release, tmp_p
     )
     entries = [path.parent for path in (tmp_path / "cache").glob("*/trl")]
     cached = {path.relative_to(entry): path.read_bytes() for entry in entries for path in entry.rglob("*.py")}
-    assert len(cached) == diff.count("+++ b/") == 12
+    assert len(cached) == diff.count("+++ b/") == 17
     assert all(content == (tmp_path / "copy" / path).read_bytes() for path, content in cached.items())
 
 
@@ -166,7 +166,7 @@ def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
     (tmp_path / "notes").mkdir()
     python("import patchkit; patchkit.patch_all(strict=True)")
     shown = patchkit("cache").stdout
-    assert shown.startswith(f"{tmp_path}: 14 entries")
+    assert shown.startswith(f"{tmp_path}: 19 entries")
     assert "trl/trainer/grpo_trainer.py" in shown
-    assert "removed 14 entries" in patchkit("cache", "--clear").stdout
+    assert "removed 19 entries" in patchkit("cache", "--clear").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
