@@ -74,7 +74,7 @@ def calls() -> Counter[tuple[str, str]]:
 
 
 def sample(model: Any) -> dict[str, Any]:
-    """Each step's logits, or the error: at this size, some stock models cannot generate."""
+    """Each step's logits. At this size some stock models cannot generate, and then there is nothing to compare."""
     import torch
 
     ids = torch.tensor([[0, 0, 11, 12, 13], [11, 12, 20, 21, 22], [0, 0, 11, 12, 13]])
@@ -83,12 +83,12 @@ def sample(model: Any) -> dict[str, Any]:
     torch.manual_seed(0)
     try:
         logits = patchkit.generate(model, ids, (ids != 0).long(), **options).logits
-    except Exception as error:  # noqa: BLE001 - the two processes must then fail alike
-        return {repr(error): torch.zeros(1).numpy()}
+    except Exception:  # noqa: BLE001 - if only the patched process fails, its logits are missed
+        return {}
     return {f"logits of step {step}": each.numpy() for step, each in enumerate(logits)}
 
 
-def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
+def run(model_type: str, samples: bool) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """The loss and the gradients from each kind of call, and the table's row."""
     import tiny_models
     import torch
@@ -115,16 +115,16 @@ def run(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
     for title, feature in ("Head", "head"), ("Packed", "packing"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
     row["Fused"] = "yes" if trained["layers", "fused layer"] else row["Fused"] and "in part"
-    results.append(sample(model))
+    results.append(sample(model) if samples else {})
     sampled = calls() - counts[2]
     row["Sampled"] = "own modules" if sampled["sampling", "the model's modules"] else ""
     row["Sampled"] = row["Sampled"] or "fused" * bool(sampled["sampling", "fused layer"])
     return results, row | {"added": tiny_models.additions(model)}
 
 
-def attempt(model_type: str) -> tuple[list[dict[str, Any]], dict[str, str]] | str:
+def attempt(model_type: str, samples: bool = True) -> tuple[list[dict[str, Any]], dict[str, str]] | str:
     try:
-        return run(model_type)
+        return run(model_type, samples)
     except Exception as error:  # noqa: BLE001 - as text, because not every exception can be sent to another process
         return repr(error)
 
@@ -153,7 +153,7 @@ def main() -> None:
             if isinstance(expected := stock.submit(attempt, name).result(), str):
                 print(f"{name}: stock fails: {expected:.100}", file=sys.stderr)
                 unbuilt.append(name)
-            elif isinstance(found := patched.submit(attempt, name).result(), str):
+            elif isinstance(found := patched.submit(attempt, name, bool(expected[0][-1])).result(), str):
                 print(f"{name}: WRONG: {found}", file=sys.stderr)
                 wrong.append(name)
             else:
@@ -167,6 +167,7 @@ def main() -> None:
     summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
     kernels, fused = sum(bool(row["Kernels"]) for row in rows), Counter(row["Fused"] for row in rows)
     summary += f"{kernels}, the fused layer in {fused['yes']}, and some of its parts in {fused['in part']} more"
+    summary += f". The sampler ran in {sum(bool(row['Sampled']) for row in rows)}"
     print(f"{table}\n\n{summary}.")
     if wrong or (args.models and unbuilt):
         sys.exit(1)

@@ -97,6 +97,7 @@ class Why(Reasons):
     )
     SHARDED_SAMPLING = Expected("the weights are sharded, so every rank must take the same steps")
     ROPE_RESCALES = Expected("the rows may grow past {length} tokens, where RoPE's scaling changes")
+    CACHE_WINDOW = Expected("the rows may outgrow the window of stock's cache, which the model's mask does not have")
     SAMPLER_MEMORY = Expected("the sampler ran out of memory, and could not divide the rows further")
     NO_DECODE_STEP = Expected("{part} has no fused decode step")
     UNCAPTURABLE = Expected("{model}'s forward waits for the device, so its steps are not replayed as a CUDA graph")

@@ -55,6 +55,15 @@ def test_rope_that_goes_by_the_length(name, tokens, outcome, journal):
 
 
 @pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize(
+    ("window", "use_cache", "outcome"), [(4, True, "cache-window"), (4, False, MODULES), (99, True, MODULES)]
+)
+def test_a_window_that_only_stocks_cache_has(window, use_cache, outcome, journal):
+    assert_same_samples(build("llama", checkpointing=False, sliding_window=window), use_cache=use_cache)
+    assert outcome in ran(journal)
+
+
+@pytest.mark.usefixtures("without_triton")
 def test_a_recurrent_model_goes_to_stock(journal):
     with pytest.warns(patchkit.PatchkitWarning, match="conv"):
         assert_same_samples(build("convolutional", checkpointing=False))

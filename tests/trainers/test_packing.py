@@ -12,7 +12,7 @@ from patchkit.engine.plan.passes import Batch, Limits
 from patchkit.engine.plan.planner import make_plan
 from patchkit.engine.request import IGNORED
 
-DECODER = Decoder(False, False, False, False, True, None)
+DECODER = Decoder(False, False, False, False, True, ())
 SHARING = Limits(shares=True), DECODER
 
 

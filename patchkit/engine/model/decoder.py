@@ -40,7 +40,11 @@ class Decoder:
     counted_positions: bool  # by default the model numbers attended tokens, not columns
     length_dependent: bool  # RoPE's scaling depends on the batch's last position
     separates_packed: bool  # stock starts a new sequence where the positions jump
-    narrowest_window: int | None
+    windows: tuple[int | None, ...]  # for each call of attention
+
+    @property
+    def narrowest_window(self) -> int | None:
+        return min(filter(None, self.windows), default=None)
 
 
 def decoder_of(model: Model) -> Decoder | Reason:
@@ -157,7 +161,7 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
         counted_positions=counted,
         length_dependent="dynamic" in rope_types or "longrope" in rope_types,
         separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
-        narrowest_window=min(filter(None, (mask.window for mask, *_ in padded.calls)), default=None),
+        windows=tuple(mask.window for mask, *_ in padded.calls),
     )
 
 

@@ -53,10 +53,11 @@ def obstacle_to(module: Any, options: dict[str, Any]) -> Reason | None:
     if names := [name for name in (*_CACHES, "custom_generate", "position_ids") if options.get(name) is not None]:
         return Why.GENERATE_OPTIONS(names=", ".join(names))
     inner = without_adapter(module)
-    found = [getattr(each, "generate", None) for each in (module, inner)] + [vars(inner).get(x) for x in _BYPASSED]
+    found = [getattr(each, "generate", None) for each in (module, inner)]
+    found += (getattr(each, name, None) for each in (inner, GenerationMixin) for name in _BYPASSED)
     if code := next(filter(is_foreign, found), None):
         return Why.OWN_GENERATE(code=label(code))
-    if foreign := foreign_behind(type(inner), _BYPASSED):
+    if foreign := foreign_behind(type(inner), _LOOP):
         return Why.OWN_GENERATE(code=foreign.name)
     for name in _LOOP if isinstance(inner, GenerationMixin) else ():
         if getattr(type(inner), name, None) is not getattr(GenerationMixin, name, None):
@@ -91,6 +92,8 @@ def job_of(
     max_length = max(criteria.max_length, ids.shape[1] + 1)
     if decoder.length_dependent and max_length + layout[1].max() > (length := _unscaled_length(model)):
         return Why.ROPE_RESCALES(length=length)
+    if _cache_forgets(inputs, decoder, max_length):
+        return Why.CACHE_WINDOW()
     described = model, decoder, caller, config, arguments["logits_processor"], criteria
     return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, has_dropout(model.root))
 
@@ -140,6 +143,15 @@ def _layout(ids: Tensor, inputs: dict[str, Any], decoder: Decoder) -> tuple[Indi
     is_plain = (positions == columns + shifts[:, None]) & (host["input_ids"] == asked)
     is_padded = np.array_equal(attended, columns >= paddings[:, None])
     return (paddings, shifts) if is_padded and is_plain[attended].all() else None
+
+
+def _cache_forgets(inputs: dict[str, Any], decoder: Decoder, max_length: int) -> bool:
+    """transformers sizes its cache by the config's `sliding_window`, even for a model that never reads that."""
+    layers = [layer for name in _CACHES for layer in getattr(inputs.get(name), "layers", ())]
+    kept = (getattr(layer, "sliding_window", None) or max_length for layer in layers)
+    return any(
+        size < min(window or max_length, max_length) for size, window in zip(kept, decoder.windows, strict=False)
+    )
 
 
 @once_per_model
