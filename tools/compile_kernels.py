@@ -116,6 +116,9 @@ def main() -> None:
 
     def only_compile(kernel: Any, *args: Any, **options: Any) -> None:
         compiled = run(kernel, *args, **options | {"warmup": True})
+        for name, value in zip(kernel.arg_names, args, strict=False):  # a launch would fail, and the interpreter not
+            if value is None and compiled.src.signature[name] != "constexpr":
+                raise TypeError(f"{kernel.__name__} gets None for {name}, whose annotation makes it a number")
         binaries[triton.runtime.driver.active.name, kernel.__name__].add(compiled.kernel)
 
     with (

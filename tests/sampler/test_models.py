@@ -1,6 +1,7 @@
 """Families, adapters and precisions, through the model's own modules and through fused layers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from patchkit.kernels.decode.products import Adapter, Linear, Product
 from tests.support import extended
 from tests.trainers.test_fused_layer import build
 from tests.trainers.test_planner import DEVICE, padded, planned
+from tools import tiny_models
 
 from . import graphs
 from .support import FUSED, KERNEL, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
@@ -125,25 +127,44 @@ def test_as_a_graph_that_runs_past_the_rows_ends(journal, monkeypatch):
         replays, sizes, ends = graphs.emulate(monkeypatch), (2, 1), list(range(1, 20))
         monkeypatch.setattr("patchkit.engine.sample.kernel_choice.BURST", 1)
         monkeypatch.setattr("patchkit.engine.sample.step.FEWEST_RECAPTURED", 1)
-    sequences = assert_same_samples(model, prompts(sizes), seed=1, eos_token_id=ends, max_new_tokens=1000)
+    sequences = assert_same_samples(
+        model, prompts(sizes), seed=1, eos_token_id=ends, min_new_tokens=2, max_new_tokens=1000
+    )
     assert sequences.shape[1] < 1000 and ran(journal) == {"fused layer, as a CUDA graph", KERNEL}
     assert ON_GPU or (len(replays) == 2 and all(replays)), replays
 
 
-def test_a_forward_that_waits_for_the_device_is_not_captured(journal, monkeypatch):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forward_that_waits_for_the_device_is_not_captured(mode, journal, monkeypatch):
     if not ON_GPU:
         graphs.emulate(monkeypatch)
-    assert_same_samples(build("dynamic", checkpointing=False, num_hidden_layers=1), prompts((1,)), max_new_tokens=3)
+    model = build("dynamic", checkpointing=False, num_hidden_layers=1)
+    with mode():
+        assert_same_samples(model, prompts((1,)), max_new_tokens=4, min_new_tokens=4)
     assert ran(journal) == {"fused layer", KERNEL} and ran(journal, "layers") == {"uncapturable"}
+
+
+def test_with_no_memory_for_a_graph_the_steps_run_without_one(journal, monkeypatch):
+    monkeypatch.setattr("patchkit.kernels.graphs.room", lambda _: 1)
+    monkeypatch.setattr("patchkit.kernels.graphs.capture", capture := mock.Mock(side_effect=torch.OutOfMemoryError))
+    model = build("llama", checkpointing=False, num_hidden_layers=1)
+    assert_same_samples(model, prompts((1,)), max_new_tokens=5, min_new_tokens=5)
+    assert ran(journal) == {"fused layer", KERNEL} and capture.call_count == 1
+
+
+@pytest.mark.usefixtures("without_triton")
+def test_text_alone_in_a_model_that_takes_images(journal):
+    assert_same_samples(tiny_models.build("gemma3").float().eval().to(DEVICE))
+    assert MODULES in ran(journal)
 
 
 def test_dropout_is_drawn_for_each_row(journal):
     model = build("llama", checkpointing=False, lora={"lora_dropout": 0.5}, num_hidden_layers=1)
-    asked = prompts((2,)) | {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    asked = prompts((2,)) | {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
     asked["suppress_tokens"] = [token for token in range(67) if token != 9]
     for is_training in True, False:
         logits = patchkit.generate(model.train(is_training), **asked).logits
-        assert [not torch.allclose(*step, atol=1e-4) for step in logits] == [is_training] * 3
+        assert [not torch.allclose(*step, atol=1e-4) for step in logits] == [is_training] * 4
     assert FUSED in ran(journal)
 
 

@@ -4,6 +4,7 @@ import copy
 import string
 import threading
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -39,6 +40,9 @@ FAST = {
     "min length": {"min_length": 16},
     "one token": {"max_new_tokens": 1},
     "all end early": {"eos_token_id": list(range(1, 40)), "max_new_tokens": 10**9},
+    "a length from numpy": {"max_new_tokens": np.int64(3)},
+    "a length as a float": {"max_new_tokens": 3.0},
+    "a tokenizer's length": {"eos_token_id": list(range(1, 40)), "max_new_tokens": None, "max_length": int(1e30)},
     "several returned": {"num_return_sequences": 2},
     "no cache": {"use_cache": False, "pad_token_id": 2},
     "together": {"temperature": 1.5, "top_k": 30, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 0.7},
@@ -112,12 +116,14 @@ class EveryThird(transformers.StoppingCriteria):
 
 @pytest.mark.usefixtures("only_the_choice_in_triton")
 @pytest.mark.parametrize("ends", [SAMPLING["eos_token_id"], None])
-def test_the_users_own_processor_and_criterion_see_what_stock_shows(ends, journal):
+def test_the_users_own_processor_and_criterion_see_what_stock_shows(ends, journal, monkeypatch):
+    monkeypatch.setattr("patchkit.engine.sample.loop.MOST_STEPS", 3)  # in a later wave too
     model, seen, results = build("llama", checkpointing=False, eos_token_id=None), [], []
     for run in as_ours, as_stock:
         own = {"logits_processor": [noting := Noting()], "stopping_criteria": [EveryThird()], "eos_token_id": ends}
-        results.append(run(model, **prompts() | SAMPLING | own))
+        results.append(run(model, **prompts() | SAMPLING | own | {"max_new_tokens": 10**9}))
         seen.append(noting.seen)
+    assert len(seen[0]) > 3
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
     assert ran(journal) == {MODULES, PROCESSORS}

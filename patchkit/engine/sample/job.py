@@ -1,5 +1,6 @@
 """Whether the sampler can do what `generate` is about to, and all that it needs for that."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.kernels.attention.layout import Indices
 
+LONGEST = 2**31 - 1  # the kernels count columns in 32 bits
 # The methods that the sampler runs in the place of, in one release of transformers or another.
 _LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_initial_cache_position"
 _BYPASSED = (*_LOOP, "prepare_inputs_for_generation", "_has_unfinished_sequences")
@@ -85,17 +87,22 @@ def job_of(
         return reason
 
     inputs = _first_inputs(inner, stock)
-    if others := {x for x, value in inputs.items() if value is not None and value is not False} - _INPUTS:
+    if others := {name for name, value in inputs.items() if name not in _INPUTS and _is_given(value)}:
         return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
     if ids.device != model.device or (layout := _layout(ids, inputs, decoder)) is None:
         return Why.PROMPT_LAYOUT()
-    max_length = max(criteria.max_length, ids.shape[1] + 1)
+    max_length = max(math.ceil(min(float(criteria.max_length), LONGEST)), ids.shape[1] + 1)
     if decoder.length_dependent and max_length + layout[1].max() > (length := _unscaled_length(model)):
         return Why.ROPE_RESCALES(length=length)
     if _cache_forgets(inputs, decoder, max_length):
         return Why.CACHE_WINDOW()
     described = model, decoder, caller, config, arguments["logits_processor"], criteria
     return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, has_dropout(model.root))
+
+
+def _is_given(value: object) -> bool:
+    """A model that can take images gets an empty dict of them."""
+    return bool(value) if value is None or isinstance(value, bool | dict) else True
 
 
 def _other_options(arguments: dict[str, Any]) -> list[str]:

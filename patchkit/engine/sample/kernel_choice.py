@@ -12,7 +12,7 @@ from torch import Tensor
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.sample.choice import Chooser, is_rowwise
-from patchkit.engine.sample.job import Job
+from patchkit.engine.sample.job import LONGEST, Job
 from patchkit.kernels.attention.layout import Indices
 from patchkit.kernels.decode import choice
 
@@ -21,7 +21,6 @@ BURST = 8  # steps. The host learns of a row's end within two bursts, so the dev
 _BANS = "MinLength", "MinNewTokensLength", "SuppressTokens", "SuppressTokensAtBegin"
 # In the order in which the kernel applies them, each with the setting that it holds under the same name.
 _WARPERS = {"Temperature": "temperature", "TopK": "top_k", "TopP": "top_p", "MinP": "min_p"}
-_NEVER = 2**31 - 1
 
 
 def _name(step: object) -> str:
@@ -59,7 +58,7 @@ def _settings(job: Job, vocabulary: int) -> choice.Settings:
             settings.seen, settings.penalty = seen.to(torch.uint8).contiguous(), step.penalty
         elif name in _BANS:
             listed, column = _ban(step)
-            banned = (among(listed) * min(column, _NEVER)).int()
+            banned = (among(listed) * min(column, LONGEST)).int()
             settings.banned = banned if settings.banned is None else banned.maximum(settings.banned)
         else:
             setattr(settings, _WARPERS[name], (int if name == "TopK" else float)(getattr(step, _WARPERS[name])))
@@ -75,7 +74,7 @@ def _ban(step: Any) -> tuple[Tensor, int]:
             return step.eos_token_id, step.prompt_length_to_skip + step.min_new_tokens
         case "SuppressTokensAtBegin":
             return step.begin_suppress_tokens, step.begin_index + 1
-    return step.suppress_tokens, _NEVER
+    return step.suppress_tokens, LONGEST
 
 
 class ByKernel(Chooser):

@@ -40,7 +40,7 @@ def sample(job: Job) -> Any | Reason:
         wave = waves.pop()
         states, fitted = _attempt(job, wave, chooser, stepper)
         ends = chooser.read_ends()[wave.rows]
-        left = wave.rows[ends == 0]
+        left = wave.rows[ends == 0] if chooser.drops_rows or ends.all() else wave.rows
         column = max(states) if len(left) else int(ends.max())
         rest = _Wave(left, column, states[column])
         if not len(left):
@@ -85,7 +85,7 @@ def _attempt(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper) -> tuple
 
 def _decode(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper, states: dict[int, Tensor]) -> None:
     device, start = job.model.device, wave.column
-    stop = min(job.max_length, start + MOST_STEPS) if chooser.drops_rows else job.max_length
+    stop = min(job.max_length, start + MOST_STEPS)
     ids = chooser.sequences[:, :start].cpu().numpy()
     live, logits, cache = prefill(job, ids, wave.rows, chooser.dropped, stop - start - 1, stepper.head)
     chooser.widen(stop)

@@ -56,7 +56,7 @@ def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
     with twin_of(model) as (twin, twins), Switches.of(twins[model.scope.decoder], None).redirected(print):  # type: ignore[arg-type]
         for layer in layers:
             vars(twins[layer])["forward"] = watcher.layer
-        with watcher:
+        with torch.inference_mode(False), torch.no_grad(), watcher:  # which hides the operations inside others
             twin.inner(input_ids=ids, use_cache=False, **inputs)
     passed = list(map(id, watcher.outputs[:-1]))
     return Outside(

@@ -35,7 +35,7 @@ class Stepper:
         if fuses(job.model, job.caller):
             self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
         self._is_capturable: bool | Reason | None = None  # known after the first step
-        self._has_replayed = False
+        self._has_run_chained = self._has_replayed = False
         self.release()
 
     def release(self) -> None:
@@ -72,9 +72,15 @@ class Stepper:
 
         if self._is_capturable is None:
             return self._first_step(rows, forward)
-        if self._is_capturable is True and self._replay is None:
-            self._replay = imported("patchkit.kernels.graphs").capture(step, rows.cache.device, self._job.has_dropout)
-            self._has_replayed = True
+        if self._is_capturable is True and self._replay is None and self._has_run_chained:
+            try:
+                self._replay = imported("patchkit.kernels.graphs").capture(
+                    step, rows.cache.device, self._job.has_dropout
+                )
+                self._has_replayed = True
+            except torch.OutOfMemoryError:  # a capture has run nothing, and the steps need less without its pool
+                self._is_capturable = False
+        self._has_run_chained = True  # which may take another kernel than the first step did
         return (self._replay or step)()[0]
 
     def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:

@@ -23,6 +23,7 @@ from patchkit.kernels.triton_math import LOG2_E, dot, tanh
 
 MOST_RUNS = 16  # of a prompt, and of a row's own tokens
 WAVES = 4  # programs for each multiprocessor
+MOST_STAGES = 5  # which leaves two for the keys, after the loads that find them
 PROMPT_RUN = 256  # keys, at least
 MOST_BYTES = 2048  # of a key and its value, so that sixteen fit in any GPU's shared memory
 
@@ -156,7 +157,7 @@ def _run(
     runs: tl.tensor,
     source: tl.tensor,
     scale: tl.float32,
-    softcap: tl.float32,
+    softcap: tl.tensor,
     PAGED: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -226,7 +227,7 @@ def decode_attend_kernel(
     prompt_runs: tl.tensor,
     tiles: tl.tensor,
     scale: tl.float32,
-    softcap: tl.float32,
+    softcap: tl.tensor,
     WINDOW: tl.constexpr,
     SHARED: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -338,7 +339,7 @@ def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: f
         *(own_tiles * own_runs, own_runs, prompt_runs, tiles, float(scale), softcap and float(softcap)),
         *(layer.window, shared, key_heads, size, value_size, *blocks, 1 << keys.bit_length() - 1, queries),
         num_warps=4,
-        num_stages=stages(q.device, keys * key_bytes, most=3),
+        num_stages=stages(q.device, keys * key_bytes, MOST_STAGES),
     )
     merge = launcher(merge_kernel, *q.shape[:2])
     merge(means, logs, out, rows.rows, cache.ends, runs, value_size, blocks[1], 2 * MOST_RUNS, num_warps=2)

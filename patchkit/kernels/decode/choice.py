@@ -128,8 +128,8 @@ def choose_kernel(
     banned_ptr: tl.tensor,
     temperature: tl.float32,
     top_k: tl.tensor,
-    top_p: tl.float32,
-    min_p: tl.float32,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
