@@ -5,7 +5,7 @@ import pytest
 
 from patchkit.cli.verification.contract import Outcome, changed_the_steps, judge, why_stock_trained
 from patchkit.cli.verification.output import findings
-from patchkit.cli.verification.records import Run, Step
+from patchkit.cli.verification.records import Run, Sample, Step
 from patchkit.patcher.report import PathOutcome, Report
 from patchkit.replacements import FEATURES
 
@@ -81,6 +81,25 @@ def test_runs_that_cannot_be_compared(patched, reference, outcome, reason):
     assert_verdict(run(step()), patched, reference, outcome, reason)
 
 
+@pytest.mark.parametrize(
+    ("state", "by_sampler", "outcome", "reason"),
+    [
+        ("state", True, PASSED, "every step"),
+        ("state", False, PASSED, "every step"),
+        ("other", True, MISMATCH, "in sampling, call 2 left torch's generator"),
+    ],
+)
+def test_sampling_decides_the_verdict_too(state, by_sampler, outcome, reason):
+    sample = Sample(np.int64([[5, 6]]), 1, 0, "state", np.float32([[-1]]), False, False, 1.0)
+    stock = run(step(), samples=[None, sample])
+    patched = run(step(), samples=[None, replace(sample, state=state, by_sampler=by_sampler)], changed_steps=False)
+    assert_verdict(stock, patched, None, outcome, reason)
+    shown = findings(stock, patched, judge(stock, patched))
+    assert ("OTHER" in shown) == (outcome == MISMATCH)
+    assert ("first sampling call" in shown) == by_sampler and "first step" not in shown
+
+
+SAMPLER = "sampling", "sampling", "ran", ""
 DATA, KERNEL = ("dataset", "Tokenizing", "ran", ""), ("layers", "rms_norm", "ran", "")
 DECLINED, FAST = ("head", "training", "declined", "virtual tokens"), ("head", "training", "ran", "")
 
@@ -95,6 +114,10 @@ DECLINED, FAST = ("head", "training", "declined", "virtual tokens"), ("head", "t
         ([KERNEL], FEATURES, False, PASSED, "with layers", True),
         ([KERNEL], ["layers"], True, PASSED, "with layers", True),
         ([DATA], ["dataset"], True, PASSED, "with dataset", False),
+        ([SAMPLER], ["sampling"], True, PASSED, "with sampling", False),
+        ([SAMPLER], FEATURES, False, PASSED, "with sampling", False),
+        ([SAMPLER], FEATURES, True, INCONCLUSIVE, "Only sampling ran", False),
+        ([SAMPLER, FAST], FEATURES, True, PASSED, "with head, sampling", True),
         ([], ["layers"], True, INCONCLUSIVE, "no fast path ran", False),
     ],
 )

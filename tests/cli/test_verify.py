@@ -35,6 +35,7 @@ def test_the_grpo_example(verify, model_folder, tmp_path):
     result, verdict = verify(EXAMPLES / "grpo_sums.py", "--model", model_folder, "--save", "saved")
     assert verdict.startswith("PASSED") and "head" in verdict and "shared-prompt" in verdict
     assert results(result.stdout) == ["ok"] * 3
+    assert "sampling" in verdict and "3 of 3 calls by the sampler" in result.stdout
     assert all(words in result.stdout for words in ("grpo-fused", "later steps", "peak memory", "were replayed"))
     assert not list(tmp_path.iterdir())
 
@@ -61,9 +62,47 @@ def test_a_careless_script_passes_and_leaves_nothing(verify, tmp_path):
     (tmp_path / "out").mkdir()
     result, verdict = verify(SCRIPTS / "careless_grpo.py", "--steps", "--help")
     assert verdict.startswith("PASSED") and results(result.stdout) == ["ok"] * 3
+    assert "sampling" in verdict and "2 of 2 calls by the sampler" in result.stdout
     assert re.search(r"regrouping +ran", result.stdout) and "declined" not in result.stdout
     assert all(words in result.stdout for words in ("bound in bfloat16", "Dropout was", "LoRA's B"))
     assert [path.name for path in tmp_path.rglob("*")] == ["out"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [("plain_grpo.py", "float32"), extended(("plain_grpo.py", "bfloat16")), extended(("sampling_loop.py",))],
+    ids=["float32", "bfloat16", "own-loop"],
+)
+def test_the_sampler_alone_passes_and_claims_no_faster_update(verify, script):
+    result, verdict = verify("--only", "sampling", SCRIPTS / script[0], *script[1:])
+    assert verdict == "PASSED: the contract holds at every step, with sampling."
+    assert all(words in result.stdout for words in ("3 of 3 calls by the sampler", "log-prob error", "sampling calls"))
+    assert not any(words in result.stdout for words in ("later steps", "peak memory", "decoding-strategy"))
+
+
+@pytest.mark.extended
+def test_without_the_sampler_generate_is_compared_but_not_timed(verify):
+    result, verdict = verify("--skip", "sampling", SCRIPTS / "plain_grpo.py", "float32")
+    assert verdict.startswith("PASSED") and "head" in verdict and "sampling" not in verdict
+    assert "0 of 3 calls by the sampler" in result.stdout
+    assert "later steps" in result.stdout and "sampling call" not in result.stdout
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("fault", "script", "reason"),
+    [
+        ("temperature", ("plain_grpo.py", "bfloat16"), "rows leave float32's tokens"),
+        ("positions", ("sampling_loop.py",), "the log-probs are"),
+        ("draw", ("sampling_loop.py",), "call 1 left torch's generator in another state"),
+    ],
+    ids=["temperature", "positions", "draw"],
+)
+def test_a_wrong_sampler_fails(verify, fault, script, reason):
+    arguments = "--only", "sampling", "--rules", SCRIPTS / "wrong_samplers.py", SCRIPTS / script[0], *script[1:]
+    result, verdict = verify(*arguments, status=1, SAMPLER_FAULT=fault)
+    assert verdict.startswith("MISMATCH: in sampling, ") and reason in verdict
+    assert results(result.stdout) == ["ok"] * 3
 
 
 def test_a_step_that_overflows_is_made_up_for(verify):

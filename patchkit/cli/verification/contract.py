@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchkit.cli.verification.agreement import Agreement, agreement
 from patchkit.cli.verification.records import Run, Sketches, Step
 from patchkit.patcher.errors import STRICT, PatchkitError
 from patchkit.patcher.report import Report
@@ -57,6 +58,7 @@ class Verdict:
     outcome: Outcome
     reason: str
     steps: tuple[Comparison, ...] = ()
+    sampling: Agreement | None = None
 
 
 def other_inputs(stock: Run, other: Run) -> str | None:
@@ -81,10 +83,11 @@ def judge(stock: Run, patched: Run, reference: Run | None = None) -> Verdict:
         return Verdict(Outcome.INCONCLUSIVE, f"the float32 run {how}, so it is no reference.")
     exact = [None] * len(stock.steps) if reference is None else reference.steps
     steps = tuple(map(_compare, stock.steps, patched.steps, exact))
-    return Verdict(*next(_findings(steps, patched)), steps)
+    sampling = agreement(stock.samples, patched.samples, reference.samples if reference else None, TIMES_STOCKS)
+    return Verdict(*next(_findings(steps, sampling, patched)), steps, sampling)
 
 
-def _findings(steps: tuple[Comparison, ...], patched: Run) -> Iterator[tuple[Outcome, str]]:
+def _findings(steps: tuple[Comparison, ...], sampling: Agreement | None, patched: Run) -> Iterator[tuple[Outcome, str]]:
     """The gravest first."""
     compared = {number: step for number, step in enumerate(steps, 1) if not step.skipped}
     missed = {number: step for number, step in compared.items() if not step.fault and not step.within_bound}
@@ -97,6 +100,8 @@ def _findings(steps: tuple[Comparison, ...], patched: Run) -> Iterator[tuple[Out
             yield Outcome.MISMATCH, f"at step {number}, {_miss(step)}."
     if (finite := [step for step in steps if not step.stock.overflowed]) and all(s.patched.overflowed for s in finite):
         yield Outcome.MISMATCH, "the patched gradient overflowed at every step at which stock's did not."
+    for fault in sampling.faults() if sampling else ():
+        yield Outcome.MISMATCH, f"in sampling, {fault}."
     for number, step in missed.items():
         chance = "Rounding can do that when a few rows hold all the error; verify in float32 to settle it."
         yield Outcome.INCONCLUSIVE, f"at step {number}, {_miss(step)}, but {usual:.2f} on average. {chance}"
@@ -171,8 +176,8 @@ def _over(size: float, unit: float) -> float:
 
 
 def changed_the_steps(report: Report) -> bool:
-    """Data is prepared before the first step."""
-    return any(path.status == "ran" and path.feature != "dataset" for path in report.paths)
+    """Data is prepared before the first step, and a step's time leaves out sampling."""
+    return any(path.status == "ran" and path.feature != "dataset" and path.stage != "sampling" for path in report.paths)
 
 
 def why_stock_trained(report: Report, active: Collection[str], *, has_trainer: bool) -> str:
@@ -180,7 +185,8 @@ def why_stock_trained(report: Report, active: Collection[str], *, has_trainer: b
     passes = [path for path in report.paths if path.stage == "training"]
     if "head" not in active or any(path.status == "ran" for path in passes):
         return ""
-    if not passes and not has_trainer and changed_the_steps(report):  # a loop of one's own gets only the kernels
+    has_run = any(path.status == "ran" and path.feature != "dataset" for path in report.paths)
+    if not passes and not has_trainer and has_run:  # a loop of one's own gets only the kernels and the sampler
         return ""
     return "; ".join(dict.fromkeys(path.reason for path in passes)) or "it never reached a fast path"
 

@@ -52,12 +52,17 @@ def switch_off_dropout(model: nn.Module) -> bool:
     found = False
     configs = [config for module in model.modules() if hasattr(config := vars(module).get("config"), "__dict__")]
     for holder in *model.modules(), *configs:
-        rates = [name for name in vars(holder) if "drop" in name or "jitter" in name]
-        for name in ["p"] if isinstance(holder, nn.modules.dropout._DropoutNd) else rates:
-            if type(rate := getattr(holder, name)) is float and rate:
-                setattr(holder, name, 0.0)
-                found = True
+        for name in dropout_rates(holder):
+            setattr(holder, name, 0.0)
+            found = True
     return found
+
+
+def dropout_rates(holder: object) -> list[str]:
+    """The names of those that a module or a config has above zero."""
+    names = [name for name in vars(holder) if "drop" in name or "jitter" in name]
+    names = ["p"] if isinstance(holder, nn.modules.dropout._DropoutNd) else names
+    return [name for name in names if type(rate := getattr(holder, name)) is float and rate]
 
 
 def widen(model: nn.Module) -> None:

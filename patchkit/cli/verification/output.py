@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
+from patchkit.cli.verification.agreement import Agreement
 from patchkit.cli.verification.contract import OF_ITS_NORM, OF_THE_WHOLE, TIMES_STOCKS, Comparison, Verdict
 from patchkit.cli.verification.records import Run
 
@@ -14,8 +15,16 @@ def findings(stock: Run, patched: Run, verdict: Verdict) -> str:
     parts = [patched.report]
     if verdict.steps:
         parts.append(_differences(stock.precision, verdict.steps))
-    if verdict.steps and patched.changed_steps and not patched.as_stock:  # or any difference is the machine's noise
-        parts.append(_costs(stock, patched))
+    if verdict.sampling:
+        parts.append(_samples(verdict.sampling))
+    costs = []  # only of what was patched: any other difference is the machine's noise
+    if verdict.steps and patched.changed_steps and not patched.as_stock:
+        costs += _step_costs(stock, patched)
+    if verdict.sampling and verdict.sampling.by_sampler:
+        costs += _times("sampling call", verdict.sampling.seconds)
+    if costs:
+        headers = [f"on {stock.device}", "stock", "patched", "stock / patched"]
+        parts.append(tabulate(costs, headers, disable_numparse=True))
     return "\n\n".join(filter(None, [*parts, "\n".join(dict.fromkeys(stock.notes + patched.notes))]))
 
 
@@ -46,16 +55,33 @@ def _figures(step: Comparison) -> Iterator[str]:
         yield from (f"{step.difference:.1e}", f"{step.of_bound:,.2f}", step.worst)
 
 
-def _costs(stock: Run, patched: Run) -> str:
-    rows = [["first step, which compiles", *_pair(stock.steps[0].seconds, patched.steps[0].seconds, "s")]]
-    if len(stock.steps) > 1:
-        later = [statistics.mean(step.seconds for step in run.steps[1:]) for run in (stock, patched)]
-        rows.append([f"later steps, mean of {len(stock.steps) - 1}", *_pair(later[0], later[1], "s")])
+def _samples(found: Agreement) -> str:
+    checks = [(f"rows that leave float32's tokens, of {found.rows:,}", found.parted, ",")]
+    if found.tokens:
+        checks.append((f"mean log-prob error, of {found.tokens:,} tokens", found.errors, ".1e"))
+    rows = [
+        [name, *(format(x, form) for x in each), "ok" if each.within_bound else "OVER"] for name, each, form in checks
+    ]
+    rows.append(["final width and generator state", "", "", "", "OTHER" if found.ending else "ok"])
+    title = f"generate: {found.by_sampler} of {len(found.seconds)} calls by the sampler"
+    return tabulate(rows, [title, "stock", "patched", "bound", "result"], disable_numparse=True)
+
+
+def _times(name: str, seconds: Sequence[tuple[float, float]]) -> list[list[str]]:
+    rows = [[f"first {name}, which compiles", *_pair(*seconds[0], "s")]]
+    if later := seconds[1:]:
+        theirs, ours = map(statistics.mean, zip(*later, strict=True))
+        rows.append([f"later {name}s, mean of {len(later)}", *_pair(theirs, ours, "s")])
+    return rows
+
+
+def _step_costs(stock: Run, patched: Run) -> list[list[str]]:
+    rows = _times("step", [(a.seconds, b.seconds) for a, b in zip(stock.steps, patched.steps, strict=True)])
     peaks = [max(step.peak_bytes or 0 for step in run.steps) / 2**30 for run in (stock, patched)]
     if all(peaks):
         kind = "resident" if stock.device in ("cpu", "mps", "xpu") else "allocated"
         rows.append([f"peak memory, {kind}", *_pair(peaks[0], peaks[1], "GiB")])
-    return tabulate(rows, [f"on {stock.device}", "stock", "patched", "stock / patched"], disable_numparse=True)
+    return rows
 
 
 def _pair(stock: float, patched: float, unit: str) -> list[str]:

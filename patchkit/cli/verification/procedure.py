@@ -61,7 +61,7 @@ def _verify(job: Job) -> Verdict:
         how = other_inputs(stock, control)
         # With other inputs on the patched side there is no reference to judge gradients by, and no need.
         if not how and verdict.steps and judge(stock, control, reference).outcome == Outcome.MISMATCH:
-            how = "gave other gradients or losses"
+            how = "gave other gradients, losses or samples"
         if how:
             reason = f"the script does not repeat: a second stock run {how}. Look for a seed that it does not fix."
             verdict = replace(verdict, outcome=Outcome.INCONCLUSIVE, reason=reason)

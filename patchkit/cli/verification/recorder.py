@@ -18,6 +18,7 @@ from patchkit.cli.verification.hooks import Wrapper, around, intercept
 from patchkit.cli.verification.meter import Meter
 from patchkit.cli.verification.models import Precision
 from patchkit.cli.verification.records import Step
+from patchkit.cli.verification.sampling import Sampling
 from patchkit.cli.verification.tape import Tape
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Recorder:
         self._micro_batches: list[dict[str, Any]] = []
 
     def install(self) -> None:
-        self._tape.install()
+        self._tape.install(Sampling(self._run.samples))
         self._precision.install()
         around(Optimizer, "__init__", self._new_optimizer)
         around(Tensor, "backward", self._backward)
@@ -166,9 +167,7 @@ class Recorder:
         run.precision = self._precision.name
         run.device = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         if self._tape.calls:
-            run.notes.append(
-                "Sampling, and a trainer's rewards, ran once as stock and were replayed. The figures leave them out."
-            )
+            run.notes.append("Stock's samples, and a trainer's rewards, were replayed. The steps' figures omit them.")
         if not self._has_trainer:
             run.notes.append("This loop is not a Trainer's, so its data is seeded but not compared.")
         self._worker.end_step()

@@ -46,9 +46,24 @@ class Step:
     peak_bytes: int | None
 
 
+@dataclass(frozen=True)
+class Sample:
+    """What one call of `generate` gave on this side, from stock's random state."""
+
+    tokens: NDArray[np.int64]  # with the prompts
+    start: int  # the first new column
+    pad: int
+    state: str  # a digest of torch's generators afterwards
+    logprobs: NDArray[np.float32] | None  # of stock's first new tokens
+    has_callbacks: bool  # the script gave it processors or stopping criteria
+    by_sampler: bool
+    seconds: float
+
+
 @dataclass
 class Run:
     steps: list[Step] = field(default_factory=list)
+    samples: list[Sample | None] = field(default_factory=list)  # None for a call that cannot be compared
     precision: str = "float32"  # the lowest that was seen
     device: str = "cpu"
     notes: list[str] = field(default_factory=list)  # what verify changed, or could not check. They may repeat.

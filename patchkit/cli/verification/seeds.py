@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,3 +20,27 @@ def seed_everything() -> None:
     np.random.seed(0)
     around(np.random, "default_rng", default_rng)
     when_imported("torch", lambda torch: torch.manual_seed(0))
+
+
+class RandomStates(NamedTuple):
+    in_python: Any
+    in_numpy: Any
+    on_cpu: Any
+    on_gpu: Any
+
+
+def random_states() -> RandomStates:
+    import torch  # not before the script does
+
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return RandomStates(random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu)
+
+
+def set_random_states(states: RandomStates) -> None:
+    import torch
+
+    random.setstate(states.in_python)
+    np.random.set_state(states.in_numpy)
+    torch.set_rng_state(states.on_cpu)
+    if states.on_gpu is not None:
+        torch.cuda.set_rng_state(states.on_gpu)

@@ -3,23 +3,20 @@
 import functools
 import os
 import pickle
-import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-import torch
-
 from patchkit.cli.verification.digests import digest
 from patchkit.cli.verification.hooks import Wrapper, around, intercept
 from patchkit.cli.verification.meter import Meter
+from patchkit.cli.verification.sampling import Sampling
+from patchkit.cli.verification.seeds import random_states, set_random_states
 
-_SAMPLERS = (
-    "transformers.generation.utils:GenerationMixin.generate",
-    "transformers.generation.continuous_batching.continuous_api:ContinuousMixin.generate_batch",
-)
+_GENERATE = "transformers.generation.utils:GenerationMixin.generate"
+_GENERATE_BATCH = "transformers.generation.continuous_batching.continuous_api:ContinuousMixin.generate_batch"
+_CACHES = "cache", "past_key_values"  # in a result: large, and of no use to a trainer
 # From the trainer, in one release or another. None of them scores the policy, and patchkit does not ask whose they are:
 # it declines when it finds a wrapper around `compute_loss`, `training_step` or their like.
 _OF_A_TRAINER = """
@@ -34,9 +31,10 @@ class Tape:
         self._path, self._recording, self._meter, self._diverge = path, recording, meter, diverge
         self._process, self._position, self._busy = os.getpid(), 0, False
 
-    def install(self) -> None:
-        for target in _SAMPLERS:
-            intercept(target, self.wrapper(target.rpartition(".")[2]))
+    def install(self, sampling: Sampling) -> None:
+        sampling.install()
+        intercept(_GENERATE, self.wrapper("generate", sampling))
+        intercept(_GENERATE_BATCH, self.wrapper("generate_batch"))
 
     def attach(self, trainer: Any) -> None:
         for name in _OF_A_TRAINER.split():
@@ -45,43 +43,47 @@ class Tape:
         for home in {kind.__module__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}:
             around(sys.modules[home], "get_reward", self.wrapper("get_reward"))
 
-    def wrapper(self, name: str) -> Wrapper:
-        return functools.partial(self._call, name)
+    def wrapper(self, name: str, sampling: Sampling | None = None) -> Wrapper:
+        """With `sampling`, a call that is replayed is also made, to be compared."""
+        return functools.partial(self._call, name, sampling)
 
-    def _call(self, name: str, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, sampling: Sampling | None, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         if self._busy or os.getpid() != self._process:  # inside another such call, or in a data loader's worker
             return original(*args, **kwargs)
+
+        def run(stocks: Any) -> Any:
+            return sampling.run(stocks, original, *args, **kwargs) if sampling else original(*args, **kwargs)
+
         self._busy = True
         try:
             with self._meter.paused():
                 self.calls += 1
                 call = name, digest([args, kwargs])
-                return self._record(call, original(*args, **kwargs)) if self._recording else self._replay(call)
+                return self._record(call, run) if self._recording else self._replay(call, run if sampling else None)
         finally:
             self._busy = False
 
-    def _record(self, call: tuple[str, str], result: Any) -> Any:
-        kept = result
-        if isinstance(result, dict) and "past_key_values" in result:  # large, and of no use to a trainer
-            kept = type(result)(**{key: value for key, value in result.items() if key != "past_key_values"})
-        on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    def _record(self, call: tuple[str, str], run: Callable[[Any], Any]) -> Any:
+        before = random_states()
+        kept = result = run(None)
+        if isinstance(result, dict) and any(name in result for name in _CACHES):
+            kept = type(result)(**{key: value for key, value in result.items() if key not in _CACHES})
         with self._path.open("ab") as file:
-            pickle.dump((call, kept, random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu), file)
+            pickle.dump((call, kept, before, random_states()), file)
         return result
 
-    def _replay(self, call: tuple[str, str]) -> Any:
-        """Leaves the random generators as the real call did, since the shuffle that follows draws on them."""
+    def _replay(self, call: tuple[str, str], run: Callable[[Any], Any] | None) -> Any:
+        """Leaves the random generators as stock's call did, since the shuffle that follows draws on them."""
         if not self._path.exists() or self._position == self._path.stat().st_size:
             self._diverge(call[0])
         with self._path.open("rb") as file:
             file.seek(self._position)
-            recorded, result, in_python, in_numpy, in_torch, on_gpu = pickle.load(file)
+            recorded, result, before, after = pickle.load(file)
             self._position = file.tell()
         if recorded != call:
             self._diverge(call[0])
-        random.setstate(in_python)
-        np.random.set_state(in_numpy)
-        torch.set_rng_state(in_torch)
-        if on_gpu is not None:
-            torch.cuda.set_rng_state(on_gpu)
+        if run is not None:
+            set_random_states(before)
+            run(result)
+        set_random_states(after)
         return result

@@ -96,11 +96,14 @@ class Worker:
         applied = {outcome.rule for outcome in report.rules if outcome.status == "applied"}
         if applied and self.job.side != "patched":
             self.run.refused = "it overrides PATCHKIT_DISABLE, so it cannot be run as stock"
-        features = [path.feature for path in report.paths if path.status == "ran"]
+        features = {path.feature for path in report.paths if path.status == "ran"}
+        if "sampling" in features and not any(sample and sample.by_sampler for sample in self.run.samples):
+            features.remove("sampling")
+            self.run.notes.append("The sampler ran, but in no call that could be compared.")
         rules = [f"rule {rule.name}" for rule in self._own_rules() if rule.name in applied and self._ran(rule)]
         if rules:
             self.run.notes.append("The report does not count calls of your own rules. A profile of step 1 showed them.")
-        self.run.fast_paths, self.run.report = sorted(set(features)) + rules, str(report)
+        self.run.fast_paths, self.run.report = sorted(features) + rules, str(report)
         self.run.changed_steps = bool(rules) or changed_the_steps(report)
         self.run.as_stock = "" if rules else why_stock_trained(report, ACTIVE, has_trainer=self._trainer is not None)
         self.job.result.write_bytes(pickle.dumps(self.run))
