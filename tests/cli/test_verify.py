@@ -70,7 +70,7 @@ def test_a_careless_script_passes_and_leaves_nothing(verify, tmp_path):
 
 @pytest.mark.parametrize(
     "script",
-    [("plain_grpo.py", "float32"), extended(("plain_grpo.py", "bfloat16")), extended(("sampling_loop.py",))],
+    [extended(("plain_grpo.py", "float32")), extended(("plain_grpo.py", "bfloat16")), ("sampling_loop.py",)],
     ids=["float32", "bfloat16", "own-loop"],
 )
 def test_the_sampler_alone_passes_and_claims_no_faster_update(verify, script):

@@ -73,7 +73,7 @@ class Sampling:
             logprobs = _forced(functools.partial(generate, *args, **options), along).numpy()
             set_random_states(states)
         has_callbacks = len(args) > 2 or any(map(kwargs.get, _CALLBACKS))
-        ending = digest([states.on_cpu, states.on_gpu])
+        ending = digest([states.on_cpu, () if model.device.type == "cpu" else states.on_gpus])
         padding = -1 if pad is None else int(pad)
         self._samples.append(Sample(tokens, width, padding, ending, logprobs, has_callbacks, by_sampler, seconds))
         return result

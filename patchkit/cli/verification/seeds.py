@@ -26,14 +26,15 @@ class RandomStates(NamedTuple):
     in_python: Any
     in_numpy: Any
     on_cpu: Any
-    on_gpu: Any
+    on_gpus: dict[tuple[str, int], Any]  # by device type and index
 
 
 def random_states() -> RandomStates:
     import torch  # not before the script does
 
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return RandomStates(random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu)
+    kinds = {"mps": torch.mps} | {x: module for x in ("cuda", "xpu") if (module := getattr(torch, x)).is_initialized()}
+    on_gpus = {(x, i): module.get_rng_state(i) for x, module in kinds.items() for i in range(module.device_count())}
+    return RandomStates(random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpus)
 
 
 def set_random_states(states: RandomStates) -> None:
@@ -42,5 +43,5 @@ def set_random_states(states: RandomStates) -> None:
     random.setstate(states.in_python)
     np.random.set_state(states.in_numpy)
     torch.set_rng_state(states.on_cpu)
-    if states.on_gpu is not None:
-        torch.cuda.set_rng_state(states.on_gpu)
+    for (kind, index), state in states.on_gpus.items():
+        getattr(torch, kind).set_rng_state(state, index)
