@@ -183,7 +183,10 @@ def sample(parted=0, error=0.0, rows=64, **changes):
     [
         (sample(parted=1, error=5e-5), "$"),
         (sample(parted=2), "2 of 64 rows leave float32's tokens, where rounding explains 1$"),
-        (sample(error=2e-4), "the log-probs are 2.0e-04 from float32's, where the bound is 1.0e-04$"),
+        (sample(error=2e-4), "the log-probs are 2.0e-04 from float32's, where the bound is 1.2e-04$"),
+        (sample(error=np.eye(64, 20) * (np.arange(20) < 8)), "$"),
+        (sample(error=np.eye(64, 20)), "the log-probs are 1.6e-02"),
+        (sample(error=-np.inf), "the log-probs are inf"),
         (sample(error=np.nan), "the log-probs are nan"),
         (sample(logprobs=None), "$"),
         (sample(state="other"), "call 1 left torch's generator"),

@@ -13,7 +13,7 @@ from patchkit.cli.verification.records import Sample
 LOGPROB_FLOOR = NEAR_TIES = 1e-4
 # For chance. The square root of a count of rare events varies by 0.5, and in half precision stock's count varies too.
 _ROOTS_IN_FLOAT32, _ROOTS_IN_HALF = 1, 3
-_OF_A_MEAN = 4  # over the root of the number of log-probs
+_OF_A_MEAN = 3  # standard errors. A few tokens may hold most of the error, as when a near-tie picks another expert.
 
 
 class _Call(NamedTuple):
@@ -116,9 +116,11 @@ def _errors(calls: Sequence[_Call], times: float) -> tuple[int, Figures]:
             sides = np.stack([each[:, :width] for each in (stock.logprobs, patched.logprobs, exact.logprobs)])
             is_real = stock.tokens[:, stock.start : stock.start + width] != stock.pad
             parts.append(sides[:, is_real & np.isfinite(sides[[0, 2]]).all(0)])
-    logprobs = np.concatenate(parts, 1)
+    logprobs = np.unique(np.concatenate(parts, 1), axis=1)
     if not (count := logprobs.shape[1]):
         return 0, Figures(0, 0, LOGPROB_FLOOR)
-    theirs, ours = np.abs(logprobs[:2] - logprobs[2]).mean(1).tolist()
-    chance = 1 + _OF_A_MEAN / math.sqrt(len(np.unique(logprobs[2])))
-    return count, Figures(theirs, ours, times * chance * theirs + LOGPROB_FLOOR)
+    theirs, ours = np.abs(logprobs[:2] - logprobs[2])
+    chance = _OF_A_MEAN * float(np.linalg.norm(ours[np.isfinite(ours)])) / count
+    return count, Figures(
+        float(theirs.mean()), float(ours.mean()), times * float(theirs.mean()) + LOGPROB_FLOOR + chance
+    )
