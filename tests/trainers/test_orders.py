@@ -43,7 +43,7 @@ def test_no_config_field_signature_variable_or_torch_flag_changes(results, order
 
 
 def test_disabled_is_bit_identical_to_stock(results):
-    assert results["disabled"]["report"] == {"rules": [], "paths": [], "swaps": [], "tokens": {}}
+    assert results["disabled"]["report"] == {"rules": [], "paths": [], "swaps": [], "tokens": {}, "seconds": {}}
     pairs = zip(results["disabled"]["gradients"], results["stock"]["gradients"], strict=True)
     assert [torch.equal(*pair) for pair in pairs] == [True] * 3
 
