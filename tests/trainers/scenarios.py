@@ -387,11 +387,12 @@ uncached = {"gradient_checkpointing": True}  # with which GKD passes use_cache=F
 sampling("gkd", "on-policy", uncached | {"lmbda": 1.0})
 sampling("gkd", "seq-kd", uncached | {"lmbda": 0.0, "seq_kd": True})
 calling = {"max_completion_length": 16, "generation_kwargs": {"sequence_bias": [[[1], 2.0], [[66], 3.0]]}}
-sampling("grpo-plain", "tools", calling, releases=TRAINED[2:], twist="tools")
+sampling("grpo-plain", "tools", calling, releases=(FOURTH, NEW), twist="tools")  # older ones need jmespath
 sampling("distillation", "tools", calling, releases=(NEW,), usual=(), twist="tools")
 sampling("grpo-plain", "sampler-alone", moves=False, only=("sampling",))
+# These sample in training mode, where with checkpointing, transformers 4 loses its cache and so forgets the prompt.
 for name in "orpo", "cpo":
-    sampling(name, "generating", {"max_length": 24}, moves=False, twist="generates_to_log")
+    sampling(name, "generating", {"gradient_checkpointing": False}, moves=False, twist="generates_to_log")
 for name, releases, config in (
     ("GOLD", TRAINED[1:], {"lmbda": 1.0}),
     ("IWOPD", TRAINED[2:], {}),

@@ -162,7 +162,7 @@ def generates_to_log(setup):
     def switch_on(trainer):
         config = transformers.GenerationConfig(max_new_tokens=6, do_sample=True)
         trainer.add_callback(trl.LogCompletionsCallback(trainer, config, freq=3))
-        trainer.generate_during_eval = True
+        trainer.generate_during_eval, trainer.max_length = True, 24
 
     _once_built(setup, switch_on)
 
