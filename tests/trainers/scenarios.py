@@ -390,6 +390,8 @@ calling = {"max_completion_length": 16, "generation_kwargs": {"sequence_bias": [
 sampling("grpo-plain", "tools", calling, releases=(FOURTH, NEW), twist="tools")  # older ones need jmespath
 sampling("distillation", "tools", calling, releases=(NEW,), usual=(), twist="tools")
 sampling("grpo-plain", "sampler-alone", moves=False, only=("sampling",))
+the_rest = "head", "packing", "shared-prompt", "skip-zero", "layers"
+vary("grpo-plain-on-policy-lora", "no-sampler", moves=False, only=the_rest, releases=())
 # These sample in training mode, where with checkpointing, transformers 4 loses its cache and so forgets the prompt.
 for name in "orpo", "cpo":
     sampling(name, "generating", {"gradient_checkpointing": False}, moves=False, twist="generates_to_log")

@@ -113,7 +113,8 @@ def test_half_precision(runs, release, name):
 @pytest.mark.parametrize(
     ("release", "name"),
     [
-        (NEW, "grpo-plain-on-policy-lora"),
+        (NEW, "grpo-plain-on-policy-lora-no-sampler"),  # interpreted, sampling takes a minute
+        extended(NEW, "grpo-plain-on-policy-lora"),
         extended(NEW, "grpo-plain-filtered"),
         extended(NEW, "trainer-gemma3"),
         extended(FIRST, "trainer"),
@@ -125,7 +126,8 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     assert_same_training(patched, runs[release, "stock"].result(name))
     assert_head_ran(patched, SCENARIOS[name], "triton")
     assert_fused(patched, SCENARIOS[name])
-    if SCENARIOS[name].trainer == "GRPO":
+    assert_sampled(patched, SCENARIOS[name])
+    if paths_of(patched, "sampling"):
         chooser = "Triton's choice of tokens" if "filtered" in name else "transformers' processors"  # for a bias
         assert set(paths_of(patched, "sampling")) == {("sampling", "ran", each) for each in ("fused layer", chooser)}
 
