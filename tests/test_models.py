@@ -20,7 +20,7 @@ def test_the_named_families_match_stock_and_the_docs():
     for name, (kernels, head, _packed, fused, sampled) in found.items():
         assert {"RMSNorm", "RoPE", "GLU"} <= set(kernels.split(", ")) and head, name
         assert (fused == "yes") == (name in FUSED), name
-        assert (sampled == "fused") == (name in FUSED) or name == "gemma3", name
+        assert (sampled == "fused") == (name in FUSED | {"gemma3"}), name
     assert "LayerNorm" in found["paligemma"][0]
     documented = rows((ROOT / "docs" / "reference" / "models.md").read_text())
     assert found.items() <= documented.items()
