@@ -295,7 +295,7 @@ def merge_kernel(
 
 
 def _block(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), 16)
+    return max(triton.next_power_of_2(size), 16)
 
 
 def supports(layer: LayerCache) -> bool:
@@ -307,7 +307,7 @@ def _store(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows) -> Tenso
     cache, size, value_size = rows.cache, layer.keys.shape[2], layer.values.shape[2]
     q = layer.keys.new_empty(len(rows), heads.counts[0], size)
     norms = [each for norm in heads.norms for each in norm_arguments(norm)]
-    blocks = [1 << (count - 1).bit_length() for count in heads.counts]
+    blocks = [triton.next_power_of_2(count) for count in heads.counts]
     launcher(store_kernel, len(rows), 2)(
         *(joined, q, *norms, *(heads.angles or (None, None))),
         *(layer.addresses, cache.slots, rows.rows, cache.ends, rows.step, len(cache.ends), cache.capacity),

@@ -193,6 +193,6 @@ def choose(
         *(logits.float().contiguous(), noise, rows, latest, sequences, ends, sequences.shape[1], column, last),
         *vars(settings).values(),
         logits.shape[1],
-        BLOCK=min(LAUNCH["BLOCK"], 1 << (logits.shape[1] - 1).bit_length()),
+        BLOCK=min(LAUNCH["BLOCK"], triton.next_power_of_2(logits.shape[1])),
         num_warps=LAUNCH["num_warps"],
     )

@@ -150,7 +150,7 @@ class Product:
             self._bias = torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias, _ in linears])
         self._rates = [linear.adapter.dropout if linear.adapter else None for linear in linears]
         if adapters := [linear.adapter for linear in linears if linear.adapter]:
-            rank = max(1 << (max(len(adapter.a) for adapter in adapters) - 1).bit_length(), 16)
+            rank = max(triton.next_power_of_2(max(len(adapter.a) for adapter in adapters)), 16)
             self._a = weights[0].new_zeros(len(linears), rank, self._inputs, dtype=dtype)
             self._b = self._a.new_zeros(sum(sizes), len(linears) * rank if activation else rank)
             for index, (linear, b) in enumerate(zip(linears, self._b.split(sizes), strict=True)):
