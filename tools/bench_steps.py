@@ -12,7 +12,7 @@ larger     a model of Qwen3-4B's shape
 features   patchkit's features, added one at a time
 cold       the first step, with empty patchkit and Triton caches
 longest    the longest completions, eight to a micro-batch, that GRPO trains in 24 GiB
-sampling   a whole GRPO step, with its sampling
+sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
 """
 
 import argparse

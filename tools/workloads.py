@@ -6,7 +6,7 @@ import importlib
 import math
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -144,7 +144,7 @@ def build(
     dtype: torch.dtype,
     *,
     completion_length: int | None = None,
-    adapt: Callable[[dict[str, Any]], None] | None = None,
+    adapt: Sequence[Callable[[dict[str, Any]], None]] = (),
     **overrides: Any,
 ) -> Any:
     """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16.
@@ -182,8 +182,8 @@ def build(
         setup["peft_config"] = lora_config()
     elif job.trainer == "DPO":
         setup["ref_model"] = copy.deepcopy(setup["model"])
-    if adapt:
-        adapt(setup)
+    for edit in adapt:
+        edit(setup)
     torch.manual_seed(0)
     home = trl if f"{job.trainer}Trainer" in trl.__all__ else importlib.import_module(f"trl.experimental.{name}")
     args = getattr(home, f"{job.trainer}Config")(**config | overrides)

@@ -67,8 +67,8 @@ def _timed(case: Case, trainer: Any) -> Record:
 
 
 def _sampled(case: Case) -> Record:
-    """Stock's warm-up replays its completions, because its sampling takes far longer than the update."""
-    trainer = stacks.build(case, adapt=functools.partial(workloads.sampled, case.job, case.model))
+    """The others' warm-ups replay their completions, because their sampling takes far longer than the update."""
+    trainer = stacks.build(case, [functools.partial(workloads.sampled, case.job, case.model)])
     generate, seconds = trainer._generate_single_turn, []
 
     def timed(*args: Any, **kwargs: Any) -> Any:

@@ -6,14 +6,16 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import patchkit
-from steps.studies import Case
+from steps.studies import BATCHING, Case
 
 _PACKAGES = {"liger": ["liger-kernel"], "unsloth": ["unsloth", "unsloth-zoo"]}
+_BATCHING = {"use_cuda_graph": True, "use_async_batching": True, "num_blocks": 400, "max_batch_tokens": 1024}
+_BATCHING |= {"q_padding_interval_size": 16, "kv_padding_interval_size": 4096}
 
 
 def activate(case: Case, scratch: Path, unsloth: Sequence[Path]) -> None:
@@ -47,14 +49,20 @@ def prepare(case: Case) -> None:
         build(dataclasses.replace(case, model="tiny"))
 
 
-def build(case: Case, **options: Any) -> Any:
+def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **options: Any) -> Any:
     import torch
     import workloads
 
     options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
-    options |= {"adapt": _adapted_by_unsloth} if case.stack == "unsloth" else {}
+    options["adapt"] = [_adapted_by_unsloth, *adapt] if case.stack == "unsloth" else adapt
+    if case.stack == BATCHING:
+        options["use_transformers_continuous_batching"] = True
+        options["transformers_continuous_batching_config"] = _BATCHING if torch.cuda.is_available() else None
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    return workloads.build(case.job, case.model, case.tune, case.warm_up + case.steps, dtype, **options)
+    trainer = workloads.build(case.job, case.model, case.tune, case.warm_up + case.steps, dtype, **options)
+    if case.stack == BATCHING:
+        trainer.model.to(dtype)  # as TRL does to the adapters when it first samples
+    return trainer
 
 
 def _adapted_by_unsloth(setup: dict[str, Any]) -> None:

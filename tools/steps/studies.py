@@ -8,6 +8,7 @@ from typing import Any
 Record = dict[str, Any]  # a case, and what was measured
 STOCK = ("stock", "no-cudnn")
 PEERS = ("liger", "unsloth")
+BATCHING = "batching"  # stock, sampling by transformers' continuous batching
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
 TUNES = ("full", "lora")
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
@@ -29,7 +30,7 @@ STUDIES = {
     "features": Study(("stock", *itertools.accumulate(_FEATURES, "{}+{}".format), "patchkit"), tunes=["lora"], steps=3),
     "cold": Study(("stock", "patchkit"), ["grpo-math"], warm_up=0, steps=1),
     "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
-    "sampling": Study(("no-cudnn", "patchkit"), ["grpo-math"], ["lora"], steps=1),
+    "sampling": Study(("no-cudnn", BATCHING, "unsloth", "patchkit"), ["grpo-math"], ["lora"], steps=1),
 }
 
 
@@ -45,11 +46,11 @@ class Case:
 
     @property
     def is_patched(self) -> bool:
-        return self.stack not in (*STOCK, *PEERS)
+        return self.stack not in (*STOCK, *PEERS, BATCHING)
 
     @property
     def may_use_cudnn(self) -> bool:
-        return self.stack not in ("no-cudnn", "liger")
+        return self.stack not in ("no-cudnn", "liger", BATCHING)
 
 
 def comparisons(name: str, **chosen: object) -> list[list[Case]]:
