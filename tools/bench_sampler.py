@@ -1,7 +1,7 @@
 """Time the sampler alone on a GRPO job's first batches, against the time to read what it must.
 
     python tools/bench_sampler.py --jobs grpo-math grpo-context --tunes full lora --profile 15
-    python tools/bench_sampler.py --variants products.MOST_STAGES=4 attention.WAVES=2,attention.PROMPT_RUN=128
+    python tools/bench_sampler.py --variants products.MOST_STAGES=4 attention.RESIDENT=4,attention.PROMPT_RUN=128
 
 The floor is, at each step until the longest row ends, one read of the weights, of each live group's prompt and of each
 live row's own keys and values, at the rate at which the device copies; plus the prompts' products at 650 TFLOP/s.

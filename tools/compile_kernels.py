@@ -19,10 +19,11 @@ from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.attention.tiled import Tiling
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.copies import copy_all
-from patchkit.kernels.decode.attention import Heads, attend
+from patchkit.kernels.decode.attention import attend
 from patchkit.kernels.decode.cache import Cache, Rows
 from patchkit.kernels.decode.choice import Settings, choose
 from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.layers.norm import Norm
 

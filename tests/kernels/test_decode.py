@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 from patchkit.kernels.decode import attention, choice, products, torch_attention
 from patchkit.kernels.decode.cache import PAGE, Cache, Rows
 from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.layers import formulas
 from patchkit.kernels.layers.norm import Norm
@@ -56,7 +57,7 @@ def exact_product(x, maps):
 
 
 PRODUCTS = {
-    "one row": (1, 128, [64], [None], {}),
+    "one row": (1, 256, [64], [None], {}),
     "ragged": (67, 200, [70, 9, 9], [None] * 3, {"bias": True}),
     "adapters on some": (3, 256, [32, 16, 16], [4, None, 20], {}),
     "a large rank": (3, 256, [32, 16], [70, 8], {"bias": True}),
@@ -124,8 +125,7 @@ WIDE = {"real": (32, 8, 128, 128, None, None), "widest": (8, 4, 256, 256, 100, 5
 @pytest.mark.parametrize("case", [*ATTENTION, *(pytest.param(name, marks=pytest.mark.gpu) for name in WIDE)])
 def test_attention(case, dtype, monkeypatch):
     """Row 1 ends at step 5 and is dropped at step 9. The interpreter takes only the steps at a page's edge."""
-    monkeypatch.setattr(attention, "PROMPT_RUN", 40)
-    monkeypatch.setattr(attention, "MOST_RUNS", 16 if ON_GPU else 2)
+    monkeypatch.setattr(attention, "PROMPT_RUN", 30)
     heads, key_heads, size, value_size, window, softcap = (ATTENTION | WIDE)[case]
     keys, values = new(80, key_heads, size, dtype=dtype), new(80, key_heads, value_size, dtype=dtype)
     prompts, groups = [np.arange(75), np.array([0, 1, 77, 79])], np.array([1, 0, 0, 0])
@@ -144,7 +144,7 @@ def test_attention(case, dtype, monkeypatch):
         found = []
         if ON_GPU or step in (0, 7, PAGE, 2 * PAGE):
             joined = torch.cat([x.flatten(1) for x in (q, k, v)], 1)[None]
-            found.append(attention.attend(joined, attention.Heads((heads, key_heads)), layer, rows, 0.3, softcap))
+            found.append(attention.attend(joined, Heads((heads, key_heads)), layer, rows, 0.3, softcap))
         if step not in (0, PAGE):  # so later steps read what Triton stored
             found.append(torch_attention.attend(q, k, v, layer, rows, 0.3, softcap, 0.0))
         for place, row in enumerate(live if step % 7 == 0 or step % PAGE < 2 else ()):

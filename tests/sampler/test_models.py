@@ -126,7 +126,7 @@ def test_as_a_graph_that_runs_past_the_rows_ends(journal, monkeypatch):
     if not ON_GPU:
         replays, sizes, ends = graphs.emulate(monkeypatch), (2, 1), list(range(1, 20))
         monkeypatch.setattr("patchkit.engine.sample.kernel_choice.BURST", 1)
-        monkeypatch.setattr("patchkit.engine.sample.step.FEWEST_RECAPTURED", 1)
+        monkeypatch.setattr("patchkit.kernels.decode.products.ROWS", 2)
     sequences = assert_same_samples(
         model, prompts(sizes), seed=1, eos_token_id=ends, min_new_tokens=2, max_new_tokens=1000
     )

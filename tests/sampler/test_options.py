@@ -52,7 +52,7 @@ OTHERS = {
     "bias": {"sequence_bias": [[[tiny.EOS], 3.0]]},
     "typical": {"typical_p": 0.3},
     "forced end": {"forced_eos_token_id": tiny.EOS},
-    "stop strings": {"stop_strings": ["ku", "uk", "yJ", "3"], "tokenizer": letters()},
+    "stop strings": {"stop_strings": ["ku", "uk", "yJ", "3", "a", "B", "c", "D"], "tokenizer": letters()},
     "another order": {"logits_processor": [transformers.TopPLogitsWarper(0.5)], "temperature": 3.0},
     "two kept": {"logits_processor": [transformers.TopPLogitsWarper(0.01, min_tokens_to_keep=2)]},
     "guidance": {"guidance_scale": 2.0},
@@ -111,7 +111,7 @@ class Noting(transformers.LogitsProcessor):
 
 class EveryThird(transformers.StoppingCriteria):
     def __call__(self, input_ids, scores, **_):
-        return input_ids[:, -1] % 3 == 0
+        return (input_ids[:, -1] % 3 == 0) & (input_ids.shape[1] > 11)
 
 
 @pytest.mark.usefixtures("only_the_choice_in_triton")

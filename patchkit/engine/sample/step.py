@@ -25,8 +25,6 @@ from patchkit.kernels.decode.cache import Rows
 if TYPE_CHECKING:
     from patchkit.engine.layers.decode import FusedSteps
 
-FEWEST_RECAPTURED = 8  # rows
-
 
 class Stepper:
     def __init__(self, job: Job) -> None:
@@ -35,7 +33,7 @@ class Stepper:
         if fuses(job.model, job.caller):
             self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
         self._is_capturable: bool | Reason | None = None  # known after the first step
-        self._has_run_chained = self._has_replayed = False
+        self._has_replayed = False
         self.release()
 
     def release(self) -> None:
@@ -52,9 +50,7 @@ class Stepper:
         if self._is_capturable is not True:
             return live < len(rows)
         tile = imported("patchkit.kernels.decode.products").ROWS
-        return len(rows) > FEWEST_RECAPTURED and (
-            live <= len(rows) // 2 or (live - 1) // tile < (len(rows) - 1) // tile
-        )
+        return (live - 1) // tile < (len(rows) - 1) // tile
 
     def __call__(self, rows: Rows) -> Tensor:
         """[rows, vocabulary], until the next step."""
@@ -72,7 +68,7 @@ class Stepper:
 
         if self._is_capturable is None:
             return self._first_step(rows, forward)
-        if self._is_capturable is True and self._replay is None and self._has_run_chained:
+        if self._is_capturable is True and self._replay is None:
             try:
                 self._replay = imported("patchkit.kernels.graphs").capture(
                     step, rows.cache.device, self._job.has_dropout
@@ -80,7 +76,6 @@ class Stepper:
                 self._has_replayed = True
             except torch.OutOfMemoryError:  # a capture has run nothing, and the steps need less without its pool
                 self._is_capturable = False
-        self._has_run_chained = True  # which may take another kernel than the first step did
         return (self._replay or step)()[0]
 
     def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:

@@ -7,13 +7,15 @@ they are out, and the best of the rest is tried.
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.launcher import launcher
+from patchkit.kernels.triton_math import LOG2_E
 
-LAUNCH = {"BLOCK": 8192, "num_warps": 16}
+LAUNCH = {"BLOCK": 8192, "num_warps": 32}
 FAULT = -1  # in `ends`: the row's scores are no distribution
 
 _FAULT, _INF = tl.constexpr(FAULT), tl.constexpr(float("inf"))
@@ -81,14 +83,19 @@ def _winner(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first token with the greatest key, and that key."""
-    best, winners = tl.full((BLOCK,), -_INF, tl.float32), tl.arange(0, BLOCK)
+    best, divisors = tl.full((BLOCK,), -_INF, tl.float32), tl.full((BLOCK,), 1.0, tl.float32)
+    winners = tl.arange(0, BLOCK)
     for start in range(0, VOCABULARY, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        keys = _scores(source, token, VOCABULARY)
-        if noise_ptr is not None:
+        scores = _scores(source, token, VOCABULARY)
+        wins = scores > best
+        if noise_ptr is not None:  # a logarithm for each token would take longer than reading them
             noise = tl.load(noise_ptr + row * VOCABULARY + token, token < VOCABULARY, 1.0)
-            keys = tl.where((keys >= floor) & (keys > rejected), keys - tl.log(noise), -_INF)
-        winners, best = tl.where(keys > best, token, winners), tl.maximum(best, keys)
+            wins = (scores >= floor) & (scores > rejected) & (tl.exp2((scores - best) * LOG2_E) * divisors > noise)
+            divisors = tl.where(wins, noise, divisors)
+        winners, best = tl.where(wins, token, winners), tl.where(wins, scores, best)
+    if noise_ptr is not None:
+        best -= tl.log(divisors)
     key = tl.max(best)
     return tl.min(tl.where(best == key, winners, VOCABULARY)), key
 
@@ -194,5 +201,5 @@ def choose(
         *vars(settings).values(),
         logits.shape[1],
         BLOCK=min(LAUNCH["BLOCK"], triton.next_power_of_2(logits.shape[1])),
-        num_warps=LAUNCH["num_warps"],
+        num_warps=LAUNCH["num_warps"] // (2 if torch.version.hip else 1),  # whose warps are twice as wide
     )

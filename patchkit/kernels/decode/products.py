@@ -16,14 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from patchkit.kernels.launcher import ceil_div, launcher
+from patchkit.kernels.decode.overlap import admit_next, overlapping, prefetch, wait
+from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot
 
-ROWS, COLUMNS, WARPS = 64, 64, 4  # of a tile
-DEPTH_BYTES, MOST_STAGES = 128, 5
-FILL, MOST_SPLITS = 0.9, 8  # programs for each multiprocessor that splitting aims at
+ROWS, COLUMNS = 64, 64  # of a tile
+MOST_STAGES, MOST_SPLITS = 5, 8
+AHEAD_BYTES = 6 * 2**20  # of the weights, which are fetched while the kernel before runs
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
 
@@ -71,6 +72,8 @@ def thin_product_kernel(
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns."""
     row, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
@@ -84,21 +87,26 @@ def thin_product_kernel(
         own = (tile - tl.where(which == 0, 0, tl.where(which == 1, FIRST_TILES, EARLIER_TILES))) * COLUMNS + column
         joined, is_column = own + tl.where(which == 0, 0, tl.where(which == 1, FIRST, FIRST + SECOND)), own < size
         base = tl.where(which == 0, first_ptr, tl.where(which == 1, second_ptr, third_ptr))
-        weights = base + tl.minimum(own, size - 1).to(tl.int64)[:, None] * INPUTS
+        weights = base + tl.minimum(own, size - 1).to(tl.int64) * INPUTS
     else:
         which, own = tile * 0, tile * (COLUMNS // 2) + column // 2
         joined, is_column = own + column % 2 * FIRST, own < FIRST
         lines = tl.minimum(own, FIRST - 1).to(tl.int64) * INPUTS
-        weights = tl.where(column % 2 == 0, first_ptr + lines, second_ptr + lines)[:, None]
-
-    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+        weights = tl.where(column % 2 == 0, first_ptr + lines, second_ptr + lines)
+    prefetch(weights + split * SPAN, AHEAD, OVERLAPS)
     if a_ptr is not None:
         rank, low = tl.arange(0, RANK), tl.zeros((ROWS, RANK), tl.float32)
+        prefetch(a_ptr + (which * RANK + rank) * INPUTS + split * SPAN, AHEAD, OVERLAPS)
+        prefetch(b_ptr + joined * RANK, 1, OVERLAPS)
+    wait(OVERLAPS)
+    admit_next(OVERLAPS)
+
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, SPAN, DEPTH):
         inner = split * SPAN + start + tl.arange(0, DEPTH)[None, :]
         inside = (inner < INPUTS) | (INPUTS % SPAN == 0)
         x = tl.load(x_ptr + row[:, None] * INPUTS + inner, is_row & inside, 0.0)
-        weight = tl.load(weights + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
+        weight = tl.load(weights[:, None] + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
         out = dot(x, weight.T, out)
         if a_ptr is not None:
             a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
@@ -126,12 +134,36 @@ def thin_product_kernel(
 
 
 @functools.cache
-def stages(device: torch.device, tile_bytes: int, most: int) -> int:
-    """How many tiles a loop may have in flight."""
+def stages(device: torch.device, tile_bytes: int, most: int, resident: int = 1) -> int:
+    """How many tiles a loop may have in flight, if a multiprocessor is to hold that many programs."""
     if device.type != "cuda" or torch.version.hip:
         return 2
-    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    return min(max(room * 3 // 4 // tile_bytes, 1), most)
+    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"] * 31 // 32
+    return min(max(room // (resident * tile_bytes), 3), max(room // tile_bytes, 1), most)
+
+
+class Tiling(NamedTuple):
+    tiles: int
+    span: int
+    depth: int
+    columns: int
+    ahead: int
+    warps: int
+    stages: int
+
+
+def tiling(sizes: Sequence[int], inputs: int, itemsize: int, rank: int, splits: bool, device: torch.device) -> Tiling:
+    """All programs should be on the GPU at once: a few late ones cannot keep its memory busy."""
+    count = multiprocessors(device)
+    columns = COLUMNS * (1 + (sum(sizes) > 2 * count * COLUMNS))
+    tiles = sum(ceil_div(size, columns) for size in sizes)
+    depth_bytes, resident = 256 if tiles <= count and not torch.version.hip else 128, min(ceil_div(tiles, count), 3)
+    depth = depth_bytes // itemsize
+    span = ceil_div(inputs, depth * (min(max(count // tiles, 1), MOST_SPLITS) if splits else 1)) * depth
+    ahead = min(AHEAD_BYTES * span // (sum(sizes) * inputs * itemsize) // 128 * 128, span)
+    most = min(max(span // depth, 2), MOST_STAGES)
+    in_flight = stages(device, (ROWS + columns + rank) * depth_bytes, most, resident)
+    return Tiling(tiles, span, depth, columns, ahead, columns // 16, in_flight)
 
 
 class Product:
@@ -174,24 +206,21 @@ class Product:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """In float32, [splits, rows, outputs]; given an `out`, in one split. A gated result is [rows, values]."""
         x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [len(each) for each in self._weights]
-        depth = DEPTH_BYTES // max(x.itemsize, weights[0].itemsize)
-        if self._kind is not None:
-            tiles, splits, out = ceil_div(2 * sizes[0], COLUMNS), 1, x.new_empty(len(x), sizes[0])
-        else:
-            tiles = sum(ceil_div(size, COLUMNS) for size in sizes)
-            splits = 1 if out is not None else min(ceil_div(int(FILL * multiprocessors(x.device)), tiles), MOST_SPLITS)
-        span = ceil_div(self._inputs, max(splits, 1) * depth) * depth
-        splits, low = ceil_div(self._inputs, span), self._low(x)
-        out = x.new_empty(splits, len(x), sum(sizes), dtype=torch.float32) if out is None else out
-        rank = 0 if self._b is None else self._b.shape[1]
-        tile_bytes = (ROWS + COLUMNS + (rank if low is None else 0)) * DEPTH_BYTES
-        launcher(thin_product_kernel, ceil_div(len(x), ROWS), tiles, splits)(
+        low, rank, is_gated = self._low(x), 0 if self._b is None else self._b.shape[1], self._kind is not None
+        shape = [sum(sizes)] if is_gated else sizes, self._inputs, max(x.itemsize, weights[0].itemsize)
+        plan = tiling(*shape, rank * (low is None), out is None and not is_gated, x.device)
+        splits = ceil_div(self._inputs, plan.span)
+        if is_gated:
+            out = x.new_empty(len(x), sizes[0])
+        elif out is None:
+            out = x.new_empty(splits, len(x), sum(sizes), dtype=torch.float32)
+        overlapping(thin_product_kernel, ceil_div(len(x), ROWS), plan.tiles, splits)(
             x,
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
             *(self._bias, self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(self._inputs, rank, self._kind, span, depth, ROWS, COLUMNS),
-            num_warps=WARPS,
-            num_stages=stages(x.device, tile_bytes, MOST_STAGES),
+            *(self._inputs, rank, self._kind, plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
+            num_warps=plan.warps,
+            num_stages=plan.stages,
         )
         return out

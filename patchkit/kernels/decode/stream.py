@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
 from patchkit.kernels.decode.products import add_up
-from patchkit.kernels.launcher import launcher
 from patchkit.kernels.layers.norm import Norm
 
 
@@ -22,13 +22,8 @@ class Stream(NamedTuple):
 
 
 @triton.jit
-def _normed(
-    x: tl.tensor, weight_ptr: tl.tensor, eps: tl.float32, offset: tl.float32, column: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    if weight_ptr is not None:
-        weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
-    return x
+def _weight(pointer: tl.tensor, offset: tl.float32, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(pointer + column, column < WIDTH, 0.0).to(tl.float32) + offset
 
 
 @triton.jit
@@ -47,17 +42,27 @@ def settle_kernel(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    admit_next(OVERLAPS)
     column = tl.arange(0, BLOCK)
     own, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    if after_ptr is not None:
+        after = _weight(after_ptr, after_offset, column, WIDTH)
+    if before_ptr is not None:
+        before = _weight(before_ptr, before_offset, column, WIDTH)
+    wait(OVERLAPS)
     x = tl.load(stream_ptr + own, inside, 0.0).to(tl.float32)
     if branch_ptr is not None:
         branch = add_up(branch_ptr + own, tl.num_programs(0).to(tl.int64) * WIDTH, inside, SPLITS)
-        x += gain * _normed(branch, after_ptr, after_eps, after_offset, column, WIDTH)
+        if after_ptr is not None:
+            branch *= tl.rsqrt(tl.sum(branch * branch) / WIDTH + after_eps) * after
+        x += gain * branch
         tl.store(total_ptr + own, x.to(total_ptr.dtype.element_ty), inside)
     if out_ptr is not None:
-        out = _normed(x, before_ptr, before_eps, before_offset, column, WIDTH)
-        tl.store(out_ptr + own, out.to(out_ptr.dtype.element_ty), inside)
+        if before_ptr is not None:
+            x *= tl.rsqrt(tl.sum(x * x) / WIDTH + before_eps) * before
+        tl.store(out_ptr + own, x.to(out_ptr.dtype.element_ty), inside)
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float, float]:
@@ -70,7 +75,7 @@ def settle(stream: Stream, norm: Norm | None = None, dtype: torch.dtype | None =
     total = x if branch is None else torch.empty_like(x)
     out = None if dtype is None else torch.empty_like(x, dtype=dtype)
     block = triton.next_power_of_2(x.shape[1])
-    launcher(settle_kernel, len(x))(
+    overlapping(settle_kernel, len(x))(
         *(x, branch, total, out, *norm_arguments(stream.norm), *norm_arguments(norm), float(stream.gain)),
         *(0 if branch is None else len(branch), x.shape[1], block),
         num_warps=min(max(block // 256, 1), 16),

@@ -15,6 +15,7 @@ from patchkit.engine.layers.trace import Mismatch, Trace
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from patchkit.kernels.decode import attention as decode_kernels
+from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.layers import rope
 
 
@@ -109,7 +110,7 @@ class Attention(TokenMixer):
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
         tokens, norms = frame.tokens, [x.settings(frame) if x else None for x in (self.query_norm, self.key_norm)]
-        heads = decode_kernels.Heads(self.heads[:2], norms, frame.angles if self.rotary else ())
+        heads = Heads(self.heads[:2], norms, frame.angles if self.rotary else ())
         layer, softcap = tokens.take_state(self.window), self.softcap if tokens.applies_softcap else None
         return decode_kernels.attend(first.decode(x, frame), heads, layer, tokens.rows, self.scale, softcap).flatten(1)
 
