@@ -25,6 +25,7 @@ from patchkit.kernels.decode.choice import Settings, choose
 from patchkit.kernels.decode.products import Adapter, Linear, Product
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
+from patchkit.kernels.four_bit import FourBit, dequantise
 from patchkit.kernels.layers.norm import Norm
 
 TARGETS = {
@@ -97,6 +98,10 @@ def launch_decoding(dtype: torch.dtype, plain: bool) -> None:
     linears = [Linear(new(4 * size, x.shape[1]), None if plain else new(4 * size), adapter)] * 3
     joined, norm = Product(linears, dtype)(x), Norm(new(size), None, 1e-6)
     Product(linears[:2], dtype, "silu")(x)
+    words, floats = torch.zeros(4 * size, x.shape[1] // 8, dtype=torch.int32), torch.zeros(256)
+    packed = FourBit(words, floats, 64, *((floats.byte(), (floats,) * 3) if plain else (floats,)))
+    Product([linears[0]._replace(weight=packed)] * 2, dtype, "silu" if plain else None)(x)
+    dequantise(packed, dtype)
     settle(Stream(new(2, 12 * size), joined, None if plain else norm), norm, dtype)
 
     cache = Cache([(new(3, 2, size), new(3, 2, size))], [np.arange(3)], numbers * 0, torch.zeros(2).long(), 100)

@@ -1,7 +1,7 @@
 """Capture a function of tensors as a CUDA graph, and call it on other tensors of the same shapes.
 
 Arguments are copied in and results out, so a graph keeps nothing between calls. That lets every graph on a device
-work in one pool, which is reserved once and is then of no use to anything else.
+work in one pool, which is as large as the largest has needed and is of no use to anything else.
 """
 
 import functools
@@ -13,47 +13,52 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.copies import copy_all
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 _BUFFERS: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
-
-_WORKSPACE = 32 * 2**20  # cuBLAS's, which comes out of the pool
-_CROWDED: set[torch.device] = set()  # those on which a capture has run out of memory
-
-
-@functools.cache
-def _pool_bytes(device: torch.device) -> int:
-    return min(768 * 2**20, torch.cuda.get_device_properties(device).total_memory // 100)
-
-
-def room(device: torch.device) -> int:
-    """The bytes that a graph may work in. 0 where graphs are not to be used."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_allocator_backend() != "native":
-        return 0
-    return 0 if device in _CROWDED else _pool_bytes(device) - _WORKSPACE
+FREE_SHARE = 1 / 8  # of the free memory, that a pool may take. The rest of the step is yet to come.
+HEADROOM = 1.25  # so that a pool is seldom replaced
+_SPARE = 32 * 2**20  # for cuBLAS, and for a graph that states no size
 
 
 class _Pool(NamedTuple):
     stream: torch.cuda.Stream
     anchor: torch.cuda.CUDAGraph  # a pool lasts only as long as one of its graphs
+    size: int
 
 
-@functools.cache
-def _pool(device: torch.device) -> _Pool:
+_POOLS: dict[torch.device, _Pool] = {}
+_CROWDED: set[torch.device] = set()  # those on which a capture has run out of memory
+
+
+def has_room(device: torch.device, size: int = 0) -> bool:
+    """Whether a graph may work in that many bytes."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_allocator_backend() != "native":
+        return False
+    if device in _CROWDED:
+        return False
+    fits = device in _POOLS and size <= _POOLS[device].size
+    return fits or HEADROOM * size + _SPARE <= FREE_SHARE * card.free_memory(device)
+
+
+def _pool(device: torch.device, size: int) -> _Pool:
     """One segment, which graphs of any size then divide. Left to itself, the pool would grow with each new size."""
+    if device in _POOLS and size <= _POOLS[device].size:
+        return _POOLS[device]
 
     def reserve() -> Sequence[Tensor]:
         torch.zeros(1, device=device)  # a graph should not be empty
-        return [torch.empty(_pool_bytes(device), dtype=torch.uint8, device=device)]
+        return [torch.empty(pool.size + _SPARE, dtype=torch.uint8, device=device)]
 
-    if torch.cuda.mem_get_info(device)[0] < 2 * _pool_bytes(device):
-        torch.cuda.empty_cache()  # as the allocator would, but not during a capture
-    pool = _Pool(torch.cuda.Stream(device), torch.cuda.CUDAGraph())
-    _record(pool.anchor, reserve, pool.stream, None, torch.Generator(device))
-    return pool
+    stream = _POOLS.pop(device).stream if device in _POOLS else torch.cuda.Stream(device)
+    torch.cuda.empty_cache()  # which frees a smaller pool, and which the allocator cannot do during a capture
+    pool = _Pool(stream, torch.cuda.CUDAGraph(), int(HEADROOM * size))
+    _record(pool.anchor, reserve, stream, None, torch.Generator(device))
+    return _POOLS.setdefault(device, pool)
 
 
 def _record(
@@ -88,10 +93,13 @@ def _record(
         current.wait_stream(stream)
 
 
-def capture(work: Callable[[], Sequence[Tensor]], device: torch.device, draws: bool) -> Callable[[], Sequence[Tensor]]:
+def capture(
+    work: Callable[[], Sequence[Tensor]], device: torch.device, draws: bool, size: int = 0
+) -> Callable[[], Sequence[Tensor]]:
     """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
-    graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device), torch.Generator(device)
-    torch.cuda.current_blas_handle()  # a thread's first call allocates
+    graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device, size), torch.Generator(device)
+    with torch.cuda.stream(pool.stream):
+        torch.cuda.current_blas_handle()  # a first call allocates for good, which would pin the pool
     results = _record(graph, work, pool.stream, pool.anchor.pool(), generator, draws)
     default = torch.cuda.default_generators[device.index]
 
@@ -119,14 +127,14 @@ def _buffers_like(examples: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Graph:
-    def __init__(self, function: Function, examples: Sequence[Tensor], draws: bool) -> None:
+    def __init__(self, function: Function, examples: Sequence[Tensor], draws: bool, size: int) -> None:
         """`function` must not wait for the device, nor copy from the host. Its results are contiguous."""
         self._function = function  # and so every other tensor that it reads
         self._arguments = _buffers_like(examples)
-        self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws)
+        self._replay = capture(functools.partial(function, self._arguments), examples[0].device, draws, size)
 
     def __call__(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The results lie in the pool, so use or `keep` them before any graph runs again."""
+        """Each is cast as its example is. The results lie in the pool: use or `keep` them before any graph runs."""
         copy_all([argument.contiguous() for argument in arguments], self._arguments)
         return self._replay()
 
@@ -140,11 +148,11 @@ def keep(results: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
-def try_graph(function: Function, examples: Sequence[Tensor], draws: bool) -> Graph | None:
-    """None if memory is short, and then there is no more `room` on that device. A capture has run nothing."""
+def try_graph(function: Function, examples: Sequence[Tensor], draws: bool, size: int) -> Graph | None:
+    """None if memory is short, and then there is no more room on that device. A capture has run nothing."""
     try:
-        return Graph(function, examples, draws)
+        return Graph(function, examples, draws, size)
     except torch.OutOfMemoryError:
         _CROWDED.add(examples[0].device)
-        _pool.cache_clear()
+        _POOLS.pop(examples[0].device, None)
         return None

@@ -50,6 +50,6 @@ def emulate(monkeypatch):
         return replay
 
     monkeypatch.setattr("patchkit.kernels.graphs.capture", capture)
-    monkeypatch.setattr("patchkit.kernels.graphs.room", lambda _: 1)
-    monkeypatch.setattr("patchkit.engine.layers.runner._Work.is_worth_replaying", lambda *_, **__: False)
+    monkeypatch.setattr("patchkit.kernels.graphs.has_room", lambda _: 1)
+    monkeypatch.setattr("patchkit.engine.layers.work.Work.is_worth_replaying", lambda *_, **__: False)
     return replays

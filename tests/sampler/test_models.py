@@ -145,7 +145,7 @@ def test_a_forward_that_waits_for_the_device_is_not_captured(mode, journal, monk
 
 
 def test_with_no_memory_for_a_graph_the_steps_run_without_one(journal, monkeypatch):
-    monkeypatch.setattr("patchkit.kernels.graphs.room", lambda _: 1)
+    monkeypatch.setattr("patchkit.kernels.graphs.has_room", lambda _: 1)
     monkeypatch.setattr("patchkit.kernels.graphs.capture", capture := mock.Mock(side_effect=torch.OutOfMemoryError))
     model = build("llama", checkpointing=False, num_hidden_layers=1)
     assert_same_samples(model, prompts((1,)), max_new_tokens=5, min_new_tokens=5)

@@ -22,6 +22,7 @@ def sharded(**options):
 
 for name in TUNED[1::2]:
     set_up(name, "quantised", precisions=["bf16"], twist="quantised")
+set_up("sft-lora", "fp4", twist="in_fp4", model="qwen2")
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
 set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("wrapped"))
 for name in "sft", "dpo":

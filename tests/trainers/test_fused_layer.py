@@ -241,7 +241,7 @@ ATTENTION, MLP = "fused attention", "fused gated MLP"
     ],
 )
 def test_a_part_with_no_fused_form_runs_its_own_module_between_fused_ones(make, code, fused, journal, monkeypatch):
-    monkeypatch.setattr("patchkit.engine.layers.runner._COMPILED", set())  # as in a new process
+    monkeypatch.setattr("patchkit.engine.layers.work._COMPILED", set())  # as in a new process
     assert_like_stock(make(), seeds=[5])
     assert details(journal) - KERNELS == {code, *fused}
     assert {path.feature for path in journal.paths() if path.status == "ran"} >= {"head", "packing"}

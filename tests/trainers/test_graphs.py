@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from patchkit.engine.layers import runner
+from patchkit.engine.layers import runner, work
 from patchkit.kernels import graphs
 from tests.support import extended
 
@@ -24,8 +24,9 @@ def replays(monkeypatch):
     monkeypatch.setattr(graphs.Graph, "__call__", lambda *args: (calls.append(1), call(*args))[1])
     monkeypatch.setattr(runner, "_REPEATED", set())
     if DEVICE == "cpu":
-        monkeypatch.setattr(graphs, "capture", lambda work, *_: work)
-        monkeypatch.setattr(runner._Work, "is_worth_replaying", lambda *_, **__: runner.MOST_REPLAYED_WORK > 0)
+        monkeypatch.setattr(graphs, "capture", lambda function, *_: function)
+        monkeypatch.setattr(graphs, "has_room", lambda *_: True)
+        monkeypatch.setattr(work.Work, "is_worth_replaying", lambda *_: work.MOST_REPLAYED_WORK > 0)
     return calls
 
 
@@ -59,7 +60,7 @@ def outcome(model, *batches):
 def assert_like_eager(model, monkeypatch, *batches):
     *ours, mine = outcome(model, *batches)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "MOST_REPLAYED_WORK", 0)
+        patch.setattr(work, "MOST_REPLAYED_WORK", 0)
         *theirs, expected = outcome(model, *batches)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     for a, b in zip(sum(mine, ()), sum(expected, ()), strict=True):  # flash attention's backward adds in any order
@@ -75,7 +76,8 @@ def assert_like_eager(model, monkeypatch, *batches):
         extended({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
         extended({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
         extended({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
-        ({"name": "llama", "checkpointing": False}, 2),  # only the idle pass
+        ({"name": "llama", "checkpointing": False}, 2 + 2 + 2),
+        extended({"name": "tied", "checkpointing": False, "lora": {"lora_dropout": 0.3}}, 2 + 2 + 2),
     ],
     ids=str,
 )
@@ -88,6 +90,43 @@ def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, j
 def test_passes_of_different_sizes_share_the_pool(replays, monkeypatch):
     assert_like_eager(deep("tied", lora={}), monkeypatch, batch(7), batch(12))
     assert len(replays) == 8 + 9
+
+
+@pytest.mark.parametrize("checkpointing", [True, extended(False)])
+def test_float32_weights_are_cast_as_they_are_copied_in(checkpointing, monkeypatch):
+    model, held, make = deep("llama", checkpointing=checkpointing).float(), set(), graphs._buffers_like
+
+    def noting(examples):
+        held.update(each.dtype for each in examples if each.ndim == 2)
+        return make(examples)
+
+    monkeypatch.setattr(graphs, "_buffers_like", noting)
+    with torch.autocast(DEVICE, torch.float16):
+        assert_like_eager(model, monkeypatch, batch())
+    assert held == {torch.float16}
+
+
+def test_a_tape_outlives_its_backward_pass(replays):
+    model, (inputs, targets, idle) = deep("llama", checkpointing=False), batch()
+    scores = planned(model, inputs, targets)
+    torch.testing.assert_close(gradients(model, scores, idle), gradients(model, scores, idle), rtol=0, atol=0)
+    assert len(replays) == 2 + 2 + 2
+
+
+@pytest.mark.gpu
+def test_the_pool_grows_with_the_need_and_within_the_free_memory(monkeypatch):
+    device, reserved = torch.device("cuda", torch.cuda.current_device()), []
+    x, bias = torch.ones(2, 256, 256, device=device, dtype=torch.bfloat16)
+    torch.addmm(bias[0], x, x)
+    monkeypatch.setattr(graphs, "_POOLS", {})
+    gc.collect()
+    for size in 2**28, 2**27, 2**30:
+        assert graphs.has_room(device, size)
+        assert graphs.capture(lambda: [torch.addmm(-bias[0], x, x)], device, False, size)()[0][0, 0] == 255
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[1] == reserved[0] and abs(reserved[2] - reserved[0] - 1.25 * (2**30 - 2**28)) < 2**25
+    monkeypatch.setattr(graphs.card, "free_memory", lambda _: 2**30)
+    assert graphs.has_room(device, 2**30) and not graphs.has_room(device, 2**31)
 
 
 def test_a_replay_adds_to_the_gradients_that_are_there(replays):
@@ -136,8 +175,8 @@ def test_beside_a_graph_that_was_captured_for_inference(monkeypatch):
 
 
 def test_a_capture_that_runs_out_of_memory_leaves_the_layers_to_run_one_by_one(replays, monkeypatch):
-    def exhausting(work, *options):
-        return capture(lambda: (work(), torch.empty(2**50, dtype=torch.uint8, device=DEVICE)), *options)
+    def exhausting(function, *options):
+        return capture(lambda: (function(), torch.empty(2**50, dtype=torch.uint8, device=DEVICE)), *options)
 
     def failing(*_):
         raise torch.OutOfMemoryError

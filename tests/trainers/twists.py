@@ -244,10 +244,11 @@ def _reloaded(setup, **options):
     vars(setup["model"]).update({name: value for name, value in vars(model).items() if name == "generate"})
 
 
-def quantised(setup):
+def quantised(setup, kind="nf4", nested=True):
     """QLoRA. TRL then casts the adapters to bfloat16, which would leave no float32 run to compare."""
     dtype = setup["model"].dtype
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested, "bnb_4bit_compute_dtype": dtype}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     _reloaded(setup, quantization_config=config, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
     assert type(setup["model"].model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
     for module in setup["model"].modules():
@@ -258,6 +259,10 @@ def quantised(setup):
             parameter.data = parameter.data.to(dtype) if parameter.requires_grad else parameter.data
 
     _once_built(setup, restore)
+
+
+def in_fp4(setup):
+    quantised(setup, "fp4", nested=False)
 
 
 def no_tf32(setup):

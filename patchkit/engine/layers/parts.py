@@ -102,10 +102,12 @@ class Reader:
 
     device: torch.device
     autocast: torch.dtype | None
+    stream_dtype: torch.dtype
     window: int | None  # of the layer's mask
     require_plain: Callable[[nn.Module], None]  # raises Unfused if there is code in it that fusing would bypass
     dtype: torch.dtype | None = None  # of the weights
     tensors: list[Tensor] = field(default_factory=list)
+    lasts: bool = True  # the reading holds until a parameter or an attribute that is no tensor changes
 
     def is_whole(self, weight: object) -> bool:
         """Not quantised, sharded, offloaded or computed."""

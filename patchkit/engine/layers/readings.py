@@ -23,8 +23,9 @@ class Readings:
     def of(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> Reading:
         """Raises Unfused."""
         window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
-        if (key := (key, window, autocast)) not in self._kept:
-            reader = Reader(self._device, autocast, window, self.forms.require_plain)
-            part = self._kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
-            self._kept[key] = Reading(part, reader.tensors, autocast or reader.dtype)
-        return self._kept[key]
+        if reading := self._kept.get(key := (key, window, autocast, given.x.dtype)):
+            return reading
+        reader = Reader(self._device, autocast, given.x.dtype, window, self.forms.require_plain)
+        part = self._kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
+        reading = Reading(part, reader.tensors, autocast or reader.dtype)
+        return self._kept.setdefault(key, reading) if reader.lasts else reading

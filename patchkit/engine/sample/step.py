@@ -94,7 +94,7 @@ class Stepper:
         if fused and fused.calls == len(rows.cache.layers) and not fused.unfused and not model.has_foreign_code:
             outside = outside_of(model, fused.layers)
             fused.chain = fused.calls * outside.is_chain
-            if imported("patchkit.kernels.graphs").room(model.device) and not torch._C._len_torch_dispatch_stack():
+            if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():
                 self._is_capturable = Why.UNCAPTURABLE(model=model.name) if outside.waits else True
         return logits
 

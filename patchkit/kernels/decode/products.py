@@ -8,6 +8,7 @@ GPU, so its inner dimension is split, and the next kernel adds up the splits as 
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.decode.overlap import admit_next, overlapping, prefetch, wait
+from patchkit.kernels.four_bit import WORD, FourBit, unpacked, values_at, write_scales
 from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 from patchkit.kernels.layers.tiles import multiprocessors
@@ -28,6 +30,8 @@ AHEAD_BYTES = 6 * 2**20  # of the weights, which are fetched while the kernel be
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
 
+_WORD = tl.constexpr(WORD)
+
 
 class Adapter(NamedTuple):
     a: Tensor
@@ -37,7 +41,7 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Tensor | FourBit
     bias: Tensor | None = None
     adapter: Adapter | None = None
 
@@ -56,6 +60,8 @@ def thin_product_kernel(
     first_ptr: tl.tensor,
     second_ptr: tl.tensor,
     third_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     a_ptr: tl.tensor,
     low_ptr: tl.tensor,
@@ -66,6 +72,7 @@ def thin_product_kernel(
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
     INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
     RANK: tl.constexpr,
     KIND: tl.constexpr,
     SPAN: tl.constexpr,
@@ -75,7 +82,11 @@ def thin_product_kernel(
     AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns."""
+    """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns.
+
+    With a GROUP, the weights are 4-bit words, and that many inputs have one scale.
+    """
+    PACKED: tl.constexpr = _WORD if GROUP else 1
     row, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
     row, is_row, column = row.to(tl.int64), (row < rows)[:, None], tl.arange(0, COLUMNS)
     dtype = x_ptr.dtype.element_ty
@@ -87,13 +98,13 @@ def thin_product_kernel(
         own = (tile - tl.where(which == 0, 0, tl.where(which == 1, FIRST_TILES, EARLIER_TILES))) * COLUMNS + column
         joined, is_column = own + tl.where(which == 0, 0, tl.where(which == 1, FIRST, FIRST + SECOND)), own < size
         base = tl.where(which == 0, first_ptr, tl.where(which == 1, second_ptr, third_ptr))
-        weights = base + tl.minimum(own, size - 1).to(tl.int64) * INPUTS
+        weights = base + tl.minimum(own, size - 1).to(tl.int64) * (INPUTS // PACKED)
     else:
         which, own = tile * 0, tile * (COLUMNS // 2) + column // 2
         joined, is_column = own + column % 2 * FIRST, own < FIRST
-        lines = tl.minimum(own, FIRST - 1).to(tl.int64) * INPUTS
+        lines = tl.minimum(own, FIRST - 1).to(tl.int64) * (INPUTS // PACKED)
         weights = tl.where(column % 2 == 0, first_ptr + lines, second_ptr + lines)
-    prefetch(weights + split * SPAN, AHEAD, OVERLAPS)
+    prefetch(weights + split * (SPAN // PACKED), AHEAD // PACKED, OVERLAPS)
     if a_ptr is not None:
         rank, low = tl.arange(0, RANK), tl.zeros((ROWS, RANK), tl.float32)
         prefetch(a_ptr + (which * RANK + rank) * INPUTS + split * SPAN, AHEAD, OVERLAPS)
@@ -102,11 +113,23 @@ def thin_product_kernel(
     admit_next(OVERLAPS)
 
     out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if GROUP:
+        values = values_at(values_ptr)
+        scales_ptr += tl.where(is_column, joined, 0)[:, None] * (INPUTS // GROUP)
     for start in range(0, SPAN, DEPTH):
         inner = split * SPAN + start + tl.arange(0, DEPTH)[None, :]
         inside = (inner < INPUTS) | (INPUTS % SPAN == 0)
         x = tl.load(x_ptr + row[:, None] * INPUTS + inner, is_row & inside, 0.0)
-        weight = tl.load(weights[:, None] + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
+        if GROUP:
+            word = (split * SPAN + start) // PACKED + tl.arange(0, DEPTH // PACKED)[None, :]
+            group = (split * SPAN + start) // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
+            word = tl.multiple_of(word, (1, DEPTH // PACKED))
+            words = tl.load(weights[:, None] + word, (word < INPUTS // PACKED) | (INPUTS % SPAN == 0), 0)
+            scales = tl.load(scales_ptr + group, (group < INPUTS // GROUP) | (INPUTS % SPAN == 0), 0.0)
+            scales = tl.broadcast_to(scales[:, :, None], (COLUMNS, DEPTH // GROUP, GROUP // PACKED))
+            weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype)
+        else:
+            weight = tl.load(weights[:, None] + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
         out = dot(x, weight.T, out)
         if a_ptr is not None:
             a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
@@ -174,12 +197,21 @@ class Product:
 
     def __init__(self, linears: Sequence[Linear], dtype: torch.dtype, activation: str | None = None) -> None:
         self._dtype, self._kind = dtype, None if activation is None else ACTIVATIONS[activation]
-        weights = [linear.weight.contiguous() for linear in linears]
-        sizes, self._inputs = [len(weight) for weight in weights], weights[0].shape[1]
+        given = [linear.weight for linear in linears]
+        weights = [each.words if isinstance(each, FourBit) else each.contiguous() for each in given]
+        sizes, self._inputs = [len(weight) for weight in weights], given[0].shape[1]
+        self._values, self._scales, self._group = None, None, 0
+        if packed := [each for each in given if isinstance(each, FourBit)]:
+            self._group = math.gcd(128 // dtype.itemsize, self._inputs, *(each.block for each in packed))
+            self._values = packed[0].values
+            self._scales = self._values.new_empty(sum(sizes), self._inputs // self._group)
+            for each, scales in zip(packed, self._scales.split(sizes), strict=True):
+                write_scales(each, scales)
         self._weights = list(weights[0].chunk(2)) if activation and len(weights) == 1 else weights
         self._bias = self._a = self._b = None
         if any(linear.bias is not None for linear in linears):
-            self._bias = torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias, _ in linears])
+            zeros = weights[0].new_zeros(max(sizes), dtype=dtype)
+            self._bias = torch.cat([zeros[: x.weight.shape[0]] if x.bias is None else x.bias for x in linears])
         self._rates = [linear.adapter.dropout if linear.adapter else None for linear in linears]
         if adapters := [linear.adapter for linear in linears if linear.adapter]:
             rank = max(triton.next_power_of_2(max(len(adapter.a) for adapter in adapters)), 16)
@@ -207,7 +239,8 @@ class Product:
         """In float32, [splits, rows, outputs]; given an `out`, in one split. A gated result is [rows, values]."""
         x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [len(each) for each in self._weights]
         low, rank, is_gated = self._low(x), 0 if self._b is None else self._b.shape[1], self._kind is not None
-        shape = [sum(sizes)] if is_gated else sizes, self._inputs, max(x.itemsize, weights[0].itemsize)
+        itemsize = x.itemsize if self._group else max(x.itemsize, weights[0].itemsize)
+        shape = [sum(sizes)] if is_gated else sizes, self._inputs, itemsize
         plan = tiling(*shape, rank * (low is None), out is None and not is_gated, x.device)
         splits = ceil_div(self._inputs, plan.span)
         if is_gated:
@@ -217,9 +250,9 @@ class Product:
         overlapping(thin_product_kernel, ceil_div(len(x), ROWS), plan.tiles, splits)(
             x,
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
-            *(self._bias, self._a if low is None else None, low, self._b, out, len(x)),
+            *(self._values, self._scales, self._bias, self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(self._inputs, rank, self._kind, plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
+            *(self._inputs, self._group, rank, self._kind, plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
             num_warps=plan.warps,
             num_stages=plan.stages,
         )

@@ -1,5 +1,6 @@
 """A plain `nn.Linear`, cast under autocast."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -15,7 +16,6 @@ from patchkit.kernels.decode.products import Linear
 class Dense(Weight):
     lora_layer = "peft.tuners.lora.layer.Linear"
     weight: int
-    bias: int | None
 
     @classmethod
     def read(cls, module: Any, reader: Reader) -> Self | None:
@@ -23,23 +23,19 @@ class Dense(Weight):
         if type(module) is not nn.Linear or not reader.is_whole(weight) or weight.ndim != 2:
             return None
         outputs, inputs = weight.shape
-        return cls(outputs, inputs, weight.dtype, reader.slot(weight), None if bias is None else reader.slot(bias))
+        return cls(outputs, inputs, weight.dtype, None if bias is None else reader.slot(bias), reader.slot(weight))
 
-    def forward(self, x: Tensor, out: Tensor, frame: Frame, blas: ModuleType) -> None:
-        weight = frame.tensors[self.weight].to(frame.dtype)
-        if self.bias is None:
-            blas.mm(x, weight.T, out=out)
-        else:
-            blas.addmm(frame.tensors[self.bias].to(frame.dtype), x, weight.T, out=out)
+    @property
+    def cast_slots(self) -> Sequence[int]:
+        return (self.weight,)
+
+    def matrix(self, frame: Frame | DecodeFrame) -> Tensor:
+        return frame.tensors[self.weight].to(frame.dtype)
 
     def backward(self, grad: Tensor, x: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
-        weight = frame.tensors[self.weight].to(frame.dtype)
-        total = blas.mm(grad, weight) if total is None else blas.addmm(total, grad, weight, out=total)
         if self.weight in frame.gradients:
             frame.gradients[self.weight] = blas.mm(grad.T, x)
-        if self.bias in frame.gradients:
-            frame.gradients[self.bias] = grad.sum(0)
-        return total
+        return super().backward(grad, x, total, frame, blas)
 
     def for_decoding(self, frame: DecodeFrame) -> Linear:
         return Linear(frame.tensors[self.weight], None if self.bias is None else frame.tensors[self.bias])
