@@ -3,14 +3,17 @@
 import copy
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
+import transformers
 from accelerate.utils import convert_outputs_to_fp32
+from packaging.version import Version
 
 import patchkit
 from patchkit.engine.request import IGNORED, next_tokens
 from patchkit.kernels.decode.products import Adapter, Linear, Product
-from tests.support import extended
+from tests.support import ROOT, extended
 from tests.trainers.test_fused_layer import build
 from tests.trainers.test_planner import DEVICE, padded, planned
 from tools import tiny_models
@@ -112,6 +115,40 @@ def test_fused_under_autocast(dtype, journal):
     model.to(dtype).forward = convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model.forward))
     ours, theirs = (torch.stack(run(model, **asked)[0].logits) - exact for run in (as_ours, as_stock))
     assert 0 < ours.norm() <= 1.5 * theirs.norm() and FUSED in ran(journal)
+
+
+def test_a_float32_base_under_lora_samples_in_the_updates_precision(journal, monkeypatch):
+    for state in accelerate.state.AcceleratorState, accelerate.PartialState, accelerate.state.GradientState:
+        monkeypatch.setattr(state, "_shared_state", {})
+    accelerator = accelerate.Accelerator(mixed_precision="bf16")
+    model = build("tied", checkpointing=False, lora={}, num_hidden_layers=1)
+    asked = prompts((2,)) | SHORT | {"return_dict_in_generate": True, "output_logits": True}
+    asked["suppress_tokens"] = [token for token in range(67) if token != 9]
+    exact = torch.stack(as_stock(model, **asked)[0].logits)
+    torch.testing.assert_close(torch.stack(as_ours(model, **asked)[0].logits), exact, rtol=2e-4, atol=2e-4)
+    ours = torch.stack(as_ours(accelerator.prepare(model), **asked)[0].logits) - exact
+    with torch.autocast(DEVICE, torch.bfloat16):
+        theirs = torch.stack(as_stock(model, **asked)[0].logits) - exact
+    assert 0.1 * theirs.norm() < ours.norm() <= 1.5 * theirs.norm() and FUSED in ran(journal)
+
+
+def sampled_families():
+    rows = [line.split("|") for line in (ROOT / "docs/reference/models.md").read_text().splitlines()]
+    return [row[1].split("`")[1] for row in rows if len(row) > 2 and row[-2].strip() in ("fused", "own modules")]
+
+
+@pytest.mark.gpu
+@pytest.mark.extended
+@pytest.mark.parametrize("name", sampled_families())
+def test_each_family_of_the_table(name, journal):
+    """Without a GPU, tools/check_models.py compares them."""
+    if name not in tiny_models.model_types():
+        pytest.skip("not in this transformers")
+    model = tiny_models.build(name, tiny_models.depth(name)).float().eval().to(DEVICE)
+    assert_same_samples(model, pad_token_id=0, use_cache=True)
+    if KERNEL not in ran(journal) and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip(f"this older transformers' model is left to generate: {ran(journal)}")
+    assert KERNEL in ran(journal)
 
 
 def test_a_layer_with_no_fused_step_runs_beside_one_that_has(journal):

@@ -3,6 +3,7 @@
 The first shows which tokens are chosen, and the second the distribution that they are chosen from.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -45,6 +46,12 @@ class Sampling:
 
     def run(self, stocks: Any, original: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`stocks` is stock's result, or None on stock's side. All else is left as the real call leaves it."""
+        from patchkit.engine.sample.precision import update_autocast
+
+        with update_autocast(model) if stocks is None else contextlib.nullcontext():  # as the sampler may
+            return self._run(stocks, original, model, *args, **kwargs)
+
+    def _run(self, stocks: Any, original: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         from transformers import GenerationMixin
 
         loops: list[tuple[int, Any]] = []

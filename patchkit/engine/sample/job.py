@@ -1,5 +1,6 @@
 """Whether the sampler can do what `generate` is about to, and all that it needs for that."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from patchkit.engine.provenance.origins import is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
+from patchkit.engine.sample.precision import update_autocast
 from patchkit.kernels.attention.layout import Indices
 
 LONGEST = 2**31 - 1  # the kernels count columns in 32 bits
@@ -48,6 +50,11 @@ class Job:
     shifts: Indices  # and what turns a column into a position
     selects_logits: bool  # the forward takes `logits_to_keep`
     has_dropout: bool
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """For each call of the model, if accelerate has wrapped the forward that the update calls."""
+        is_prepared = "_original_forward" in vars(self.model.root)
+        return update_autocast(self.model.inner) if is_prepared else contextlib.nullcontext()
 
 
 def obstacle_to(module: Any, options: dict[str, Any]) -> Reason | None:

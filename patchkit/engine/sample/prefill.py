@@ -61,7 +61,7 @@ def prefill(
 
     caller = _Unreported(**vars(job.caller))
     (step,) = steps_of(plan, {"use_cache": False, "return_dict": True}, caller)
-    with packed(model, step, caller) as inputs, head(len(lasts))():
+    with packed(model, step, caller) as inputs, head(len(lasts))(), job.autocast():
         if job.selects_logits:
             logits = model.inner(**inputs, logits_to_keep=step.sources).logits[0]
         else:

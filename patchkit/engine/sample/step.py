@@ -81,7 +81,7 @@ class Stepper:
     def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:
         tokens = NextTokens(rows, self._job.decoder.applies_softcap)
         layers = self._fused.swapped_layers(tokens) if self._fused else contextlib.nullcontext()
-        with self._switches.redirected(tokens.attend), layers, head():
+        with self._switches.redirected(tokens.attend), layers, head(), self._job.autocast():
             return self._job.model.inner(**inputs).logits[0]
 
     def _first_step(self, rows: Rows, forward: Callable[[], Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ from patchkit.kernels.triton_math import dot
 
 ROWS, COLUMNS = 64, 64  # of a tile
 MOST_STAGES, MOST_SPLITS = 5, 8
-AHEAD_BYTES = 6 * 2**20  # of the weights, which are fetched while the kernel before runs
+AHEAD_BYTES = 4 * 2**20  # of the weights, which are fetched while the kernel before runs
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
 
