@@ -47,6 +47,10 @@ class FusedSteps:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer, tokens), Swap.DECODE))
             yield
 
+    def forget(self) -> None:
+        """What the layers have worked out for this call."""
+        self._kept.clear()
+
     def swapped_head(self, rows: int) -> Function:
         """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer."""
         if (head := self._head) is None:

@@ -89,7 +89,7 @@ class Stepper:
         model, fused = self._job.model, self._fused
         rows.tick()
         if fused and model.device.type == "cuda" and not model.has_foreign_code:
-            model.description.once(Stepper, lambda: _compile(forward, model.device))
+            model.description.once(Stepper, lambda: _compile(forward, fused, model.device))
         logits, self._is_capturable = forward(), False
         if fused and fused.calls == len(rows.cache.layers) and not fused.unfused and not model.has_foreign_code:
             outside = outside_of(model, fused.layers)
@@ -109,7 +109,8 @@ class Stepper:
                 record("layers", reason)
 
 
-def _compile(forward: Callable[[], Tensor], device: torch.device) -> None:
+def _compile(forward: Callable[[], Tensor], fused: "FusedSteps", device: torch.device) -> None:
     """All its kernels side by side. What it leaves in the cache, the real step overwrites."""
     with imported("patchkit.kernels.precompile").precompiling(), separate_random_state(device):
         forward()
+    fused.forget()
