@@ -22,7 +22,7 @@ MOST_RUNS = 16  # of a prompt, and of a row's own tokens
 RESIDENT = 5  # programs that a multiprocessor holds at once. A second wave would take as long as the first.
 MOST_STAGES = 5  # which leaves two for the keys, after the loads that find them
 PROMPT_RUN = 64  # keys, at least
-WARPS, TILE_BYTES, MOST_QUERIES = 2, 2**14, 32
+WARPS, TILE_BYTES = 2, 2**14
 MOST_BYTES = 2048  # of a key and its value, so that sixteen fit in any GPU's shared memory
 
 _PAGE, _MOST_RUNS = tl.constexpr(PAGE), tl.constexpr(MOST_RUNS)
@@ -237,7 +237,7 @@ def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: f
     """[rows, heads, size], from queries, keys and values side by side: [splits, rows, width], to be added up."""
     q, cache = store(joined, heads, layer, rows), rows.cache
     (_, key_heads, size), value_size, shared = layer.keys.shape, layer.values.shape[2], q.shape[1] // heads.counts[1]
-    resident, queries = RESIDENT * multiprocessors(q.device) // key_heads, min(head_block(8 * shared), MOST_QUERIES)
+    resident, queries = RESIDENT * multiprocessors(q.device) // key_heads, min(head_block(8 * shared), 32)
     own_tiles, tiles = ceil_div(shared, 16), ceil_div(rows.largest_group * shared, queries)
     spare = max(resident - len(rows) * own_tiles, resident // 3) // (len(rows.groups) * tiles)
     prompt_runs = max(min(spare, rows.longest_prompt // PROMPT_RUN, MOST_RUNS), 1)

@@ -27,6 +27,7 @@ from patchkit.kernels.triton_math import dot
 ROWS, COLUMNS = 64, 64  # of a tile
 MOST_STAGES, MOST_SPLITS = 5, 8
 AHEAD_BYTES = 4 * 2**20  # of the weights, which are fetched while the kernel before runs
+FLIPS = True
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
 
@@ -73,6 +74,7 @@ def thin_product_kernel(
     THIRD: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FLIP: tl.constexpr,
     RANK: tl.constexpr,
     KIND: tl.constexpr,
     SPAN: tl.constexpr,
@@ -112,7 +114,7 @@ def thin_product_kernel(
     wait(OVERLAPS)
     admit_next(OVERLAPS)
 
-    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    out = tl.zeros((COLUMNS, ROWS) if FLIP else (ROWS, COLUMNS), tl.float32)
     if GROUP:
         values = values_at(values_ptr)
         scales_ptr += tl.where(is_column, joined, 0)[:, None] * (INPUTS // GROUP)
@@ -127,13 +129,15 @@ def thin_product_kernel(
             words = tl.load(weights[:, None] + word, (word < INPUTS // PACKED) | (INPUTS % SPAN == 0), 0)
             scales = tl.load(scales_ptr + group, (group < INPUTS // GROUP) | (INPUTS % SPAN == 0), 0.0)
             scales = tl.broadcast_to(scales[:, :, None], (COLUMNS, DEPTH // GROUP, GROUP // PACKED))
-            weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype)
+            weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype, FLIP and GROUP >= 4 * PACKED)
         else:
             weight = tl.load(weights[:, None] + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
-        out = dot(x, weight.T, out)
+        out = dot(weight, x.T, out) if FLIP else dot(x, weight.T, out)
         if a_ptr is not None:
             a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
             low = dot(x, a.T, low)
+    if FLIP:
+        out = out.T
     if a_ptr is not None:
         b = tl.load(b_ptr + joined[:, None] * RANK + rank, is_column[:, None], 0.0)
         out = dot(low.to(dtype), b.T, out)
@@ -175,14 +179,19 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(sizes: Sequence[int], inputs: int, itemsize: int, rank: int, splits: bool, device: torch.device) -> Tiling:
-    """All programs should be on the GPU at once: a few late ones cannot keep its memory busy."""
+def tiling(
+    sizes: Sequence[int], inputs: int, itemsize: int, rank: int, splits: bool, is_packed: bool, device: torch.device
+) -> Tiling:
+    """All programs should be on the GPU at once: a few late ones cannot keep its memory busy.
+
+    Unpacking takes longer than reading, so then a multiprocessor gets two programs, which take turns at it.
+    """
     count = multiprocessors(device)
     columns = COLUMNS * (1 + (sum(sizes) > 2 * count * COLUMNS))
     tiles = sum(ceil_div(size, columns) for size in sizes)
-    depth_bytes, resident = 256 if tiles <= count and not torch.version.hip else 128, min(ceil_div(tiles, count), 3)
-    depth = depth_bytes // itemsize
-    span = ceil_div(inputs, depth * (min(max(count // tiles, 1), MOST_SPLITS) if splits else 1)) * depth
+    depth_bytes = 256 if tiles <= count and not torch.version.hip else 128
+    depth, parts = depth_bytes // itemsize, min(max(count * (1 + is_packed) // tiles, 1), MOST_SPLITS) if splits else 1
+    span, resident = ceil_div(inputs, depth * parts) * depth, min(ceil_div(tiles * parts, count), 3)
     ahead = min(AHEAD_BYTES * span // (sum(sizes) * inputs * itemsize) // 128 * 128, span)
     most = min(max(span // depth, 2), MOST_STAGES)
     in_flight = stages(device, (ROWS + columns + rank) * depth_bytes, most, resident)
@@ -241,7 +250,7 @@ class Product:
         low, rank, is_gated = self._low(x), 0 if self._b is None else self._b.shape[1], self._kind is not None
         itemsize = x.itemsize if self._group else max(x.itemsize, weights[0].itemsize)
         shape = [sum(sizes)] if is_gated else sizes, self._inputs, itemsize
-        plan = tiling(*shape, rank * (low is None), out is None and not is_gated, x.device)
+        plan = tiling(*shape, rank * (low is None), out is None and not is_gated, bool(self._group), x.device)
         splits = ceil_div(self._inputs, plan.span)
         if is_gated:
             out = x.new_empty(len(x), sizes[0])
@@ -252,7 +261,18 @@ class Product:
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
             *(self._values, self._scales, self._bias, self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(self._inputs, self._group, rank, self._kind, plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
+            *(
+                self._inputs,
+                self._group,
+                bool(self._group) and FLIPS,
+                rank,
+                self._kind,
+                plan.span,
+                plan.depth,
+                ROWS,
+                plan.columns,
+                plan.ahead,
+            ),
             num_warps=plan.warps,
             num_stages=plan.stages,
         )
