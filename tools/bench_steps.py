@@ -13,6 +13,8 @@ features   patchkit's features, added one at a time
 cold       the first step, with empty patchkit and Triton caches
 longest    the longest completions, eight to a micro-batch, that GRPO trains in 24 GiB
 sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
+
+`sft-weighted` and `sft-smoothed` take their loss from the logits. `sft-offloaded` offloads its activations.
 """
 
 import argparse
@@ -26,7 +28,7 @@ from steps import figures, processes, studies
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--studies", nargs="+", choices=[*studies.STUDIES, "all"])
-    parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, "grpo-long", "orpo", "cpo", "gkd"])
+    parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS])
     parser.add_argument("--tunes", nargs="+", choices=studies.TUNES)
     parser.add_argument("--stacks", nargs="+")
     parser.add_argument("--model", choices=["qwen3-1.7b", "qwen3-4b", "tiny"])

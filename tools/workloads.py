@@ -7,7 +7,7 @@ import math
 import random
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import datasets
@@ -36,6 +36,8 @@ class Job:
     micro_batches: int
     rows: int = 8  # in a micro-batch; for the preference trainers, pairs
     is_even: bool = False  # every GRPO completion is of the longest length, and has a gradient
+    weighs_tokens: bool = False  # in a `compute_loss` of its own, on the logits
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 JOBS = {
@@ -44,6 +46,9 @@ JOBS = {
     "grpo-long": Job("GRPO", 160, 2000, 6144, 8, rows=4),
     "dpo": Job("DPO", 600, 250, 1024, 2),
     "sft": Job("SFT", 200, 400, 1024, 6),
+    "sft-weighted": Job("SFT", 200, 400, 1024, 6, weighs_tokens=True),
+    "sft-smoothed": Job("SFT", 200, 400, 1024, 6, config={"label_smoothing_factor": 0.1}),
+    "sft-offloaded": Job("SFT", 200, 400, 1024, 6, config={"activation_offloading": True}),
     "orpo": Job("ORPO", 600, 250, 1024, 2),
     "cpo": Job("CPO", 600, 250, 1024, 2),
     "gkd": Job("GKD", 200, 400, 1024, 12, rows=4),  # with 8 rows, stock does not fit in 140 GiB
@@ -122,6 +127,13 @@ def _replay(examples: list[Example]) -> dict[str, Any]:
     return {"rollout_func": rollout, "reward_funcs": reward}
 
 
+def _weighted(_trainer: Any, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+    """A `compute_loss` in which tokens with an odd id count double."""
+    targets = torch.nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=-100).flatten()
+    losses = torch.nn.functional.cross_entropy(model(**inputs).logits.flatten(0, 1), targets, reduction="none")
+    return (losses * (1 + targets % 2)).sum() / num_items_in_batch
+
+
 def sampled(name: str, model_name: str, setup: dict[str, Any]) -> None:
     """Have GRPO sample, and reward any completion. Each prompt has a pass rate, as in the replay."""
 
@@ -186,7 +198,10 @@ def build(
         edit(setup)
     torch.manual_seed(0)
     home = trl if f"{job.trainer}Trainer" in trl.__all__ else importlib.import_module(f"trl.experimental.{name}")
-    args = getattr(home, f"{job.trainer}Config")(**config | overrides)
-    trainer = getattr(home, f"{job.trainer}Trainer")(args=args, **setup)
+    args = getattr(home, f"{job.trainer}Config")(**config | job.config | overrides)
+    kind = getattr(home, f"{job.trainer}Trainer")
+    trainer = (type("Weighted", (kind,), {"compute_loss": _weighted}) if job.weighs_tokens else kind)(
+        args=args, **setup
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

@@ -29,6 +29,7 @@ class Context(NamedTuple):
         None  # while a trainer scores for its loss: which rows have no gradient, or why none can be said to
     )
     logits_unread: bool = False  # while a trainer's loss calls a method that would return logits to any other caller
+    is_scoring: bool = False  # the engine is already calling the model
 
 
 _CONTEXT = ContextVar("patchkit", default=Context())  # noqa: B039 - a tuple

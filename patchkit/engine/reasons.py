@@ -80,10 +80,17 @@ class Why(Reasons):
     FLASH_HOLES = "flash attention's window skips the holes in a mask"
     PACKED_LEAK = "this model lets the sequences of a packed row attend to each other"
 
+    # Packing: a call for real logits
+    CACHE_WANTED = Expected("the caller gives a cache, or gets one because use_cache is on")
+    UNUSUAL_CALL = Expected("the call has no ids, wants a tuple, or is under a checkpoint, torch.func or forward mode")
+    BLIND_PADDING = Expected("some padding sees no token, and here {backend} attention does not give it zeros")
+    PADDING_POSITIONS = Expected("{model} gives padding its positions in a way of its own")
+
     # Shared prompts and skipped rows
     PADDED = Expected("the rows stay padded")
     NO_SHARED_PREFIX = Expected("no two rows begin alike")
     NO_IDLE_ROWS = Expected("no row has an advantage of 0")
+    PADDING_GRADIENT = Expected("the loss on logits gives the padding a gradient")
     UNSPLITTABLE = Expected("this micro-batch cannot be split by row, and only some rows are at 0")
     OTHER_ROWS = "the model is not asked for just these rows' log-probs"
     RANKS_IN_STEP = Expected("under FSDP, every rank must make the same forward and backward passes")
@@ -109,5 +116,5 @@ class Why(Reasons):
     UNFUSED_ADAPTER = Expected("{adapters} have no fused form")
     FLOAT16_ADAPTERS = Expected("without autocast and a loss scale, the adapters' gradients need float32")
     TRAINED_ANGLES = Expected("the rotary angles are trained")
-    CHECKPOINTING = Expected("checkpointing is by a wrapper, offloads or selects, or is reentrant on frozen input")
+    CHECKPOINTING = Expected("checkpointing is by a wrapper, selects, or is reentrant on frozen input")
     OTHER_KERNELS = Expected("{owner} runs {modules}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from patchkit.engine import head
+from patchkit.engine import context, head
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
@@ -43,7 +43,8 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
 
     project = own or functools.partial(head.token_scores, request, caller)
     on_states = functools.partial(head.apply, project, model.head, transform, request.float32_head)
-    results = run_passes(module, model, plan, inputs, caller, on_states)
+    with context.using(is_scoring=True):
+        results = run_passes(module, model, plan, inputs, caller, on_states)
     if isinstance(results, Reason):
         return results
     caller.record("head", backend_for(model.device.type))

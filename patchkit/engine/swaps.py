@@ -1,6 +1,7 @@
 """What the engine puts in the place of a live model's code, which no rewrite of source shows. Imports no torch.
 
-Each lasts for one scoring or sampling call, or for the recomputation of one layer, and only in the calling thread.
+Each lasts for one scoring or sampling call, for the recomputation of one layer, or for one micro-batch of a loss on
+logits, and only in the calling thread.
 """
 
 import enum
@@ -11,6 +12,7 @@ class Swap(enum.Enum):
 
     HEAD = "head", "the call of the model's output embeddings", "the fused head (engine/head.py)"
     FORWARD = "head", "the calls of the model and its backbone", "the same, wrapped (engine/run/passes.py)"
+    BACKBONE = "packing", "the call of the backbone, for a loss on logits", "the same, packed (engine/states.py)"
     ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.attention import Mask
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.kernels.attention.padding import Padding
 from patchkit.kernels.backend import backend_for, imported
 from patchkit.kernels.decode import torch_attention
 from patchkit.kernels.decode.cache import LayerCache, Rows
@@ -25,6 +26,7 @@ class PackedTokens:
     applies_softcap: bool  # the model's attention back end would not drop it
     handed_over: Tensor | None  # the tokens that the next pass also attends to
     states: deque[Sequence[Tensor]]  # their keys and values, by layer
+    padding: Padding | None = None  # if that runs too, after the tokens of the layout
     backend: str = ""  # one of the attention kernels that ran
     is_running: bool = True  # not while a layer is recomputed
     _prepared: dict[Hashable, Any] = field(default_factory=dict)
@@ -51,8 +53,13 @@ class PackedTokens:
             key, value = map(torch.cat, zip((key, value), prefix, strict=True))
         softcap = given.get("softcap") if self.applies_softcap else None
         options = {"scale": given.get("scaling"), "softcap": softcap, "dropout": given.get("dropout", 0.0)}
+        if self.padding is None:
+            mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
+            return mixed[None]
+        first = self.padding.first
+        query, rest, key, value = query[:first], query[first:], key[:first], value[:first]
         mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
-        return mixed[None]
+        return torch.cat([mixed, self.padding.attend(rest, key, value, window=mask.window, **options)])[None]
 
 
 class NextTokens:

@@ -24,7 +24,8 @@ RL_REPLACEMENTS = Registry("patchkit", "RL_REPLACEMENTS")
 _FUNCTIONS = {
     "scoring.fused_head": "score_labels",
     "scoring.sft_loss": "scoring_model",
-    "scoring.model_loss": "model_loss evaluation_loss reported_step score_rewards",
+    "scoring.model_loss": "model_loss evaluation_loss score_rewards",
+    "scoring.own_loss": "reported_step",
     "scoring.reductions": """
         read_logprobs read_entropy read_logprobs_and_entropy read_log_sum_sq read_nll read_cross_entropy
     """,

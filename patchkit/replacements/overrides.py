@@ -23,6 +23,7 @@ _REDUCTIONS = """
     _chunked_cross_entropy_loss F torch nn functional cross_entropy log_softmax
 """
 _BYPASSED = tuple(_REDUCTIONS.split())
+_SECOND_ORDER = {"create_graph", "hessian", "hvp", "vhp", "jvp"}
 _NEAR_THE_LOSS = re.compile("loss|logp|log_prob|forward|training_step|_prepare_inputs|_generate_and_score")
 
 
@@ -68,7 +69,7 @@ def micro_batch_watcher(trainer: Any) -> Foreign | None:
 
 
 def differentiates_twice(trainer: Any) -> Reason | None:
-    for name in "training_step", "compute_loss", "_compute_loss":
-        if origins.is_foreign(code := getattr(trainer, name, None)) and "create_graph" in surroundings_of(code).words:
+    for name in "training_step", "compute_loss", "_compute_loss", "compute_loss_func":
+        if origins.is_foreign(code := getattr(trainer, name, None)) and _SECOND_ORDER & surroundings_of(code).words:
             return TrainerWhy.SECOND_DERIVATIVE(code=origins.label(code))
     return None

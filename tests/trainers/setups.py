@@ -26,7 +26,7 @@ set_up("sft-lora", "fp4", twist="in_fp4", model="qwen2")
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
 set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("wrapped"))
 for name in "sft", "dpo":
-    set_up(name, "offloading", {"activation_offloading": True}, stock_runs=declined("head-hooks"))
+    set_up(name, "offloading", {"activation_offloading": True})
 set_up("sft-offloading", "no-checkpointing", {"gradient_checkpointing": False})
 set_up("reward-no-checkpointing", "offloading", {"activation_offloading": True})
 set_up("sft-packed", "flex", attention="flex_attention", model="wide-heads")

@@ -78,10 +78,8 @@ def test_activation_offloading(trained, name):
     results = trained(*OFFLOADING)
     assert_contract(results, name, SCENARIOS[name])
     (patched,) = results["patched"][name]
-    if SCENARIOS[name].stock_runs:
-        assert_declined(patched, SCENARIOS[name])
-    else:
-        assert_savings(patched, SCENARIOS[name])
+    assert_head_ran(patched, SCENARIOS[name], "triton")
+    assert_savings(patched, SCENARIOS[name])
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ STOCK = ("stock", "no-cudnn")
 PEERS = ("liger", "unsloth")
 BATCHING = "batching"  # stock, sampling by transformers' continuous batching
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
+OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "orpo", "cpo", "gkd")
 TUNES = ("full", "lora")
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 

@@ -8,6 +8,7 @@ is called: then FSDP has gathered its weights, and the GPU has the layer before 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from patchkit.engine.layers.projection import Projection, ProjectionOf
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.model.describe import Model
+from patchkit.engine.provenance.origins import home_of
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
@@ -35,8 +37,8 @@ Run = Callable[[Tensor, Sequence[Tensor]], Tensor]  # takes the hidden states an
 
 
 class Fusion:
-    def __init__(self, model: Model, tokens: PackedTokens, caller: Caller) -> None:
-        self._readings, self._runner, self._record = Readings(model), Runner(tokens), caller.record
+    def __init__(self, model: Model, tokens: PackedTokens, caller: Caller, runner: Runner | None = None) -> None:
+        self._readings, self._runner, self._record = Readings(model), runner or Runner(tokens), caller.record
         self._forms = self._readings.forms
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
@@ -78,7 +80,9 @@ class Fusion:
             self._outcomes[unfused.reason] = None
         else:
             self._outcomes["fused layer"] = None
-            return run(given.x, given.angles)
+            offloads = recompute and not given.x.is_cpu and _offloads(unwrapped(layer, _CHECKPOINT))
+            with torch.autograd.graph.save_on_cpu(True, given.x.device.type) if offloads else contextlib.nullcontext():
+                return run(given.x, given.angles)
         if checkpoint:
             return self._checkpoint(layer, checkpoint, partial(stock, **kwargs), *args)
         with self._fused_mixers(layer):
@@ -136,4 +140,12 @@ def _checkpoints_plainly(layer: Any) -> bool:
         return True
     function = unwrapped(layer, _CHECKPOINT)
     is_torchs = getattr(function, "func", None) is torch.utils.checkpoint.checkpoint
-    return is_torchs and "context_fn" not in function.keywords
+    return (is_torchs or _offloads(function)) and "context_fn" not in function.keywords
+
+
+def _offloads(checkpoint: Function) -> bool:
+    """Whether it is transformers' for `offload=True`, which is torch's with its input kept in pinned host memory."""
+    inner = getattr(checkpoint, "func", None)
+    if not isinstance(inner, FunctionType) or home_of(inner) != "transformers.modeling_utils":
+        return False
+    return inner.__code__.co_names == ("save_on_cpu", "checkpoint")

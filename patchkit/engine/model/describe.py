@@ -138,7 +138,7 @@ def _unsupported_head(head: nn.Module | None, gathered: bool) -> Reason | None:
     if head.weight.dtype not in FLOAT_DTYPES:
         return Why.HEAD_DTYPE(dtype=head.weight.dtype)
     for _, hook in hooks.hooks_on(head):
-        if not hooks.is_fsdps(hook):
+        if not hooks.suits_any_head(hook):
             return Why.HEAD_HOOKS(hook=label(hook))
     return Why.HEAD_FORWARD() if "forward" in vars(head) and not upcasts_its_input(head) else None
 

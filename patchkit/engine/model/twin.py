@@ -4,12 +4,14 @@ So a probe leaves nothing on the model, no hook of the user's sees it, and no ot
 """
 
 import contextlib
+import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from patchkit.engine.provenance import hooks
@@ -75,6 +77,8 @@ def _rebound(value: Any, twins: Mapping[nn.Module, Any], made: dict[int, Any]) -
         new = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
         new.__kwdefaults__ = value.__kwdefaults__
         functools.update_wrapper(new, value)
+    elif isinstance(value, torch.autocast):  # it holds the state to restore, and a probe may run inside the model's own
+        new = copy.copy(value)
     elif type(value).__module__.startswith(("accelerate.", "patchkit.")):  # a wrapper that is an object
         new = object.__new__(type(value))
         vars(new).update({name: again(each) for name, each in vars(value).items()})

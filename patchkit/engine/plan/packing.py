@@ -26,6 +26,14 @@ class _Sequence:
     idle: bool
 
 
+def positions_of(batch: Batch, decoder: Decoder) -> Indices:
+    if batch.position_ids is not None:
+        return batch.position_ids
+    if decoder.counted_positions and batch.attention_mask is not None:
+        return ((batch.attention_mask != 0).cumsum(1) - 1).clip(min=0)
+    return np.broadcast_to(np.arange(batch.targets.shape[1]), batch.targets.shape)
+
+
 class Packing:
     """Numbers every token that must run: first those of rows that need a backward pass, then the rest."""
 
@@ -34,12 +42,7 @@ class Packing:
         self._batch, self._limits, self._decoder, self._ids = batch, limits, decoder, batch.input_ids
         self._attended = np.ones(self._ids.shape, bool) if batch.attention_mask is None else batch.attention_mask != 0
         self._scored = batch.targets != IGNORED
-        if batch.position_ids is not None:
-            self._positions = batch.position_ids
-        elif decoder.counted_positions:
-            self._positions = (self._attended.cumsum(1) - 1).clip(min=0)
-        else:
-            self._positions = np.broadcast_to(np.arange(self._ids.shape[1]), self._ids.shape)
+        self._positions = positions_of(batch, decoder)
         self._restarts = np.diff(self._positions) != 1 if batch.position_ids is not None else self._scored[:, :0]
         self._numbers = np.full(self._ids.shape, _ABSENT)
         self._sequences: list[_Sequence] = []
@@ -151,4 +154,5 @@ class Packing:
             layout=Layout(counts, keys, columns, self._batch.device),
             handed_over=own[:0] if idle else prefixes,
             origins=numbers.clip(min=0) if self._limits.routes else own[:0],
+            places=own,
         )

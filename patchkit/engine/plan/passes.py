@@ -13,6 +13,7 @@ from patchkit.engine.reasons import Reason
 from patchkit.engine.request import IGNORED
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.layout import Indices
+from patchkit.kernels.attention.padding import Padding
 
 PER_TOKEN = ("input_ids", "attention_mask", "position_ids")
 SETTINGS = ("use_cache", "output_router_logits", "return_dict")
@@ -85,6 +86,8 @@ class PackedPass(Pass):
     layout: Layout
     handed_over: Indices  # the tokens that the next pass also attends to
     origins: Indices  # for a balancing loss, and else empty: the token that stands for each position of the batch
+    places: Indices  # for each token: the flat position in the batch that it comes from
+    padding: Padding | None = None  # its tokens follow those of the layout
 
 
 @dataclass(frozen=True)

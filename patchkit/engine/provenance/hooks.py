@@ -86,8 +86,9 @@ def _is_among(hook: object, places: Iterable[tuple[str, str]]) -> bool:
     return is_listed and not is_foreign(hook)
 
 
-def is_fsdps(hook: object) -> bool:
-    return _is_among(hook, _UNSEEN[:1])
+def suits_any_head(hook: object) -> bool:
+    """Whether it is FSDP's, or one by which TRL exempts the head from offloading. Both run around the fused head."""
+    return _is_among(hook, _UNSEEN[::2])
 
 
 def is_idle(hook: object) -> bool:

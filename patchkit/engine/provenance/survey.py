@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from patchkit.engine.context import unwrapped
 from patchkit.engine.provenance import hooks, origins
 from patchkit.engine.provenance.fingerprint import SCALARS, SWITCHED, Fingerprint
 from patchkit.engine.provenance.origins import Foreign
@@ -91,6 +92,8 @@ class Survey:
     def _entry(self, module: nn.Module) -> Entry:
         state, in_class = vars(module), self._of_class(type(module), module in self._covered)
         named = {name: state[name] for name in sorted((state.keys() & self.names) - _NOT_CODE - SWITCHED)}
+        if "_call_impl" in named:  # the backbone's is swapped for a whole micro-batch of a loss on logits
+            named["_call_impl"] = unwrapped(module, "_call_impl")
         # Numbers on a module of the user's may be its statistics, which change on every call.
         kinds = (bool, str) if in_class else SCALARS
         settings: dict[str, object] = {name: value for name, value in named.items() if isinstance(value, kinds)}

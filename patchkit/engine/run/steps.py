@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.layout import to_device
 from patchkit.kernels.backend import backend_for
 from patchkit.patcher.report import JOURNAL
+
+if TYPE_CHECKING:
+    from patchkit.engine.layers.runner import Runner
 
 
 class Step(NamedTuple):
@@ -62,7 +65,9 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
         # A mask, though it hides nothing, keeps transformers from looking for sequences in the positions.
         own = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         own |= {name: inputs[name] for name in SETTINGS if name in inputs}
-        tokens = PackedTokens(each.layout, plan.decoder.applies_softcap, _unless_empty(handed_over), states)
+        tokens = PackedTokens(
+            each.layout, plan.decoder.applies_softcap, _unless_empty(handed_over), states, each.padding
+        )
         steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins)))
     return steps
 
@@ -88,7 +93,9 @@ def fuses(model: Model, caller: Caller) -> bool:
 
 
 @contextlib.contextmanager
-def packed(model: Model, step: Step, caller: Caller, mask: Tensor | None = None) -> Iterator[dict[str, Any]]:
+def packed(
+    model: Model, step: Step, caller: Caller, mask: Tensor | None = None, runner: "Runner | None" = None
+) -> Iterator[dict[str, Any]]:
     """Yields the inputs to call the model with. `mask` is the padded batch's. A padded step changes nothing."""
     if (tokens := step.tokens) is None:
         yield step.inputs
@@ -100,7 +107,7 @@ def packed(model: Model, step: Step, caller: Caller, mask: Tensor | None = None)
         if fuses(model, caller):
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 
-            stack.enter_context(Fusion(model, tokens, caller).swapped_into(switches.layers))
+            stack.enter_context(Fusion(model, tokens, caller, runner).swapped_into(switches.layers))
         if step.origins is None:
             yield step.inputs
         else:

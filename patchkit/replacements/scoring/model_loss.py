@@ -4,21 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
 
-from patchkit.engine.model.describe import describe, without_adapter
+from patchkit.engine.model.describe import describe
 from patchkit.engine.model.loss import ModelLoss, loss_of
 from patchkit.engine.plan.passes import PER_TOKEN
 from patchkit.engine.provenance.description import description_of
-from patchkit.engine.provenance.origins import label
 from patchkit.engine.request import IGNORED, Request
 from patchkit.engine.rewards import rewards
-from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.groups.losses import MODEL_COLUMNS
-from patchkit.replacements.overrides import differentiates_twice, is_trls_own, loss_overrides
-from patchkit.replacements.reasons import Reason, TrainerWhy, record
+from patchkit.replacements.overrides import differentiates_twice, is_trls_own
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
 from patchkit.replacements.scoring.calls import caller_of, declined, record_other_kernels, score
+from patchkit.replacements.scoring.own_loss import is_language_model, loss_on_logits
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
 _FOR_THE_BACKBONE = """
@@ -43,16 +41,6 @@ def loss_value(loss: ModelLoss, inputs: dict[str, Any], request: Request, logpro
     return mean if (aux_loss := outputs.get("aux_loss")) is None else mean + loss.aux_weight * aux_loss
 
 
-def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """`training_step`. If an override took it past all of patchkit's rewrites, the report says so."""
-    before = JOURNAL.count("head", name := type(trainer).__name__)
-    loss = trainer.training_step(model, *args, **kwargs)
-    is_unseen = JOURNAL.count("head", name) == before and _is_language_model(trainer.model)
-    if is_unseen and (names := ", ".join(label(override) for _, override in loss_overrides(trainer))):
-        record("head", trainer, "training", TrainerWhy.LOSS_ON_LOGITS(code=names))
-    return loss
-
-
 def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
     """`compute_loss` with its outputs, which are left empty if they would only be thrown away."""
     if loss_only and is_trls_own(trainer, "compute_loss", SFT, *GKD, *DISTILLATION):
@@ -62,7 +50,7 @@ def evaluation_loss(trainer: Any, loss_only: bool, model: nn.Module, inputs: dic
 
 def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_outputs: bool) -> Any:
     """`model(**inputs)`, or just its loss if nothing else will be read."""
-    if not isinstance(model, nn.Module) or not _is_language_model(trainer.model):
+    if not isinstance(model, nn.Module) or not is_language_model(trainer.model):
         return model(**inputs)
     found = TrainerWhy.LOGITS_WANTED() if return_outputs else recognise_loss(trainer, model, inputs)
     if isinstance(found, Reason):
@@ -72,22 +60,6 @@ def model_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any], return_ou
     if (scored := score(trainer, model, request)) is None:
         return model(**inputs)
     return {"loss": loss_value(found, inputs, request, scored.tokens.logprobs, scored.outputs)}
-
-
-def _is_language_model(model: nn.Module) -> bool:
-    """Other models have no head to fuse, which is no news."""
-    inner = without_adapter(model)
-    return (
-        isinstance(inner, PreTrainedModel)
-        and isinstance(inner, GenerationMixin)
-        and not inner.config.is_encoder_decoder
-    )
-
-
-def loss_on_logits(trainer: Any) -> Reason | None:
-    if trainer.compute_loss_func is None and trainer.label_smoother is None:
-        return None
-    return TrainerWhy.LOSS_ON_LOGITS(code="label smoothing or compute_loss_func")
 
 
 def recognise_loss(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> ModelLoss | Reason:

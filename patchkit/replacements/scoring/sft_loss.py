@@ -13,7 +13,8 @@ from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import SFT
 from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.lazy_logits import scored_outputs
-from patchkit.replacements.scoring.model_loss import loss_on_logits, loss_value, recognise_loss, request_for
+from patchkit.replacements.scoring.model_loss import loss_value, recognise_loss, request_for
+from patchkit.replacements.scoring.own_loss import loss_on_logits
 from patchkit.replacements.scoring.stock_head import balancing_loss, split_labels, stock_forward
 
 _SETTINGS = {"logit_scale", "final_logit_softcapping", "text_config"}

@@ -14,6 +14,7 @@ from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.layers.trace import Mismatch, Trace
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.by_hand import AttentionKernels
+from patchkit.kernels.attention.padding_by_hand import PaddedKernels
 from patchkit.kernels.decode import attention as decode_kernels
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.layers import rope
@@ -58,11 +59,15 @@ class Attention(TokenMixer):
     def _kernels(self, tokens: PackedTokens, dtype: torch.dtype) -> AttentionKernels:
         softcap = self.softcap if tokens.applies_softcap else None
         settings = self.heads, self.size, dtype, self.scale, self.window, softcap
+        if padding := tokens.padding:
+            return tokens.once(settings, lambda: PaddedKernels(padding, *settings))
         return tokens.once(settings, lambda: AttentionKernels(tokens.layout, *settings))
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
         """Each sequence has its own gradient of shared keys. Flash attention also copies those keys."""
         tokens.backend = self._kernels(tokens, dtype).backend
+        if tokens.padding:
+            return Footprint(uncapturable=True)
         queries, keys, _ = (2 * count * self.size * sum(map(len, tokens.layout.keys)) for count in self.heads)
         if tokens.backend == "flash":  # which has a gradient for each query head
             return Footprint(kept=keys, made=queries + keys)
