@@ -26,6 +26,7 @@ from patchkit.kernels.decode.products import Adapter, Linear, Product
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.four_bit import FourBit, dequantise
+from patchkit.kernels.layers import dora
 from patchkit.kernels.layers.norm import Norm
 
 TARGETS = {
@@ -85,6 +86,9 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
         tiling, q = Tiling(Layout([5], [np.arange(5)], np.arange(5), x.device), 4, 2, 0.1, 3), new(5, 4, 64)
         tiling.backward(q, q, q[:, :2], q[:, 2:], *tiling.forward(q, q[:, :2], q[:, 2:]))
     copy_all([x, x.float()], [x, x], matrices=not plain)
+    gain = dora.Gain(weight, dora.row_squares(new(1152, 64), new(8, 64), new(1152, 8), 2.0), bias, None if plain else x)
+    dora.forward(x, gain, x)
+    dora.backward(x, x, gain, x)
     launch_decoding(dtype, plain)
 
 
@@ -95,7 +99,8 @@ def launch_decoding(dtype: torch.dtype, plain: bool) -> None:
 
     x, numbers, size = new(2, 2048 if plain else 200), np.arange(2), 128 if plain else 80
     adapter = Adapter(new(16, x.shape[1]), new(4 * size, 16), 1.0, 0.0 if plain else 0.1)
-    linears = [Linear(new(4 * size, x.shape[1]), None if plain else new(4 * size), adapter)] * 3
+    bias, gain = (None, None) if plain else (new(4 * size), new(4 * size).float())
+    linears = [Linear(new(4 * size, x.shape[1]), bias, adapter, gain)] * 3
     joined, norm = Product(linears, dtype)(x), Norm(new(size), None, 1e-6)
     Product(linears[:2], dtype, "silu")(x)
     words, floats = torch.zeros(4 * size, x.shape[1] // 8, dtype=torch.int32), torch.zeros(256)

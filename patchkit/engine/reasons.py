@@ -65,6 +65,7 @@ class Why(Reasons):
     SPECTRAL_NORM = Expected("spectral normalisation takes a step in every pass")
     EMBEDDING_OPTIONS = Expected("an embedding's gradient or weights depend on which ids the batch has")
     OUTLIERS = Expected("8-bit layers pick their outlier columns from every token of the padded batch")
+    BATCH_ROUNDING = Expected("how a {module} rounds a token depends on the rest of the padded batch")
     SEPARATE_EXPERTS = Expected("which experts get a gradient, and so a weight decay, depends on the padding")
     TOKEN_NOISE = Expected("{model} draws random numbers for each token in training")
     NOT_A_DECODER = Expected("{model} is not a causal decoder with a backbone and a pad token")

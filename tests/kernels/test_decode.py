@@ -49,7 +49,7 @@ def linears(sizes, ranks, inputs, dtype, bias=False, dropout=0.0):
 
 
 def exact_product(x, maps):
-    def one(weight, bias, adapter):
+    def one(weight, bias, adapter, _gain):
         out = x.double() @ weight.double().T + (0 if bias is None else bias.double())
         return out + (adapter.scale * x.double() @ adapter.a.double().T @ adapter.b.double().T if adapter else 0)
 

@@ -43,7 +43,9 @@ class Slots:
     def projection(self, width, sizes, bias=False, dropout=None):
         """With a rate of `dropout`, it has adapters."""
         weights = [
-            Dense(size, width, self.dtype, self.new(size, width), self.new(size) if bias and not i else None)
+            Dense(
+                size, width, self.dtype, weight=self.new(size, width), bias=self.new(size) if bias and not i else None
+            )
             for i, size in enumerate(sizes)
         ]
         adapters = [

@@ -90,6 +90,7 @@ def test_it_reads_the_live_weights_and_adapters(journal):
 FUSED_MODELS = {
     "tied": {"name": "tied", "lora": {}},
     "gemma3": {"name": "gemma3"},
+    "dora": {"name": "qwen2", "lora": {"use_dora": True, "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj"]}},
     "softcapped": {"name": "softcapped", "attention": "eager", "final_logit_softcapping": 1.5},
     "olmo2": {"name": "olmo2", "lora": {"target_modules": ["v_proj", "up_proj"]}},
     "phi3": {"name": "phi3", "partial_rotary_factor": 0.5, "lora": {"target_modules": "all-linear"}},
@@ -99,7 +100,7 @@ FUSED_MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(FUSED_MODELS)[:5], *map(extended, list(FUSED_MODELS)[5:])])
+@pytest.mark.parametrize("name", [*list(FUSED_MODELS)[:6], *map(extended, list(FUSED_MODELS)[6:])])
 def test_fused(name, journal):
     assert_same_logits(build(**FUSED_MODELS[name], checkpointing=False), (2, 1) if ON_GPU else (2,), **SHORT)
     assert ran(journal) == {FUSED, PROCESSORS}
@@ -152,9 +153,15 @@ def test_each_family_of_the_table(name, journal):
 
 
 def test_a_layer_with_no_fused_step_runs_beside_one_that_has(journal):
-    model = build("llama", checkpointing=False, lora={"use_dora": True, "layers_to_transform": [0]})
+    model = build("llama", checkpointing=False, lora={"lora_bias": True, "layers_to_transform": [0]})
     assert_same_logits(model, (2,), **SHORT)
     assert ran(journal) == {"fused layer", MODULES, PROCESSORS} and ran(journal, "layers") == {"unfused-adapter"}
+
+
+def test_dora_with_dropout_samples_through_its_own_modules(journal):
+    model = build("llama", checkpointing=False, lora={"use_dora": True, "lora_dropout": 1e-9})
+    as_ours(model, **prompts((2,)), **SHORT)
+    assert MODULES in ran(journal) and ran(journal, "layers") == {"no-decode-step"}
 
 
 def test_as_a_graph_that_runs_past_the_rows_ends(journal, monkeypatch):

@@ -140,6 +140,12 @@ for name in "grpo-plain", "grpo-plain-zero-rank", "dpo":
 reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
 vary("grpo-plain-on-policy-lora", "reentrant", reentrant, moves=False)
 vary("grpo", "float32-head", {"cast_lm_head_to_fp32": True}, moves=False)
+ranks = {"use_rslora": True, "rank_pattern": {"k_proj": 2, "v_proj": 6}, "alpha_pattern": {"v_proj": 3, "up_proj": 5}}
+for name, more in ("rslora", {}), ("dora", {"use_dora": True}):
+    vary("sft", name, moves=False, lora=ranks | more | {"target_modules": "all-linear"}, releases=(NEW,))
+    for precision in ("fp32", "bf16") if torch.cuda.is_available() else ():
+        vary(f"sft-{name}", f"wide-{precision}", moves=False, precision=precision, model="wide-heads")
+vary("grpo", "dora", moves=False, lora={"use_dora": True}, releases=(NEW,))
 for base in ("grpo-lora", "dpo", "sft") if torch.cuda.is_available() else ():  # heads that Triton's attention takes
     for precision in "fp32", *PRECISIONS:
         vary(base, f"wide-{precision}", moves=False, precision=precision, model="wide-heads", releases=(NEW,))

@@ -23,6 +23,8 @@ def sharded(**options):
 for name in TUNED[1::2]:
     set_up(name, "quantised", precisions=["bf16"], twist="quantised")
 set_up("sft-lora", "fp4", twist="in_fp4", model="qwen2")
+set_up("sft-lora", "int8", precisions=["bf16"], twist="int8")
+set_up("sft-lora", "int8-outliers", precisions=["bf16"], twist="int8_outliers", unsaved={"packing": "outliers"})
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}
 set_up("sft", "compiled", compiled, twist="no_tf32", stock_runs=declined("wrapped"))
 for name in "sft", "dpo":

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("planner")
 KERNELS = {"rms_norm", "rope", "glu"}
 FAMILIES = ["llama", "windowed", "qwen2", "tied", "gemma3", "phi3", "smollm3", "olmo2"]
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DORA = {"use_dora": True}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -55,6 +56,9 @@ def build(name, attention=None, checkpointing=True, lora=None, **changes):
     if lora is not None:
         options = {"r": 4, "lora_alpha": 3, "target_modules": LINEARS, "init_lora_weights": False}
         model = peft.get_peft_model(model, peft.LoraConfig(**options | lora))
+    for label, parameter in model.named_parameters():  # DoRA's gains start at 1
+        if "lora_magnitude" in label:
+            parameter.data *= 0.5 + torch.rand_like(parameter)
     return model.train()
 
 
@@ -113,6 +117,14 @@ def test_the_fused_layer(name, checkpointing, journal):
         {"name": "qwen2", "lora": {"target_modules": ["q_proj", "v_proj", "up_proj"], "bias": "all"}},
         {"name": "llama", "lora": {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"k_proj": 1.5, "up_proj": 9}}},
         {"name": "phi3", "lora": {"target_modules": "all-linear"}},
+        {"name": "tied", "lora": DORA | {"use_rslora": True, "rank_pattern": {"k_proj": 20}}},
+        {
+            "name": "qwen2",
+            "lora": DORA | {"target_modules": ["q_proj", "v_proj", "up_proj"], "bias": "all"},
+            "checkpointing": False,
+        },
+        extended({"name": "phi3", "lora": DORA | {"target_modules": "all-linear"}}),
+        extended({"name": "olmo2", "lora": DORA | {"target_modules": ["k_proj", "gate_proj", "down_proj"]}}),
     ],
     ids=str,
 )
@@ -143,9 +155,10 @@ def test_only_some_parameters_are_trained(trained, journal):
     assert_fused(journal)
 
 
-def test_a_reference_pass_between_forward_and_backward(journal):
+@pytest.mark.parametrize("lora", [{}, extended(DORA)], ids=["lora", "dora"])
+def test_a_reference_pass_between_forward_and_backward(lora, journal):
     """It runs without the adapter, or with another, through the buffers that the policy's backward will use."""
-    model, (inputs, targets, idle) = build("llama", lora={}), random_batch(5)
+    model, (inputs, targets, idle) = build("llama", lora=lora), random_batch(5)
     model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
     model.set_adapter("default")
     scores = planned(model, inputs, targets, idle)
@@ -168,11 +181,17 @@ def using(model, adapter):
     model.set_adapter("default")
 
 
-@pytest.mark.parametrize("checkpointing", [True, False])
-def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpointing, journal):
+@pytest.mark.parametrize(
+    ("checkpointing", "dora"), [(True, False), (False, False), (True, True), extended(False, True)]
+)
+def test_adapter_dropout_gives_the_gradient_of_the_masks_that_it_drew(checkpointing, dora, journal):
     """Stock's layers draw a mask for each projection in the same order, and on the same packed shapes."""
-    model, (inputs, targets, idle) = build("llama", None, checkpointing, {"lora_dropout": 0.4}), random_batch(5)
-    results = []
+    model = build("llama", None, checkpointing, {"lora_dropout": 0.4, "use_dora": dora}, mlp_bias=dora)
+    (inputs, targets, idle), results = random_batch(5), []
+    if dora:  # which also drops the input of the weight itself, but only while its wrapper is in training mode
+        first = model.get_decoder().layers[0]
+        first.mlp.requires_grad_(True)
+        first.self_attn.k_proj.training = False
     for hooked in False, True:
         for layer in model.get_decoder().layers if hooked else ():
             for linear in (module for name, module in layer.named_modules() if name.endswith("_proj")):
@@ -204,8 +223,8 @@ def quantised():
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=LINEARS, init_lora_weights=False))
 
 
-def hooked(find, name="llama"):
-    model = build(name, lora={})
+def hooked(find, name="llama", lora=()):
+    model = build(name, lora=dict(lora))
     for layer in model.get_decoder().layers:
         find(layer).register_forward_hook(patchkit.tokenwise(lambda _module, _args, out: out * 1.5))
     return model
@@ -224,9 +243,13 @@ ATTENTION, MLP = "fused attention", "fused gated MLP"
     ("make", "code", "fused"),
     [
         (quantised, "unfused-code", {ATTENTION, MLP}),
-        (lambda: build("llama", lora={"use_dora": True}), "unfused-adapter", {ATTENTION, MLP}),
         (
-            lambda: build("phi3", lora={"use_dora": True, "target_modules": "all-linear"}),
+            lambda: hooked(lambda layer: layer.mlp.up_proj.lora_magnitude_vector.default, lora=DORA),
+            "unfused-code",
+            {ATTENTION, MLP},
+        ),
+        (
+            lambda: build("phi3", lora={"lora_bias": True, "target_modules": "all-linear"}),
             "unfused-adapter",
             {ATTENTION, MLP},
         ),
@@ -497,7 +520,7 @@ def test_a_model_still_compiles_to_one_graph_and_pickles_without_patchkit(journa
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [None, {}, extended(DORA)], ids=["full", "lora", "dora"])
 @pytest.mark.parametrize("name", ["tied", "olmo2", extended("gemma3"), extended("windowed")])
 def test_under_autocast_the_error_is_no_more_than_stocks(name, lora, weights, journal):
     model = build(name, lora=lora).bfloat16().float()

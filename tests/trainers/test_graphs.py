@@ -74,6 +74,8 @@ def assert_like_eager(model, monkeypatch, *batches):
         extended({"name": "olmo2"}, 2 + 3 + 3),
         extended({"name": "llama", "attention_bias": True, "lora": {}}, 2 + 3 + 3),
         extended({"name": "llama", "lora": {"lora_dropout": 0.3}}, 2 + 3 + 3),
+        extended({"name": "tied", "lora": {"use_dora": True}}, 2 + 3 + 3),
+        extended({"name": "llama", "mlp_bias": True, "lora": {"use_dora": True, "lora_dropout": 0.3}}, 2 + 3 + 3),
         extended({"name": "gemma3", "layer_types": ["sliding_attention", "full_attention"] * 2}, 2 + 4 + 4),
         extended({"name": "llama", "lora": {"layers_to_transform": [1, 2]}}, 1 + 2 + 2),
         ({"name": "llama", "checkpointing": False}, 2 + 2 + 2),

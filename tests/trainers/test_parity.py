@@ -115,6 +115,8 @@ def test_half_precision(runs, release, name):
     [
         (NEW, "grpo-plain-on-policy-lora-no-sampler"),  # interpreted, sampling takes a minute
         extended(NEW, "grpo-plain-on-policy-lora"),
+        (NEW, "sft-dora"),
+        extended(NEW, "sft-rslora"),
         extended(NEW, "grpo-plain-filtered"),
         extended(NEW, "trainer-gemma3"),
         extended(FIRST, "trainer"),

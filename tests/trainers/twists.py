@@ -265,6 +265,16 @@ def in_fp4(setup):
     quantised(setup, "fp4", nested=False)
 
 
+def int8(setup, threshold=0.0):
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=threshold)
+    _reloaded(setup, quantization_config=config, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
+    assert type(setup["model"].model.layers[0].mlp.up_proj).__name__ == "Linear8bitLt"
+
+
+def int8_outliers(setup):
+    int8(setup, threshold=2.0)
+
+
 def no_tf32(setup):
     """transformers and accelerate each switch it on for a compiled model, in a way of their own."""
     _once_built(setup, lambda _: torch.set_float32_matmul_precision("highest"))

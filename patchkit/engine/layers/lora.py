@@ -1,4 +1,4 @@
-"""PEFT's plain LoRA, on a weight of any format.
+"""PEFT's LoRA, on a weight of any format.
 
 The adapters of weights that lie side by side act as one if they agree in scale and have no dropout: their A matrices
 stacked, and their B matrices on a diagonal. That takes q, k and v from six products to two.
@@ -19,6 +19,8 @@ from patchkit.engine.reasons import Why
 from patchkit.kernels.copies import copy_all
 from patchkit.kernels.tape import pop
 
+_DORA = "peft.tuners.lora.variants.DoraLinearVariant"
+
 
 class Lora(NamedTuple):
     """Adds scale * dropout(x) @ a.T @ b.T"""
@@ -28,31 +30,46 @@ class Lora(NamedTuple):
     shape: torch.Size  # of b
     scale: float
     dropout: float
+    magnitude: int | None = None  # DoRA's
+
+
+class Dropped(NamedTuple):
+    x: Tensor
+    kept: Tensor | None  # None without dropout
+
+
+def _full_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
 
 
 def read_lora(module: Any, weight: Weight, reader: Reader) -> Lora | None:
     """From PEFT's wrapper around that weight. None while it adds nothing."""
-    parts, kind = module._modules, f"{type(module).__module__}.{type(module).__name__}"
+    parts, kind = module._modules, _full_name(module)
     if kind != weight.lora_layer or module.merged:
         raise Unfused(Why.UNFUSED_ADAPTER(adapters="merged adapters" if kind == weight.lora_layer else f"{kind}s"))
     names = [] if module.disable_adapters else [n for n in module.active_adapters if n in parts["lora_A"]._modules]
     if not names:
         return None
     name = names[0]
-    if variant := module.lora_variant.get(name):
+    if (variant := module.lora_variant.get(name)) and _full_name(variant) != _DORA:
         raise Unfused(Why.UNFUSED_ADAPTER(adapters=f"adapters of the variant {type(variant).__name__}"))
     a, b, dropout = parts["lora_A"][name], parts["lora_B"][name], parts["lora_dropout"][name]
-    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    drops = type(dropout) is nn.Dropout and dropout.training and (module.training or not variant)
+    rate, dora = dropout.p if drops else 0.0, parts["lora_magnitude_vector"][name] if variant else None
     is_plain = type(a) is type(b) is nn.Linear and a._parameters.get("bias") is b._parameters.get("bias") is None
     is_plain &= isinstance(scale := module.scaling[name], Real) and isinstance(rate, Real) and rate < 1
+    is_plain &= dora is None or not dora.fan_in_fan_out
     if len(names) > 1 or not is_plain or type(dropout) not in (nn.Dropout, nn.Identity):
         raise Unfused(Why.UNFUSED_ADAPTER(adapters="several adapters, and those with a bias or odd settings,"))
     a, b = a._parameters.get("weight"), b._parameters.get("weight")
-    if not (reader.is_whole(a) and reader.is_whole(b)):
+    magnitude: Any = None if dora is None else dora._parameters.get("weight")
+    has_magnitude = reader.is_whole(magnitude) and magnitude.shape == (weight.outputs,)
+    if not (reader.is_whole(a) and reader.is_whole(b) and (dora is None or has_magnitude)):
         raise Unfused(Why.UNFUSED_WEIGHT(module="LoRA adapter"))
     if weight.dtype == torch.float16 and a.dtype != weight.dtype and not reader.autocast:
         raise Unfused(Why.FLOAT16_ADAPTERS())
-    return Lora(reader.slot(a), reader.slot(b), b.shape, float(scale), float(rate))
+    slot = None if dora is None else reader.slot(magnitude)
+    return Lora(reader.slot(a), reader.slot(b), b.shape, float(scale), float(rate), slot)
 
 
 class _Buffers(NamedTuple):
@@ -85,16 +102,17 @@ class Bundle:
         kind = tuple(adapter.shape for adapter in adapters), width, dtype, device
         self.weights, self.gradients = (_buffers((self.slots[0], use), *kind) for use in ("weights", "gradients"))
 
-    def record(self, x: Tensor, frame: Frame, blas: ModuleType) -> Tensor:
-        """dropout(x) @ A.T"""
+    def record(self, x: Tensor, frame: Frame, blas: ModuleType) -> tuple[Dropped, Tensor]:
+        """dropout(x), and that times A.T"""
         dropped, kept = torch.native_dropout(x, self.rate, True) if self.rate else (x, None)
         low = blas.mm(dropped, self.weights.a.T)
         frame.tape += dropped, kept, low
-        return low
+        return Dropped(dropped, kept), low
 
-    def forward(self, x: Tensor, out: Tensor, frame: Frame, blas: ModuleType) -> None:
-        part = out[:, self.columns]
-        blas.addmm(part, self.record(x, frame, blas), self.weights.b.T, alpha=self.scale, out=part)
+    def forward(self, x: Tensor, out: Tensor, frame: Frame, blas: ModuleType) -> Dropped:
+        part, (dropped, low) = out[:, self.columns], self.record(x, frame, blas)
+        blas.addmm(part, low, self.weights.b.T, alpha=self.scale, out=part)
+        return dropped
 
     def backward(self, grad: Tensor, total: Tensor, frame: Frame, blas: ModuleType) -> None:
         low, kept, dropped, grad = pop(frame.tape), frame.tape.pop(), pop(frame.tape), grad[:, self.columns]

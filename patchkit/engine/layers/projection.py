@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.layers.dora import Gains
 from patchkit.engine.layers.lora import Bundle, Lora, read_lora
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Part, Reader, Unfused, kinds_of
 from patchkit.engine.layers.weights import Weight
@@ -22,7 +23,8 @@ from patchkit.kernels.tape import pop
 
 def is_linear(module: nn.Module) -> bool:
     """In any format, bare or under an adapter."""
-    return isinstance(module, nn.Linear) or "base_layer" in module._modules
+    is_shaped_so = not module._modules and {"in_features", "out_features"} <= vars(module).keys()  # as GPTQ's are
+    return isinstance(module, nn.Linear) or "base_layer" in module._modules or is_shaped_so
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Projection(Part):
     def _sizes(self) -> list[int]:
         return [weight.outputs for weight in self.weights]
 
+    @functools.cached_property
+    def _gains(self) -> Gains | None:
+        return gains if any((gains := Gains(self.weights, self.adapters)).doras) else None
+
     def bundles(self, tokens: PackedTokens, dtype: torch.dtype) -> list[Bundle]:
         def make() -> list[Bundle]:
             where, present = (self.weights[0].inputs, dtype, tokens.layout.device), list(filter(None, self.adapters))
@@ -49,7 +55,9 @@ class Projection(Part):
         return tokens.once((self, dtype), make)
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
-        return Footprint(weights=sum(self._sizes) * self.weights[0].inputs, outputs=sum(self._sizes))
+        inputs, outputs = self.weights[0].inputs, sum(self._sizes)
+        kept = outputs + self.draws * (2 * outputs + len(self.weights) * inputs) if self._gains else 0
+        return Footprint(weights=outputs * inputs, outputs=outputs, kept=kept * sum(tokens.layout.query_counts))
 
     def _blas(self, tokens: int) -> ModuleType:
         narrow, wide = sorted((self.weights[0].inputs, sum(self._sizes)))
@@ -60,27 +68,36 @@ class Projection(Part):
         out = x.new_empty(x.shape[0], sum(self._sizes))
         for weight, columns in zip(self.weights, out.split_with_sizes(self._sizes, 1), strict=True):
             weight.forward(x, columns, frame, blas)
-        for bundle in self.bundles(frame.tokens, frame.dtype):
-            bundle.forward(x, out, frame, blas)
+        drawn = [bundle.forward(x, out, frame, blas) for bundle in self.bundles(frame.tokens, frame.dtype)]
+        if self._gains:
+            out = self._gains.forward(x, drawn, out, frame, blas)
         frame.tape.append(x)
         return out
 
     def record(self, x: Tensor, frame: Frame) -> None:
+        if self._gains:  # a magnitude's gradient needs the output
+            self.forward(x, frame)
+            return
         for bundle in self.bundles(frame.tokens, frame.dtype):
             bundle.record(x, frame, self._blas(x.shape[0]))
         frame.tape.append(x)
 
     def backward(self, grad: Tensor, frame: Frame) -> Tensor:
         grad, x, blas, total = grad.to(frame.dtype), pop(frame.tape), self._blas(grad.shape[0]), None
+        grad, rests = self._gains.backward(grad, frame, blas) if self._gains else (grad, [])
         for weight, columns in zip(self.weights, grad.split_with_sizes(self._sizes, 1), strict=True):
             total = weight.backward(columns, x, total, frame, blas)
         assert total is not None
+        for rest in rests:
+            rest(total)
         for bundle in reversed(self.bundles(frame.tokens, frame.dtype)):
             bundle.backward(grad, total, frame, blas)
         return total
 
     def for_decoding(self, frame: DecodeFrame) -> list[Linear] | None:
-        """None unless one launch can take them all."""
+        """None unless one launch can take them all. DoRA's gains are left to `decode`."""
+        if any(lora and lora.dropout and lora.magnitude is not None for lora in self.adapters):
+            return None
         linears = []
         for weight, lora in zip(self.weights, self.adapters, strict=True):
             if (linear := weight.for_decoding(frame)) is None:
@@ -92,7 +109,10 @@ class Projection(Part):
     def decode(self, x: Tensor, frame: DecodeFrame, activation: str | None = None) -> Tensor:
         """[splits, rows, outputs], to be added up; or, with an `activation`, the gated result."""
         if self not in frame.kept:
-            frame.kept[self] = Product(self.for_decoding(frame) or (), frame.dtype, activation)
+            linears = self.for_decoding(frame) or []
+            for index, dora in enumerate(self._gains.doras if self._gains else ()):
+                linears[index] = linears[index]._replace(gain=dora and dora.for_decoding(frame))
+            frame.kept[self] = Product(linears, frame.dtype, activation)
         return frame.kept[self](x)
 
 

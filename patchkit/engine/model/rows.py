@@ -8,6 +8,7 @@ from torch import nn
 
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import once_per_model, ordinary_ids, states_of, twin_of
+from patchkit.engine.model.quantisation import quantises_by_batch
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.reasons import Reason, Why
 
@@ -68,7 +69,7 @@ def _drops(module: nn.Module) -> bool:
 
 def pins_rows(model: Model) -> Reason | None:
     """Why every row must run, padded and where it is. Mostly it is noise that follows a token's place in the batch."""
-    if reason := model.watched or unknown_adapter(model) or _picks_outliers(model):
+    if reason := model.watched or unknown_adapter(model) or quantises_by_batch(model):
         return reason
     if not model.inner.training:
         return None
@@ -79,12 +80,6 @@ def pins_rows(model: Model) -> Reason | None:
     if _is_random(model):
         return Why.TOKEN_NOISE(model=model.name)
     return None
-
-
-@once_per_model
-def _picks_outliers(model: Model) -> Reason | None:
-    states = (vars(each).get("state") for each in model.description.modules if isinstance(each, nn.Linear))
-    return Why.OUTLIERS() if any(getattr(state, "threshold", 0) for state in states) else None
 
 
 @once_per_model

@@ -21,6 +21,13 @@ from patchkit.patcher.graft import nested_code
 # These patch other libraries by design, so wherever their code is bound is where they bound it.
 COMPANIONS = frozenset({"bitsandbytes", "deepspeed", "fla", "liger_kernel"})
 KNOWN = COMPANIONS | {"accelerate", "kernels", "patchkit", "peft", "torch", "transformers", "trl"}
+# The layers that GPT-QModel trains with, which round only their weights. Some of its others round their input, or
+# repack themselves when a probe runs them.
+_WEIGHT_ONLY = "", ".torch", ".tritonv2", ".torch_awq", ".gemm_awq", ".gemm_awq_triton"
+_KNOWN_FILES = frozenset(f"gptqmodel.nn_modules.qlinear{name}" for name in _WEIGHT_ONLY)
+# Importing it puts these in the way of every transformers model. Neither sees a token.
+_SHIMS = "__getattr__", "_compute_default_rope_parameters_compat"
+_KNOWN_FUNCTIONS = {("gptqmodel.utils.hf", f"_patch_transformers_remote_code_compat.<locals>.{x}") for x in _SHIMS}
 _STANDARD = sysconfig.get_path("stdlib"), os.path.dirname(functools.__file__), "<frozen "
 
 
@@ -50,7 +57,9 @@ def package_of(module: str) -> str:
 
 
 def is_known(function: FunctionType) -> bool:
-    return _is_known_package(package_of(home_of(function))) or _is_hub_kernel(function)
+    if _is_known_package(package_of(home := home_of(function))) or home in _KNOWN_FILES:
+        return True
+    return (home, function.__code__.co_qualname) in _KNOWN_FUNCTIONS or _is_hub_kernel(function)
 
 
 def _is_known_package(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Products of a few rows with large weights, whose time is that of reading the weights.
 
-    out = x @ weight.T + bias + (x @ a.T) @ b.T
+    out = gain * (x @ weight.T + (x @ a.T) @ b.T) + bias
 
 One launch takes up to three weights where they lie, with their adapters. A narrow output has too few tiles to fill the
 GPU, so its inner dimension is split, and the next kernel adds up the splits as it reads them.
@@ -45,6 +45,7 @@ class Linear(NamedTuple):
     weight: Tensor | FourBit
     bias: Tensor | None = None
     adapter: Adapter | None = None
+    gain: Tensor | None = None  # for each output, in float32
 
 
 @triton.jit
@@ -63,6 +64,7 @@ def thin_product_kernel(
     third_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     a_ptr: tl.tensor,
     low_ptr: tl.tensor,
@@ -147,6 +149,8 @@ def thin_product_kernel(
             given = tl.load(low_ptr + (which * rows + row)[:, None] * RANK + ranks, is_row, 0.0)
             up = tl.load(b_ptr + joined[:, None] * RANK + ranks, is_column[:, None], 0.0)
             out = dot(given, up.T, out)
+    if gain_ptr is not None:
+        out *= tl.load(gain_ptr + joined, is_column, 0.0)[None, :]
     if bias_ptr is not None:
         out += tl.load(bias_ptr + joined, is_column, 0.0).to(tl.float32)[None, :] * (split == 0).to(tl.float32)
 
@@ -217,7 +221,12 @@ class Product:
             for each, scales in zip(packed, self._scales.split(sizes), strict=True):
                 write_scales(each, scales)
         self._weights = list(weights[0].chunk(2)) if activation and len(weights) == 1 else weights
-        self._bias = self._a = self._b = None
+        self._gain = self._bias = self._a = self._b = None
+        if any(linear.gain is not None for linear in linears):
+            ones = weights[0].new_ones(max(sizes), dtype=torch.float32)
+            self._gain = torch.cat(
+                [ones[:n] if x.gain is None else x.gain for x, n in zip(linears, sizes, strict=True)]
+            )
         if any(linear.bias is not None for linear in linears):
             zeros = weights[0].new_zeros(max(sizes), dtype=dtype)
             self._bias = torch.cat([zeros[: x.weight.shape[0]] if x.bias is None else x.bias for x in linears])
@@ -259,20 +268,11 @@ class Product:
         overlapping(thin_product_kernel, ceil_div(len(x), ROWS), plan.tiles, splits)(
             x,
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
-            *(self._values, self._scales, self._bias, self._a if low is None else None, low, self._b, out, len(x)),
+            *(self._values, self._scales, self._gain, self._bias),
+            *(self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(
-                self._inputs,
-                self._group,
-                bool(self._group) and FLIPS,
-                rank,
-                self._kind,
-                plan.span,
-                plan.depth,
-                ROWS,
-                plan.columns,
-                plan.ahead,
-            ),
+            *(self._inputs, self._group, bool(self._group) and FLIPS, rank, self._kind),
+            *(plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
             num_warps=plan.warps,
             num_stages=plan.stages,
         )

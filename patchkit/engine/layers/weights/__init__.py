@@ -21,7 +21,7 @@ class Weight(ABC):
     outputs: int
     inputs: int
     dtype: torch.dtype  # of its product, outside autocast
-    bias: int | None
+    bias: int | None  # its slot
 
     @classmethod
     @abstractmethod
