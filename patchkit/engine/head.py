@@ -1,43 +1,81 @@
 """From the scored tokens' hidden states to their scores, on the fused head, and back into the batch's shape."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from patchkit.engine.model.describe import upcasts_its_input
+from patchkit.engine.model.head_parts import HeadParts, Tokens, parts_of
 from patchkit.engine.model.logit_transform import LogitTransform
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.steps import Result, Step
-from patchkit.kernels import TokenScores
+from patchkit.kernels import TokenScores, linear_logprobs
+from patchkit.kernels.attention.layout import to_device
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.head.api import scatter_scores
+from patchkit.kernels.head.layout import ROW_ALIGNMENT
 from patchkit.kernels.losses.candidates import candidate_logprobs
 from patchkit.kernels.losses.projection import Projection
 from patchkit.patcher.report import JOURNAL
 
 
 def apply(
-    project: Callable[..., Any], head: nn.Linear, transform: LogitTransform, float32: bool, states: Tensor, step: Step
+    project: Callable[..., Any], head: nn.Module, transform: LogitTransform, float32: bool, states: Tensor, step: Step
 ) -> Any:
     """Call `project` with the operands, and under the autocast, that stock's product would have."""
     device = states.device.type
     if float32 or upcasts_its_input(head):
         states = states.float()
     with torch.autocast(device, enabled=False) if float32 else contextlib.nullcontext():
-        dtype = head.weight.dtype if autocast_dtype(device) else states.dtype
-        bias = None if head.bias is None else head.bias.to(dtype)
-        return project(Projection(states, head.weight.to(dtype), bias, transform.scale, transform.softcap), step)
+        operands = _operands(parts_of(head), states)
+        return project(operands._replace(logit_scale=transform.scale, softcap=transform.softcap), step)
+
+
+def _operands(parts: HeadParts, states: Tensor) -> Projection:
+    """An adapter is never added to the weight, which would round it away: x W' + (x A') B' = [x | x A'] [W | B]'."""
+    weight: Tensor = parts.linear.weight
+    autocast = autocast_dtype(states.device.type)
+    dtype = weight.dtype if autocast else states.dtype
+    bias = None if parts.linear.bias is None else parts.linear.bias.to(dtype)
+    terms = [
+        (nn.functional.linear(torch.dropout(states.to(a.dtype), rate, train=True), a) * scale, b)
+        for a, b, scale, rate in parts.adapters
+    ]
+    if parts.tokens:
+        weight, terms = _with_tokens(weight, parts.tokens, states)
+    if not terms:
+        return Projection(states, weight.to(dtype), bias)
+    inputs, columns = (torch.cat(each, 1) for each in zip(*terms, strict=True))
+    inputs, columns = (nn.functional.pad(x, (0, -x.shape[1] % ROW_ALIGNMENT)) for x in (inputs, columns))
+    wide = torch.cat([x.to(autocast or dtype) for x in (weight, columns)], 1)
+    hidden = torch.cat([states, inputs.to(states.dtype)], 1)
+    return Projection(hidden, wide, bias, trained_columns=None if weight.requires_grad else columns)
+
+
+def _with_tokens(weight: Tensor, tokens: Tokens, states: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    """The weight with those rows replaced. If the rest is frozen, a term of zeros takes their gradient in its place."""
+    (ids,), vectors = to_device([np.array(tokens.ids)], weight.device), tokens.vectors.to(weight.dtype)
+    if weight.requires_grad or not (vectors.requires_grad and len(ids) < weight.shape[1] // 2):
+        return weight.index_copy(0, ids, vectors), []
+    zeros = nn.functional.linear(states.detach(), (vectors - vectors.detach()).to(states.dtype))
+    chosen = weight.new_zeros(len(weight), len(ids)).scatter_(0, ids[None], 1)
+    return weight.index_copy(0, ids, vectors.detach()), [(zeros, chosen)]
 
 
 def logprobs(request: Request, caller: Caller, states: Projection, targets: Tensor) -> TokenScores:
     """For targets that are all valid."""
     JOURNAL.tokens.update(projected=len(targets))
-    return caller.logprobs(
+    function, weight = caller.logprobs, states.weight
+    if states.trained_columns is not None and function is linear_logprobs:
+        function, weight = functools.partial(function, trained_columns=states.trained_columns), weight.detach()
+    return function(
         states.hidden,
-        states.weight,
+        weight,
         targets,
         states.bias,
         temperature=request.temperature,

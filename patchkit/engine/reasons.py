@@ -29,11 +29,12 @@ class Why(Reasons):
     PROBE_FAILED = "{model} fails when patchkit tries its {what} on a few tokens: {error}"
 
     # The head and the model's own loss
-    HEAD_CLASS = "the head is a {head}, not a plain nn.Linear"
+    HEAD_CLASS = "the head is a {head}, not an nn.Linear, bare or with plain LoRA or trained tokens"
     HEAD_WEIGHT = "the head's weight is sharded, quantised or computed"
     HEAD_DTYPE = "the head's weight is {dtype}"
     HEAD_HOOKS = "the head has hooks, such as {hook}"
     HEAD_FORWARD = "the head's forward has been replaced"
+    HEAD_BYPASSED = "the trainer reads the head's weight and bias, and those do not show its adapter"
     HEAD_CALLS = "{model}'s forward does not call its head once, on every position"
     HEAD_SHARDED = "the loss reads the head after the forward, when FSDP may have sharded it again"
     LOGIT_TRANSFORM = "{model}'s forward does more to its logits than a constant scale and a tanh cap"
@@ -60,7 +61,7 @@ class Why(Reasons):
     MIXES_TOKENS = "{model} mixes tokens outside attention, or does not take their positions from position_ids"
     ADAPTER_KIND = "adapters of the kind {kinds} may depend on the rest of the batch"
     LAYER_OUTPUTS = Expected("the model is set to return its layers' outputs")
-    NEFTUNE = Expected("NEFTune's noise depends on the padded batch")
+    NEFTUNE = Expected("NEFTune gives each place in the padded batch its own noise")
     LAYERDROP = Expected("LayerDrop leaves out the same layers for a whole batch")
     SPECTRAL_NORM = Expected("spectral normalisation takes a step in every pass")
     EMBEDDING_OPTIONS = Expected("an embedding's gradient or weights depend on which ids the batch has")

@@ -15,9 +15,11 @@ class Swap(enum.Enum):
     BACKBONE = "packing", "the call of the backbone, for a loss on logits", "the same, packed (engine/states.py)"
     ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
+    NOISE = "packing", "the call of an embedding with NEFTune", "the same, on the padded shape (engine/run/noise.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
     MIXER = "layers", "the forward of a layer's attention or MLP", "its fused parts (engine/layers/fusion.py)"
     LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
+    TOKENS = "sampling", "PEFT's copy of a weight at each step", "one copy (engine/sample/trained_tokens.py)"
     DECODE = (
         "sampling",
         "the attention back end, and layers and a head that are fused",

@@ -47,6 +47,7 @@ def test_only_logprobs_and_entropy_are_differentiable():
         ("targets", lambda x: x + 1, ValueError, r"targets must be in \[0, 300\).*the first is 300"),
         ("targets", lambda x: x - 1, ValueError, "targets must be in .*the first is -1"),
         ("expected_grad", lambda _: torch.ones(3, device=DEVICE), ValueError, "expected_grad must have shape"),
+        ("trained_columns", lambda _: torch.ones(300, 25, device=DEVICE), ValueError, "trained_columns must be some"),
         ("temperature", lambda _: 0, ValueError, "temperature must be finite and positive"),
         ("temperature", lambda _: torch.ones(()), TypeError, "temperature must be a Python number"),
         ("softcap", lambda _: -1.0, ValueError, "softcap must be finite and positive"),

@@ -36,7 +36,7 @@ def eager(function, student, teacher, dtype=torch.float32):
         z = linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)).to(dtype) * scale
         return z if cap is None else cap * (z / cap).tanh()
 
-    return function(logits(*student), logits(*teacher), slice(None))
+    return function(logits(*student[:5]), logits(*teacher[:5]), slice(None))
 
 
 def exact(*arguments):

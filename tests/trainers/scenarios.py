@@ -154,14 +154,6 @@ vary("grpo-plain", "subclass", twist="loss_reads_padding", **unsaved(skip="overr
 FOREIGN_HEAD = {"moves": False, "stock_runs": declined("foreign-head"), **unsaved(sample="foreign-head")}
 vary("grpo", "hooked", twist="hook_on_head", **FOREIGN_HEAD)
 vary("grpo", "odd-transform", twist="unknown_transform", **FOREIGN_HEAD)
-vary(
-    "grpo-lora",
-    "on-head",
-    moves=False,
-    lora={"target_modules": ["q_proj", "lm_head"]},
-    releases=(OLD,),
-    stock_runs=declined("head-class"),
-)
 
 vary("dpo", "sft-loss", {"loss_type": ["sigmoid", "sft"]})
 vary("dpo", "weighting", {"use_weighting": True})
@@ -190,7 +182,7 @@ vary("sft", "whole-text", {"completion_only_loss": False})
 vary("sft", "packed", {"packing": True, "max_length": 32})
 vary("sft-packed", "windowed", moves=False, model="windowed")
 vary("sft", "padding-free", {"padding_free": True, "max_length": None}, moves=False)
-vary("sft", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(pack="neftune"))
+vary("sft", "neftune", {"neftune_noise_alpha": 5.0})
 vary("sft", "dft", {"loss_type": "dft"}, stock_runs=declined("loss-type-logits", TRAINED[:-1]))
 vary("sft", "nll", {"loss_type": "nll"}, moves=False)
 vary("sft-nll", "metrics", twist="compute_metrics", moves=False, releases=(OLD,), stock_runs=WANTS_LOGITS)
@@ -198,13 +190,7 @@ vary("sft-nll", "moe", moves=False, model="balanced-moe", releases=(OLD,))
 vary("sft", "smoothed", {"label_smoothing_factor": 0.2}, releases=(NEW,))
 vary("sft", "metrics", twist="compute_metrics", moves=False, releases=(NEW,))
 vary("sft", "prompt-tuning", twist="prompt_tuning", moves=False, stock_runs=declined("prompt-learning"))
-vary("sft-lora", "saved-head", moves=False, lora={"modules_to_save": ["lm_head"]}, stock_runs=declined("head-class"))
-vary(
-    "grpo-plain",
-    "neftune",
-    {"neftune_noise_alpha": 5.0},
-    **unsaved("neftune", "padded", "padded", "neftune", "neftune"),
-)
+vary("grpo-plain", "neftune", {"neftune_noise_alpha": 5.0}, **unsaved(None, "neftune", "neftune", None, "neftune"))
 vary("grpo-plain-on-policy-lora", "embeddings", moves=False, lora={"target_modules": ["q_proj", "embed_tokens"]})
 vary("grpo-plain", "stream", moves=False, twist="stream")
 
@@ -375,6 +361,57 @@ for base, name, config in (
     newest(base, name, config, moves=True)
 normalised = {"normalize_advantages": True, "reward_clip_range": (0.1, 0.7)}
 newest("rloo-plain", "normalised", normalised, moves=True, **unsaved(skip="no-idle-rows"))
+
+
+def adapted(base, name, lora, config=None, release=NEW, usual=False, **changes):
+    """Unless `usual`, it is an extended case."""
+    vary(base, name, config, False, lora=lora, releases=(release,), extended=() if usual else (release,), **changes)
+
+
+SAVED = {"modules_to_save": ["embed_tokens", "lm_head"]}
+ON_HEAD = {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "lora_alpha": 3}
+TIED = {"ensure_weight_tying": True}
+TOKENS = {"trainable_token_indices": [1, *range(20, 30)]}
+adapted("sft", "saved", SAVED, usual=True)
+adapted("sft", "saved-old", SAVED, release=OLD)
+adapted("sft-tied", "saved", SAVED)
+adapted("grpo", "saved", SAVED | TIED, model="tied", usual=True)
+adapted("grpo-plain", "saved", SAVED)
+adapted("grpo-float32-head", "saved", {"modules_to_save": ["lm_head"]})
+adapted("dpo", "saved-before", SAVED, twist="adapter_from_before")
+for name in "dpo", "rloo", "kto", "orpo", "cpo", "online-dpo", "gkd", "distillation", "trainer":
+    adapted(name, "saved", SAVED)
+# The newest release refuses an adapter on the head wherever it has a head of its own.
+adapted("sft", "on-head", ON_HEAD, fails="lm_head")
+adapted("trainer", "on-head", ON_HEAD, usual=True)
+adapted("trainer", "on-tied-head", ON_HEAD | TIED, model="tied")
+adapted("grpo", "on-head", ON_HEAD, release=OLD)
+adapted("grpo-plain", "on-head", ON_HEAD, release=OLD)
+adapted("dpo", "on-head", ON_HEAD, release=OLD)
+adapted("gkd", "on-head", ON_HEAD, {"loss_type": "nll"}, release=OLD)
+adapted("sft-nll", "on-head", ON_HEAD, release=OLD)
+for name in "orpo", "cpo", "online-dpo":
+    adapted(name, "on-head", ON_HEAD)
+adapted("sft", "tokens", TOKENS, usual=True)
+adapted("grpo", "tokens", TOKENS)
+adapted("sft-tied", "tokens", TOKENS, fails="bias")  # which TRL reads, and PEFT's wrapper of a tied head lacks
+adapted("trainer", "tied-tokens", TOKENS, model="tied", usual=True)
+adapted("grpo", "tied-tokens", TOKENS, release=OLD, model="tied")
+ADDED = {"trainable_token_indices": {"embed_tokens": [20, 21]}, "modules_to_save": ["lm_head"]}  # as SFT sets them
+adapted("sft", "added-tokens", ADDED)
+for base in "sft-saved", "trainer-on-head", "trainer-tied-tokens":
+    for precision in "fp32", *PRECISIONS:
+        vary(base, precision, moves=False, precision=precision, extended=(NEW,))
+FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
+for base in "trainer-saved", "dpo-saved", "trainer-on-head", "sft-tokens":
+    vary(base, "fsdp", FSDP, moves=False, releases=())
+vary("grpo-plain-saved", "zero-rank", moves=False, twist="second_rank_is_tied", releases=())
+vary("trainer-on-head", "no-checkpointing", {"gradient_checkpointing": False}, moves=False, releases=())
+NOISY = {"neftune_noise_alpha": 5.0}
+adapted("sft-packed", "neftune", SAVED, NOISY)
+adapted("dpo", "neftune", {}, NOISY, **unsaved(share="neftune"))
+adapted("reward", "neftune", None, NOISY, **unsaved(share="neftune"))
+adapted("grpo-plain-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable"))
 
 
 def sampling(base, name, config=None, releases=TRAINED, usual=(NEW,), **changes):

@@ -18,11 +18,12 @@ from patchkit.engine.layers.parts import DecodeFrame, Unfused
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
+from patchkit.engine.model.head_parts import parts_of, token_layers
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens
 from patchkit.kernels.backend import autocast_dtype
-from patchkit.kernels.decode.products import Linear, Product
+from patchkit.kernels.decode.products import Adapter, Linear, Product
 from patchkit.kernels.decode.stream import Stream, settle
 
 
@@ -37,7 +38,8 @@ class FusedSteps:
         self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
         self._stream: Stream | None = None
         head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
-        self._head = None if head is None or upcasts_its_input(head) else head
+        is_fused = head is not None and not upcasts_its_input(head) and len(parts_of(head).adapters) <= 1
+        self._head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
 
     @contextlib.contextmanager
     def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:
@@ -55,13 +57,16 @@ class FusedSteps:
         """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer."""
         if (head := self._head) is None:
             return contextlib.nullcontext
-        logits = head.weight.new_empty(1, rows, head.out_features, dtype=torch.float32)
+        weight = parts_of(head).linear.weight
+        logits = weight.new_empty(1, rows, len(weight), dtype=torch.float32)
 
         def project(stock: Function, hidden: Tensor) -> Tensor:
             if hidden.shape[:-1] != logits.shape[:-1]:
                 return stock(hidden)
             dtype = autocast_dtype(hidden.device.type) or hidden.dtype
-            return Product([Linear(head.weight, head.bias)], dtype)(hidden[0], logits)
+            if dtype not in self._products:
+                self._products[dtype] = Product([_for_decoding(head)], dtype)
+            return self._products[dtype](hidden[0], logits)
 
         return partial(wrapped, head, "forward", project, Swap.DECODE)
 
@@ -85,6 +90,15 @@ class FusedSteps:
         self.calls += 1
         self._stream = stream if self.calls < self.chain else None
         return given.x if self._stream else settle(stream)[0][None]
+
+
+def _for_decoding(head: nn.Module) -> Linear:
+    linear, adapters, tokens = parts_of(head)
+    weight: Tensor = linear.weight
+    if tokens:
+        (layer,) = token_layers(list(head.modules()))
+        weight = layer.get_merged_weights(layer.active_adapters)
+    return Linear(weight, linear.bias, Adapter(*adapters[0]) if adapters else None)
 
 
 def _require_a_step(block: Block, frame: DecodeFrame) -> None:

@@ -6,6 +6,7 @@ from torch import nn
 
 from patchkit.engine.model.describe import LanguageModel, describe, read_by
 from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.head_parts import shows_its_adapters
 from patchkit.engine.model.logit_transform import LogitTransform, transform_of
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller, Request
@@ -16,10 +17,13 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
     if isinstance(model := describe(module), Reason):
         return model
     model, inputs, shape = read_by(caller.reader, model), request.forward_inputs(), request.targets.shape
+    is_bypassed = request.stock_transform or request.stock_reads_backbone
     # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
     for other in (describe(each) for each in caller.other_models if each is not module):
         if isinstance(other, Reason):
             return other
+        if is_bypassed and not shows_its_adapters(other.head):
+            return Why.HEAD_BYPASSED()
         if caller.compares and other.device == model.device:
             if isinstance(theirs := transform_of(other, inputs, shape), Reason):
                 return theirs
@@ -28,8 +32,10 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
         return transform
     if request.outlives_forward and is_sharded(model.root):
         return Why.HEAD_SHARDED()
-    if (request.stock_transform or request.stock_reads_backbone) and not transform.reads_backbone:
+    if is_bypassed and not transform.reads_backbone:
         return Why.FORWARD_BYPASSED()
+    if is_bypassed and not shows_its_adapters(model.head):
+        return Why.HEAD_BYPASSED()
     # Where the trainer's head and the model disagree, the same training means the trainer's.
     if request.stock_transform and not transform.equals(*request.stock_transform):
         return Why.TRANSFORM_CONFLICT(trainers=request.stock_transform, models=(transform.scale, transform.softcap))

@@ -13,12 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
+from patchkit.engine.model.head_parts import kind_of, parts_of, shows_its_adapters
 from patchkit.engine.provenance import hooks
 from patchkit.engine.provenance.description import Description, description_of
 from patchkit.engine.provenance.origins import Foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.scope import Scope, blame, scope_of
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.walk import walk
 from patchkit.kernels.backend import FLOAT_DTYPES
 
 OLDEST_PEFT = "0.16"
@@ -54,11 +56,16 @@ class Model:
 
 @dataclass(frozen=True)
 class LanguageModel(Model):
-    head: nn.Linear
+    head: nn.Module  # what the forward calls, which may be a wrapper of PEFT's
+
+    @property
+    def head_weight(self) -> torch.Tensor:
+        """Without its adapters. Only its shape tells the sizes: PEFT's tied copy of a head has them swapped."""
+        return parts_of(self.head).linear.weight
 
     @property
     def vocabulary(self) -> int:
-        return self.head.out_features
+        return self.head_weight.shape[0]
 
 
 M = TypeVar("M", bound=Model)
@@ -72,7 +79,8 @@ def with_head(model: Model) -> LanguageModel | Reason:
     head = model.inner.get_output_embeddings()
     if reason := _unsupported_head(head, gathered=is_sharded(model.root)):
         return reason
-    return LanguageModel(**vars(replace(model, device=compute_device(model.root, head.weight))), head=head)
+    device = compute_device(model.root, parts_of(head).linear.weight)
+    return LanguageModel(**vars(replace(model, device=device)), head=head)
 
 
 def describe_backbone(module: nn.Module) -> Model | Reason:
@@ -128,19 +136,23 @@ def _unsupported_model(root: nn.Module, model: PreTrainedModel) -> Reason | None
     return Why.ENCODER_DECODER() if model.config.is_encoder_decoder else None
 
 
-def _unsupported_head(head: nn.Module | None, gathered: bool) -> Reason | None:
-    """If its weight is `gathered`, then it is whole by the time that the head is called."""
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        return Why.HEAD_CLASS(head=f"{type(head).__module__}.{type(head).__name__}")
-    is_whole = type(head.weight) is nn.Parameter or (gathered and is_shard(head.weight))
-    if not is_whole or hasattr(head.weight, "ds_id"):
-        return Why.HEAD_WEIGHT()
-    if head.weight.dtype not in FLOAT_DTYPES:
-        return Why.HEAD_DTYPE(dtype=head.weight.dtype)
-    for _, hook in hooks.hooks_on(head):
-        if not hooks.suits_any_head(hook):
-            return Why.HEAD_HOOKS(hook=label(hook))
-    return Why.HEAD_FORWARD() if "forward" in vars(head) and not upcasts_its_input(head) else None
+def _unsupported_head(head: Any, gathered: bool) -> Reason | None:
+    """If its weights are `gathered`, then they are whole by the time that the head is called."""
+    linear = (parts := parts_of(head)).linear
+    if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+        return Why.HEAD_CLASS(head=kind_of(linear))
+    for weight in linear.weight, *parts.tensors:
+        if not (type(weight) is nn.Parameter or (gathered and is_shard(weight))) or hasattr(weight, "ds_id"):
+            return Why.HEAD_WEIGHT()
+        if weight.dtype not in FLOAT_DTYPES:
+            return Why.HEAD_DTYPE(dtype=weight.dtype)
+    for module in walk(head):  # those inside it are never called
+        for _, hook in hooks.hooks_on(module):
+            if module is not head or not hooks.suits_any_head(hook):
+                return Why.HEAD_HOOKS(hook=label(hook))
+        if "forward" in vars(module) and not (module is head and upcasts_its_input(head) and shows_its_adapters(head)):
+            return Why.HEAD_FORWARD()
+    return None
 
 
 def upcasts_its_input(head: nn.Module) -> bool:

@@ -32,7 +32,7 @@ class LogitTransform:
 
 
 class _Watcher:
-    def __init__(self, head: nn.Linear) -> None:
+    def __init__(self, head: nn.Module) -> None:
         self.head = head
         self.head_inputs: list[Tensor] = []
         self.backbone_output: Any = None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.model.describe import LanguageModel, Model
 from patchkit.engine.model.fsdp import make_up_weights
+from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.twin import twins_of
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
@@ -33,11 +34,12 @@ def attempt(probe: Callable[[], T]) -> T | Exception:
         return error
 
 
-def ramp_logits(head: nn.Linear) -> Tensor:
+def ramp_logits(head: nn.Module) -> Tensor:
     """What the rest of the forward gets in place of logits: [1, 3, vocabulary], a small value, a huge one, a ramp."""
-    ramp = torch.empty(1, 3, head.out_features, dtype=torch.float32, device=head.weight.device)
+    weight = parts_of(head).linear.weight
+    ramp = torch.empty(1, 3, weight.shape[0], dtype=torch.float32, device=weight.device)
     ramp[0, 0], ramp[0, 1] = SMALL, HUGE
-    torch.linspace(-200, 200, head.out_features, out=ramp[0, 2])
+    torch.linspace(-200, 200, weight.shape[0], out=ramp[0, 2])
     return ramp
 
 
@@ -71,7 +73,7 @@ def states_of(twin: Model, inputs: dict[str, Any]) -> Tensor:
     """What its head would get."""
     states = []
 
-    def keep(head: nn.Linear, hidden: Tensor) -> Tensor:
+    def keep(head: nn.Module, hidden: Tensor) -> Tensor:
         states.append(hidden)
         return ramp_logits(head)
 
@@ -115,9 +117,9 @@ class Stub(nn.Module):
 
         def made_up(*shape: int) -> Tensor:
             values = torch.arange(torch.Size(shape).numel(), device=model.device) % 7 + 1
-            return values.view(shape).to(model.head.weight.dtype)
+            return values.view(shape).to(model.head_weight.dtype)
 
-        outputs = _Outputs(last_hidden_state=made_up(*self._shape, model.head.in_features))
+        outputs = _Outputs(last_hidden_state=made_up(*self._shape, model.head_weight.shape[1]))
         if kwargs.get("output_router_logits") and (experts := getattr(model.inner, "num_experts", 0)):
             outputs["router_logits"] = (made_up(torch.Size(self._shape).numel(), experts),)
         return outputs

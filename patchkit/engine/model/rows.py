@@ -82,11 +82,22 @@ def pins_rows(model: Model) -> Reason | None:
     return None
 
 
+def noisy_embedding(model: Model) -> nn.Module | None:
+    """The one to whose output NEFTune now adds noise. Rows may be packed, but share nothing and stay in their batch."""
+    embedding = _with_neftune(model)
+    return embedding if embedding is not None and embedding.training else None
+
+
+@once_per_model
+def _with_neftune(model: Model) -> nn.Module | None:
+    return next((each for each in model.description.modules if "neftune_noise_alpha" in vars(each)), None)
+
+
 @once_per_model
 def _counts_rows(model: Model) -> Reason | None:
     """The settings of known modules under which a token's result, or a gradient, depends on the others in the batch."""
     for state in map(vars, model.description.modules):
-        if state.get("neftune_noise_alpha"):
+        if "neftune_noise_alpha" in state and state is not vars(model.inner.get_input_embeddings()):
             return Why.NEFTUNE()
         if state.get("layerdrop"):
             return Why.LAYERDROP()

@@ -50,7 +50,7 @@ def _fill(twins: dict[nn.Module, Any], modules: list[nn.Module], training: bool)
                 state["_buffers"][name] = buffer.detach().clone()
         for kind in filter(state.get, hooks.KINDS):
             state[kind] = OrderedDict((key, hook) for key, hook in state[kind].items() if hooks.is_for_twins(hook))
-        state["training"] = module.training and training
+        state["training"] = module.training and training and "neftune_noise_alpha" not in state
         if state.get("gradient_checkpointing") is True:
             state["gradient_checkpointing"] = False
         if state.get("support_avx512bf16_for_cpu"):  # in evaluation, bitsandbytes would repack the shared weight

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
 from patchkit.engine.model.describe import LanguageModel
+from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.rows import adapter_switches
 from patchkit.engine.provenance.hooks import gradient_hooks
 from patchkit.engine.swaps import Swap
@@ -45,7 +46,7 @@ class Reached:
             yield
 
     def read(self, hidden: Tensor) -> None:
-        head = [parameter for parameter in self._model.head.parameters() if parameter.requires_grad]
+        head = [parameter for parameter in parts_of(self._model.head).tensors if parameter.requires_grad]
         found = {id(leaf): leaf for leaf in (*_leaves(hidden), *head)}
         self.parameters = list(found.values())
         if not self._model.has_foreign_code:  # the embeddings' output may be a leaf too

@@ -11,7 +11,7 @@ from patchkit.engine.context import Function, around_call, wrapped
 from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import ramp_logits
-from patchkit.engine.model.rows import separate_random_state
+from patchkit.engine.model.rows import noisy_embedding, random_state, separate_random_state, set_random_state
 from patchkit.engine.plan.passes import Plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
@@ -33,14 +33,17 @@ def run_passes(
     if failures:
         return failures[0]
     results: list[Result] = []
+    before_noise = None if noisy_embedding(model) is None else random_state(model.device)
     for step in steps_of(plan, inputs, caller):
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
         # and draws as many random numbers as stock's one pass.
         entry = model.root if results else module
         reached = Reached(model, inputs) if step.idle and torch.is_grad_enabled() and not results else None
-        random_state = separate_random_state(model.device) if results else contextlib.nullcontext()
+        draws = separate_random_state(model.device) if results else contextlib.nullcontext()
         try:
-            with packed(model, step, caller, inputs.get("attention_mask")) as own, random_state:
+            with packed(model, step, caller, inputs.get("attention_mask")) as own, draws:
+                if results and before_noise is not None:  # each pass takes its tokens' part of the same noise
+                    set_random_state(before_noise, model.device)
                 results.append(_run(entry, model, step, own, on_states, reached))
         except _Reshaped:
             failures.append(Why.FOREIGN_POSITIONS())

@@ -13,6 +13,7 @@ from patchkit.engine.attention import Switches
 from patchkit.engine.model.describe import Model
 from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, PackedPass, PaddedPass, Plan
 from patchkit.engine.request import Caller
+from patchkit.engine.run.noise import stocks_noise
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.layout import to_device
@@ -33,6 +34,7 @@ class Step(NamedTuple):
     inputs: dict[str, Any]  # for the model's forward
     tokens: PackedTokens | None = None  # None while the rows are padded
     origins: Tensor | None = None
+    places: tuple[Tensor, tuple[int, ...]] | None = None  # of packed tokens, and the shape of the batch they are in
 
     def padded(self, states: Tensor, shape: torch.Size) -> Tensor:
         """The scored tokens' states, [tokens, size], in a batch of that shape, with zeros elsewhere."""
@@ -61,14 +63,14 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
             continue
         assert isinstance(each, PackedPass) and plan.decoder is not None
         arrays = [*scored, each.input_ids[None], each.position_ids[None], each.handed_over, each.origins]
-        sources, targets, ends, ids, positions, handed_over, origins = to_device(arrays, plan.device)
+        places, *arrays_there = to_device([each.places, *arrays], plan.device)
+        sources, targets, ends, ids, positions, handed_over, origins = arrays_there
         # A mask, though it hides nothing, keeps transformers from looking for sequences in the positions.
         own = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         own |= {name: inputs[name] for name in SETTINGS if name in inputs}
-        tokens = PackedTokens(
-            each.layout, plan.decoder.applies_softcap, _unless_empty(handed_over), states, each.padding
-        )
-        steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins)))
+        softcaps = plan.decoder.applies_softcap
+        tokens = PackedTokens(each.layout, softcaps, _unless_empty(handed_over), states, each.padding)
+        steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape)))
     return steps
 
 
@@ -104,6 +106,8 @@ def packed(
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, tokens, "is_running", False)
         stack.enter_context(switches.redirected(tokens.attend))
+        if step.places:
+            stack.enter_context(stocks_noise(model, *step.places))
         if fuses(model, caller):
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 

@@ -17,7 +17,7 @@ from patchkit.engine.model.decoder import Decoder, decoder_of
 from patchkit.engine.model.describe import Model, describe_backbone, read_by, with_head, without_adapter
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import once_per_model
-from patchkit.engine.model.rows import has_dropout, pins_rows
+from patchkit.engine.model.rows import has_dropout, noisy_embedding, pins_rows
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN
 from patchkit.engine.provenance.origins import is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
@@ -38,7 +38,7 @@ _INPUTS |= {"tokenizer"}  # which is for stop strings, and reaches the forward u
 
 @dataclass(frozen=True)
 class Job:
-    model: Model  # a LanguageModel if its head is plain
+    model: Model  # a LanguageModel if its head is understood
     decoder: Decoder
     caller: Caller
     config: GenerationConfig
@@ -92,6 +92,8 @@ def job_of(
         return decoder
     if reason := pins_rows(model):
         return reason
+    if noisy_embedding(model) is not None:  # a wave could not draw its rows' earlier noise again
+        return Why.NEFTUNE()
 
     inputs = _first_inputs(inner, stock)
     if others := {name for name, value in inputs.items() if name not in _INPUTS and _is_given(value)}:

@@ -16,6 +16,7 @@ from patchkit.engine.sample.choice import ByProcessors, Chooser
 from patchkit.engine.sample.job import Job
 from patchkit.engine.sample.prefill import prefill
 from patchkit.engine.sample.step import Stepper
+from patchkit.engine.sample.trained_tokens import merged_once
 from patchkit.kernels.attention.layout import Indices, to_device
 from patchkit.kernels.backend import backend_for, imported
 from patchkit.kernels.decode.cache import Rows
@@ -33,6 +34,11 @@ class _Wave(NamedTuple):
 
 def sample(job: Job) -> Any | Reason:
     """What `generate` returns. With a Reason, the generator is as it was."""
+    with merged_once(job.model):
+        return _in_waves(job)
+
+
+def _in_waves(job: Job) -> Any | Reason:
     device, (count, width) = job.model.device, job.input_ids.shape
     first = last = _Wave(np.arange(count), width, random_state(device))
     waves, chooser, stepper = [first], _chooser_for(job), Stepper(job)

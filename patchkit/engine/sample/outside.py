@@ -10,7 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from patchkit.engine.attention import Switches
 from patchkit.engine.model.describe import Model
+from patchkit.engine.model.head_parts import token_layers
 from patchkit.engine.model.probe import ordinary_ids, twin_of
+from patchkit.engine.model.rows import adapter_switches
 
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
@@ -47,7 +49,7 @@ class _Watcher(TorchDispatchMode):
 
 def outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
     """Its `layers` must all return a bare tensor."""
-    return model.description.once(outside_of, lambda: _outside_of(model, layers))
+    return model.description.once((outside_of, adapter_switches(model)), lambda: _outside_of(model, layers))
 
 
 def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
@@ -56,6 +58,8 @@ def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
     with twin_of(model) as (twin, twins), Switches.of(twins[model.scope.decoder], None).redirected(print):  # type: ignore[arg-type]
         for layer in layers:
             vars(twins[layer])["forward"] = watcher.layer
+        for layer in token_layers(list(twins.values())):  # the steps find it made
+            vars(layer)["get_merged_weights"] = lambda _, weight=layer.base_layer.weight: weight
         with torch.inference_mode(False), torch.no_grad(), watcher:  # which hides the operations inside others
             twin.inner(input_ids=ids, use_cache=False, **inputs)
     passed = list(map(id, watcher.outputs[:-1]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 from patchkit.kernels.checks import ID_DTYPES, check_ids, check_linear, check_tensor
 from patchkit.kernels.head.chunks import ChunkedHead, Settings
 from patchkit.kernels.head.layout import Transform, Wanted, checked_transform
@@ -48,6 +48,7 @@ def linear_logprobs(
     expected_grad: Tensor | None = None,
     lookahead: bool = True,
     check_targets: bool = True,
+    trained_columns: Tensor | None = None,
 ) -> TokenScores:
     """Log-probs of `targets` under softmax(softcap(logit_scale * (hidden @ weight.T + bias)) / temperature).
 
@@ -71,14 +72,28 @@ def linear_logprobs(
         lookahead: Whether the forward pass may work on the gradients. That work is wasted when the loss uses the
             entropy, so pass False then. The results are the same either way.
         check_targets: False promises that every target is in [0, V), none ignored, and saves a wait for the device.
+        trained_columns: [V, R], of which the last R columns of a frozen `weight` are a copy, as a LoRA head's B is in
+            [W | B]. It gets their gradient, and none is made for the other columns.
     """
     check_head(hidden, weight, targets, bias, expected_grad)
+    if trained_columns is not None:
+        _check_columns(trained_columns, weight)
     transform = checked_transform(logit_scale, softcap, temperature)
     wanted = Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs))
     kept = None
     if check_targets:
         kept = kept_positions(targets, targets != ignore_index, len(weight), f"equal ignore_index={ignore_index}")
-    return run_head(hidden, weight, targets, bias, kept, transform, wanted, expected_grad, lookahead)
+    return run_head(
+        hidden, weight, targets, bias, kept, transform, wanted, expected_grad, lookahead, None, trained_columns
+    )
+
+
+def _check_columns(columns: Tensor, weight: Tensor) -> None:
+    check_tensor("trained_columns", columns, FLOAT_DTYPES, ("weight", weight))
+    if columns.ndim != 2 or len(columns) != len(weight) or not 0 < columns.shape[1] <= weight.shape[1]:
+        raise ValueError(f"trained_columns must be some columns of {list(weight.shape)}, but is {list(columns.shape)}")
+    if weight.requires_grad:
+        raise ValueError("with trained_columns, weight gets no gradient, and so must not require one")
 
 
 def run_head(
@@ -92,8 +107,10 @@ def run_head(
     expected_grad: Tensor | None = None,
     lookahead: bool = True,
     objective: Objective | None = None,
+    trained_columns: Tensor | None = None,
 ) -> TokenScores:
     """`linear_logprobs` after its checks. `kept` holds the flat positions to score, or is None for all."""
+    whole, weight = (None, weight) if trained_columns is None else (weight.contiguous(), trained_columns)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
     dtype = autocast_dtype(hidden.device.type) or hidden.dtype
     settings = Settings(transform, wanted, dtype, training, lookahead, objective)
@@ -104,7 +121,9 @@ def run_head(
         states, ids = states.index_select(0, kept), ids[kept]
         expected = None if expected is None else expected[kept]
     bias = None if bias is None else bias.contiguous()
-    fields = ChunkedHead.apply(states.contiguous(), weight.contiguous(), bias, ids.contiguous(), expected, settings)
+    fields = ChunkedHead.apply(
+        states.contiguous(), weight.contiguous(), bias, ids.contiguous(), expected, settings, whole
+    )
     if kept is not None:
         return scatter_scores(TokenScores(*fields), kept, targets.shape)
     return TokenScores._make(None if field is None else field.view(targets.shape) for field in fields)

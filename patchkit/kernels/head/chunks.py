@@ -62,9 +62,9 @@ def _score(operands: Operands, settings: Settings, assumed: Tensor | None, sums:
 
 
 def _recompute(
-    ctx: Any, operands: Operands, summary: Tensor, logprob_grad: Tensor, entropy_grad: Tensor | None
+    ctx: Any, operands: Operands, trained: Tensor, summary: Tensor, logprob_grad: Tensor, entropy_grad: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """The gradients for any upstream, from logits built a second time."""
+    """The gradients for any upstream, from logits built a second time. `trained` is the weight or its last columns."""
     hidden, weight, bias, targets = operands
     settings, needs = ctx.settings, ctx.needs_input_grad
     unit = unit_of(logprob_grad) if entropy_grad is None else unit_of(logprob_grad, entropy_grad)
@@ -76,8 +76,8 @@ def _recompute(
     width = min(len(weight), VOCABULARY_SLICE)
     tiles, workspace = tile_operations(hidden.device), Workspace(hidden, width, settings.dtype)
     hidden_sum = products.float32_like(hidden, needs[0])
-    slice_sum = products.float32_like(weight[:width], needs[1])
-    weight_grad = torch.empty_like(weight) if needs[1] else None
+    slice_sum = products.float32_like(trained[:width], needs[1])
+    weight_grad = torch.empty_like(trained) if needs[1] else None
     bias_sum = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
     for ids in blocks(len(weight), width):
         vectors, offsets = weight[ids].to(settings.dtype), None if bias is None else bias[ids]
@@ -89,7 +89,9 @@ def _recompute(
             if hidden_sum is not None:
                 products.accumulate(hidden_sum[rows], tile, vectors, first=ids.start == 0)
             if slice_sum is not None:
-                products.accumulate(slice_sum[: len(vectors)], tile.T, states, first=rows.start == 0)
+                products.accumulate(
+                    slice_sum[: len(vectors)], tile.T, states[:, -trained.shape[1] :], first=rows.start == 0
+                )
             if bias_sum is not None:
                 bias_sum[ids] += tile.sum(dim=0, dtype=torch.float32)
         if slice_sum is not None and weight_grad is not None:
@@ -109,7 +111,10 @@ def outputs_of(ctx: Any, summary: Tensor, wanted: Wanted) -> tuple[Tensor | None
 
 
 class ChunkedHead(torch.autograd.Function):
-    """Takes contiguous [tokens, hidden] states and valid int64 targets; returns the fields of `TokenScores`."""
+    """Takes contiguous [tokens, hidden] states and valid int64 targets; returns the fields of `TokenScores`.
+
+    Given a `whole` weight, the products use that, and `weight` is its last columns: the only ones to get a gradient.
+    """
 
     @staticmethod
     def forward(
@@ -120,6 +125,7 @@ class ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         expected_grad: Tensor | None,
         settings: Settings,
+        whole: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[:3]
         trained = needs[1] or needs[2]
@@ -131,10 +137,10 @@ class ChunkedHead(torch.autograd.Function):
                 assumed = torch.full_like(targets, LARGEST_UPSTREAM, dtype=torch.float32)
         sums = Sums() if assumed is None else Sums.like(hidden, weight, bias, needs)
         with torch.autocast(hidden.device.type, enabled=False):
-            summary = _score((hidden, weight, bias, targets), settings, assumed, sums)
+            summary = _score((hidden, weight if whole is None else whole, bias, targets), settings, assumed, sums)
 
         ctx.settings = settings
-        ctx.save_for_backward(hidden, weight, bias, targets, summary, assumed, *sums)
+        ctx.save_for_backward(hidden, weight, whole, bias, targets, summary, assumed, *sums)
         ctx.set_materialize_grads(False)
         return outputs_of(ctx, summary, settings.wanted)
 
@@ -143,9 +149,9 @@ class ChunkedHead(torch.autograd.Function):
     def backward(
         ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None, *_: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, summary, assumed, *sums = ctx.saved_tensors
+        hidden, weight, whole, bias, targets, summary, assumed, *sums = ctx.saved_tensors
         inputs, needs = (hidden, weight, bias), ctx.needs_input_grad[:3]
-        untracked = (None, None, None)
+        untracked = (None, None, None, None)
         if len(hidden) == 0:
             zeros = [torch.zeros_like(x) if needed else None for x, needed in zip(inputs, needs, strict=True)]
             return *zeros, *untracked
@@ -157,5 +163,6 @@ class ChunkedHead(torch.autograd.Function):
             factor = products.multiple_of(assumed, logprob_grad) if trained else logprob_grad / assumed
             if factor is not None:
                 return *Sums(*sums).times(factor * ctx.settings.transform.slope, *inputs), *untracked
+        operands = hidden, weight if whole is None else whole, bias, targets
         with torch.autocast(hidden.device.type, enabled=False):
-            return *_recompute(ctx, (*inputs, targets), summary, logprob_grad, entropy_grad), *untracked
+            return *_recompute(ctx, operands, weight, summary, logprob_grad, entropy_grad), *untracked

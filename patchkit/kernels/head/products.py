@@ -125,7 +125,7 @@ class Sums(NamedTuple):
     """The float32 gradients of a head's inputs, summed over tiles of whole rows. Those not needed are None."""
 
     hidden: Tensor | None = None
-    weight: Tensor | None = None
+    weight: Tensor | None = None  # of its last columns, if it is narrower
     bias: Tensor | None = None
 
     @classmethod
@@ -143,7 +143,7 @@ class Sums(NamedTuple):
             if self.hidden is not None:
                 accumulate(self.hidden[rows], tile[:, ids], weight[ids], first=ids.start == 0)
             if self.weight is not None:
-                accumulate(self.weight[ids], tile[:, ids].T, states, first=rows.start == 0)
+                accumulate(self.weight[ids], tile[:, ids].T, states[:, -self.weight.shape[1] :], first=rows.start == 0)
         if self.bias is not None:
             self.bias.add_(tile.sum(dim=0, dtype=torch.float32))
 

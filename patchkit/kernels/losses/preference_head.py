@@ -107,7 +107,7 @@ class _GroupedHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: SequenceHead, formula: Formula
     ) -> tuple[Tensor, Tensor]:
         dtype, operations = autocast_dtype(hidden.device.type) or hidden.dtype, tile_operations(hidden.device)
-        positions, (*_, logit_scale, softcap) = head.positions, head.model
+        positions, logit_scale, softcap = head.positions, head.model.logit_scale, head.model.softcap
         transform = layout.checked_transform(logit_scale, softcap, 1.0)
         states, ids = hidden.flatten(0, 1).index_select(0, positions).to(dtype), head.targets.take(positions).long()
         vectors, offsets = weight.to(dtype).contiguous(), None if bias is None else bias.contiguous()

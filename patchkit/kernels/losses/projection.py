@@ -16,6 +16,7 @@ class Projection(NamedTuple):
     bias: Tensor | None = None
     logit_scale: float = 1.0
     softcap: float | None = None
+    trained_columns: Tensor | None = None  # the weight's last ones, if no other needs a gradient
 
     def logits(self, tile: Tensor) -> Tensor:
         """The float32 logits, from some rows of hidden @ weight.T."""

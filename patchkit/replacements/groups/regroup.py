@@ -9,7 +9,7 @@ from transformers.trainer_utils import has_length
 
 from patchkit.engine.model.decoder import decoder_of
 from patchkit.engine.model.describe import describe, read_by
-from patchkit.engine.model.rows import pins_rows
+from patchkit.engine.model.rows import noisy_embedding, pins_rows
 from patchkit.engine.provenance.hooks import gradient_watcher
 from patchkit.engine.provenance.scope import blame
 from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
@@ -64,6 +64,8 @@ def _obstacle(trainer: Any, census: Census) -> Reason | None:
     decoder = decoder_of(model := read_by(lambda: reads_captures(trainer), model))
     if isinstance(decoder, Reason) or pins_rows(model):
         return Why.PADDED()
+    if noisy_embedding(model) is not None:
+        return Why.NEFTUNE()
     if replaced := replaced_reduction(trainer):
         return blame(Why.FOREIGN_HEAD, replaced)
     if decoder.length_dependent:
