@@ -63,7 +63,7 @@ class FourBit(NamedTuple):
 def values_at(pointer: tl.tensor) -> tuple[tl.tensor, ...]:
     values = ()
     for code in tl.static_range(16):
-        values = values + (tl.load(pointer + code),)  # noqa: RUF005 - Triton 3.6 has no star
+        values = values + (tl.load(pointer + code),)  # type: ignore[assignment]  # noqa: RUF005 - no star in 3.6
     return values
 
 

@@ -50,6 +50,7 @@ for twist in weighted, plain_on_the_left, gradient_penalty, as_trl_offloads:
 
 set_up("sft-lora", "weighted", precisions=["bf16"], twist="weighted")
 set_up("sft-lora-weighted", "fsdp", sharded())
+set_up("sft-lora-weighted", "noisy", {"neftune_noise_alpha": 5})
 set_up("sft", "left", {"label_smoothing_factor": 0.2}, twist="plain_on_the_left")
 set_up("sft", "penalty", twist="gradient_penalty", attention="eager")
 set_up("sft", "exempt-head", twist="as_trl_offloads")

@@ -29,6 +29,7 @@ def in_training(patched, feature):
         "sft-lora-weighted",
         "sft-left",
         *map(extended, ["sft-smoothed", "sft-nll-loss-function", "sft-lora-weighted-bf16"]),
+        extended("sft-lora-weighted-noisy"),
         pytest.param("sft-lora-weighted-offloading", marks=pytest.mark.gpu),
     ],
 )

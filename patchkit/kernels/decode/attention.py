@@ -116,7 +116,7 @@ def _place_of(index: tl.tensor, rows_ptr: tl.tensor, ends_ptr: tl.tensor, count:
         live = _live(rows_ptr, ends_ptr, count, start)
         place += tl.sum((earlier + tl.cumsum(live) <= index).to(tl.int32))
         earlier += tl.sum(live)
-    return place.to(tl.int64)
+    return tl.cast(place, tl.int64)
 
 
 @triton.jit(
