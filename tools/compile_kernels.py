@@ -1,8 +1,17 @@
-"""Compile every Triton kernel for NVIDIA and AMD targets, with the arguments that it really gets. Needs no GPU."""
+"""Compile every Triton kernel for NVIDIA and AMD targets, with the arguments that it really gets. Needs no GPU.
+
+Each target gets its own card's tiles and decisions. A line gives the most shared memory that a kernel takes, and the
+most that a thread spills from its registers. The status is 1 if a kernel does not fit its card.
+"""
 
 import argparse
+import contextlib
 import itertools
+import re
+import subprocess
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -14,24 +23,34 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from patchkit import kernels
-from patchkit.kernels.attention import Layout
+from patchkit.kernels.attention import Layout, tiled
+from patchkit.kernels.attention.configurations import HEAD_SIZES
 from patchkit.kernels.attention.sums import sum_repeats
-from patchkit.kernels.attention.tiled import Tiling
 from patchkit.kernels.backend import FLOAT_DTYPES
+from patchkit.kernels.card import Card
 from patchkit.kernels.copies import copy_all
-from patchkit.kernels.decode.attention import attend
+from patchkit.kernels.decode import overlap
+from patchkit.kernels.decode.attention import MOST_BYTES, attend, supports
 from patchkit.kernels.decode.cache import Cache, Rows
 from patchkit.kernels.decode.choice import Settings, choose
-from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.products import MOST_RANK, Adapter, Linear, Product
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.four_bit import FourBit, dequantise
 from patchkit.kernels.layers import dora
 from patchkit.kernels.layers.norm import Norm
 
-TARGETS = {
-    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (70, 75, 80, 86, 90, 100, 120)},
-    "gfx942": GPUTarget("hip", "gfx942", 64),
+KIB = 2**10
+CARDS = {  # a common one of each architecture
+    "sm_70": Card("cuda", (7, 0), 96 * KIB, 80),  # V100
+    "sm_75": Card("cuda", (7, 5), 64 * KIB, 40),  # T4
+    "sm_80": Card("cuda", (8, 0), 163 * KIB, 108),  # A100
+    "sm_86": Card("cuda", (8, 6), 99 * KIB, 82),  # RTX 3090
+    "sm_89": Card("cuda", (8, 9), 99 * KIB, 128),  # RTX 4090
+    "sm_90": Card("cuda", (9, 0), 227 * KIB, 132),  # H100
+    "sm_100": Card("cuda", (10, 0), 227 * KIB, 148),  # B200
+    "sm_120": Card("cuda", (12, 0), 99 * KIB, 170),  # RTX 5090
+    "gfx942": Card("rocm", (9, 4), 64 * KIB, 304),  # MI300X
 }
 
 
@@ -41,14 +60,29 @@ class Driver:
 
     name: str
 
-    def get_current_device(self) -> str:
-        return self.name
+    def get_current_device(self) -> int:
+        return list(CARDS).index(self.name)
 
-    def get_current_stream(self, _device: str) -> int:
+    def get_current_stream(self, _device: int) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return TARGETS[self.name]
+        if CARDS[self.name].platform == "rocm":
+            return GPUTarget("hip", self.name, 64)
+        return GPUTarget("cuda", int(self.name.removeprefix("sm_")), 32)
+
+
+@contextlib.contextmanager
+def deciding_for(name: str) -> Iterator[None]:
+    """Tensors on the CPU get that card's choices."""
+    with (
+        mock.patch("patchkit.kernels.card.describe", lambda _: CARDS[name]),
+        mock.patch.object(overlap, "_options", overlap._options.__wrapped__),
+        mock.patch("torch.version.hip", "7.0" if CARDS[name].platform == "rocm" else None),
+        mock.patch("patchkit.kernels.head.products.backend_for", return_value="triton"),
+        mock.patch("patchkit.kernels.layers.api.backend_for", return_value="triton"),
+    ):
+        yield
 
 
 def launch_everything(dtype: torch.dtype, plain: bool) -> None:
@@ -83,8 +117,7 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     torch.stack([output.sum() for output in outputs]).sum().backward()
     sum_repeats(x, ids, ids, new(4, 1152))
     if dtype == torch.bfloat16 and plain:  # these are slow to compile
-        tiling, q = Tiling(Layout([5], [np.arange(5)], np.arange(5), x.device), 4, 2, 0.1, 3), new(5, 4, 64)
-        tiling.backward(q, q, q[:, :2], q[:, 2:], *tiling.forward(q, q[:, :2], q[:, 2:]))
+        launch_attention(dtype)
     copy_all([x, x.float()], [x, x], matrices=not plain)
     gain = dora.Gain(weight, dora.row_squares(new(1152, 64), new(8, 64), new(1152, 8), 2.0), bias, None if plain else x)
     dora.forward(x, gain, x)
@@ -92,7 +125,17 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     launch_decoding(dtype, plain)
 
 
-@mock.patch("patchkit.kernels.decode.products.multiprocessors", lambda _: 132)
+def launch_attention(
+    dtype: torch.dtype, size: int = max(HEAD_SIZES), group: int = 2, window: int | None = None
+) -> None:
+    layout = Layout([5], [np.arange(5)], np.arange(5), torch.device("cpu"))
+    heads = 2 * group, 2, 2
+    if tiled.supports(layout, heads, size, dtype, 0.1, window):
+        tiling = tiled.Tiling(layout, *heads[:2], size, 0.1, window)
+        q, k, v = torch.zeros(5, sum(heads), size, dtype=dtype).split(heads, 1)
+        tiling.backward(q.contiguous(), q, k, v, *tiling.forward(q, k, v))
+
+
 def launch_decoding(dtype: torch.dtype, plain: bool) -> None:
     def new(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=dtype)
@@ -119,31 +162,82 @@ def launch_decoding(dtype: torch.dtype, plain: bool) -> None:
     choose(logits, logits, rows.rows, rows.latest, cache.ends[:, None], cache.ends, 0, 0, settings)
 
 
+def launch_extremes(dtype: torch.dtype) -> None:
+    """Every head size, and the decode kernels' largest tiles."""
+
+    def new(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    for size, (group, window) in itertools.product(HEAD_SIZES, [(1, None), (4, None), (7, 3)]):
+        launch_attention(dtype, size, group, window)
+    for outputs, rank, stored in itertools.product((1024, 16384), (32, MOST_RANK), {dtype, torch.float32}):
+        weight = torch.empty(outputs, 4096, dtype=stored)
+        linears = [Linear(weight, None, Adapter(new(rank, 4096), new(outputs, rank), 1.0, 0.0))] * 3
+        Product(linears, dtype)(new(2, 4096))
+        Product(linears[:2], dtype, "silu")(new(2, 4096))
+    for size in 64, 256, MOST_BYTES // (2 * dtype.itemsize):
+        numbers = np.arange(2)
+        cache = Cache([(new(3, 1, size), new(3, 1, size))], [np.arange(3)], numbers * 0, torch.zeros(2).long(), 100)
+        rows, joined = Rows(cache, numbers, cache.ends, numbers), torch.zeros(1, 2, 10 * size)
+        if supports(cache.layers[0]):
+            attend(joined, Heads((8, 1), (None, None), ()), cache.layers[0], rows, 0.1, None)
+
+
+def launch(part: str, name: str) -> None:
+    half = torch.float16 if CARDS[name].capability < (8, 0) else torch.bfloat16
+    if part == "attention":
+        launch_attention(half)
+    elif part == "extremes":
+        for dtype in half, torch.float32:
+            launch_extremes(dtype)
+    else:
+        for dtype, plain in itertools.product(FLOAT_DTYPES if name == "sm_90" else [half], (True, False)):
+            launch_everything(dtype, plain)
+
+
+def spilled(compiled: Any) -> int:
+    """The bytes of a thread's stack, which holds what its registers cannot."""
+    if "amdgcn" in compiled.asm:
+        return int(re.findall(r"private_segment_fixed_size (\d+)", compiled.asm["amdgcn"])[0])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.kernel)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm_80", "sm_90", "gfx942"])
-    names = parser.parse_args().targets
-    run, binaries = triton.JITFunction.run, defaultdict(set)
+    parser.add_argument("--targets", nargs="+", choices=CARDS, default=["sm_80", "sm_90", "gfx942"])
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=["usual", "extremes", "attention"],
+        default=["usual"],
+        help="every kernel at usual sizes; every head size and the largest tiles; only attention, at its widest",
+    )
+    given, run = parser.parse_args(), triton.JITFunction.run
+    variants: dict[tuple[str, str], set[Any]] = defaultdict(set)
 
     def only_compile(kernel: Any, *args: Any, **options: Any) -> None:
         compiled = run(kernel, *args, **options | {"warmup": True})
         for name, value in zip(kernel.arg_names, args, strict=False):  # a launch would fail, and the interpreter not
             if value is None and compiled.src.signature[name] != "constexpr":
                 raise TypeError(f"{kernel.__name__} gets None for {name}, whose annotation makes it a number")
-        binaries[triton.runtime.driver.active.name, kernel.__name__].add(compiled.kernel)
+        variants[triton.runtime.driver.active.name, kernel.__name__].add(compiled)
 
-    with (
-        mock.patch.object(triton.JITFunction, "run", only_compile),
-        mock.patch("patchkit.kernels.head.products.backend_for", return_value="triton"),
-        mock.patch("patchkit.kernels.layers.api.backend_for", return_value="triton"),
-    ):
-        for name in names:
-            triton.runtime.driver.set_active(Driver(name))
-            for dtype, plain in itertools.product(FLOAT_DTYPES if name == "sm_90" else [torch.bfloat16], (True, False)):
-                launch_everything(dtype, plain)
-    for (name, kernel), variants in binaries.items():
-        sizes = sorted(map(len, variants))
-        print(f"{name} {kernel}: {len(sizes)} variants, {sizes[0]} to {sizes[-1]} bytes")
+    for name, part in itertools.product(given.targets, given.parts):
+        triton.runtime.driver.set_active(Driver(name))
+        with mock.patch.object(triton.JITFunction, "run", only_compile), deciding_for(name):
+            launch(part, name)
+    too_large = []
+    for (name, kernel), found in variants.items():
+        shared, spills = max(each.metadata.shared for each in found), max(map(spilled, found))
+        print(f"{name} {kernel}: {len(found)} variants, {shared} bytes shared, {spills} spilled")
+        if shared > CARDS[name].shared_memory:
+            too_large.append(f"{kernel} on {name}")
+    if too_large:
+        raise SystemExit(f"Too much shared memory: {', '.join(too_large)}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ class Card(NamedTuple):
 def describe(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card("none", (0, 0), 0, 1)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)  # whose stubs lack a field
     capability, multiprocessors = (found.major, found.minor), found.multi_processor_count
     if torch.version.hip:
         return Card("rocm", capability, 64 * 2**10, multiprocessors)  # the least of any

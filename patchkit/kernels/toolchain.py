@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from patchkit.kernels import trial
+from patchkit.kernels import card, trial
 
 # How Triton says that it has no driver, compiler, library or assembler for a GPU, or that the GPU refuses its code.
 _REFUSALS = triton.TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.CalledProcessError
@@ -29,7 +29,7 @@ def interprets() -> bool:
 
 def obstacle() -> str | None:
     """Why Triton cannot run on the current GPU, if it cannot."""
-    if torch.cuda.get_device_capability() < (7, 0):
+    if card.describe(torch.device("cuda")).capability < (7, 0):
         return "This GPU is too old for Triton"
     if tool := _missing_tool():
         return f"Triton cannot find {tool}"

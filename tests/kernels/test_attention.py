@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from patchkit.kernels.attention import Layout, flash, packed_attention, tiled
+from patchkit.kernels import card
+from patchkit.kernels.attention import Layout, configurations, flash, packed_attention, tiled
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from tests.support import extended
+from tools.compile_kernels import CARDS
 
 from .reference import error, far_apart
 
@@ -34,6 +36,7 @@ LAYOUTS = {
 }
 FOR_TILES = {
     "two-tiles": layout_of([(70, 0), (25, 66)]),
+    "two-wide-tiles": layout_of([(135, 0), (9, 125)]),
     "borrowed": Layout([3, 2], [np.r_[5:9, :3], np.r_[5:7, 3:5]], np.r_[4:7, 2:4, :4], DEVICE),  # four are only keys
 }
 
@@ -76,6 +79,7 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+@pytest.mark.parametrize("tiles_of", ["sm_90", "sm_89"])
 @pytest.mark.parametrize(
     ("name", "window", "heads", "size", "dtype"),
     [
@@ -83,15 +87,21 @@ def on_gpu(*values):
         ("two-tiles", 30, (3, 1, 1), 16, torch.float16),
         ("borrowed", None, (4, 2, 2), 32, torch.float16),
         ("one-token-each", None, (4, 2, 2), 32, torch.float16),
+        ("two-wide-tiles", None, (2, 1, 1), 128, torch.float16),
         extended("separate", 1, (2, 2, 2), 32, torch.float16),
         *(on_gpu(name, None, (16, 8, 8), 128, torch.bfloat16) for name in LAYOUTS),
         on_gpu("shared", 150, (14, 2, 2), 64, torch.bfloat16),
+        on_gpu("shared", 150, (7, 1, 1), 128, torch.bfloat16),
         on_gpu("shared", None, (5, 5, 5), 128, torch.float16),
     ],
 )
-def test_the_triton_kernels(name, window, heads, size, dtype, monkeypatch):
-    """On slices of one projection, as in a layer."""
-    monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
+def test_the_triton_kernels(name, window, heads, size, dtype, tiles_of, monkeypatch):
+    """On slices of one projection, as in a layer. Every card but Hopper has sm_89's tiles."""
+    if DEVICE.type == "cuda" and not configurations.serves(card.describe(DEVICE)):
+        pytest.skip("this GPU does not run these kernels")
+    if DEVICE.type == "cuda" and card.describe(DEVICE).shared_memory < CARDS[tiles_of].shared_memory:
+        pytest.skip("this GPU has less shared memory")
+    monkeypatch.setattr(card, "describe", lambda _: CARDS[tiles_of])
     layout, generator = (LAYOUTS | FOR_TILES)[name], torch.Generator().manual_seed(0)
     joined = torch.randn(len(layout.columns), sum(heads), size, generator=generator).to(DEVICE, dtype)
     query, key, value = joined.split(heads, 1)

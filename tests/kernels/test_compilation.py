@@ -20,24 +20,46 @@ def every_kernel():
     return kernels
 
 
-@pytest.mark.parametrize("target", ["sm_90", extended("sm_80"), extended("gfx942")])
-def test_every_kernel_compiles(target, tmp_path):
-    output = run([ROOT / "tools" / "compile_kernels.py", "--targets", target], TRITON_CACHE_DIR=tmp_path).stdout
-    assert {line.partition(":")[0] for line in output.splitlines()} == {f"{target} {name}" for name in every_kernel()}
+ATTENTION = {"attend_kernel", "query_gradient_kernel", "key_gradient_kernel"}
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}
+MOST_SPILLED = 128  # bytes of a thread, whose registers hold 1,020
+
+
+def compiled_to_fit(target, parts, cache):
+    """The names of the kernels that the target gets."""
+    arguments = "--targets", target, "--parts", *parts
+    output = run([ROOT / "tools" / "compile_kernels.py", *arguments], TRITON_CACHE_DIR=cache).stdout
+    lines = re.findall(rf"^{target} (\w+): \d+ variants, (\d+) bytes shared, (\d+) spilled$", output, re.MULTILINE)
+    for name, shared, spilled in lines:
+        assert int(shared) <= SHARED_KIB[target] * 2**10, name
+        assert name not in ATTENTION or (int(shared) > 0 and int(spilled) <= MOST_SPILLED), name
+    return {name for name, *_ in lines}
+
+
+@pytest.mark.parametrize(
+    ("target", "parts"), [("sm_90", "usual"), *(extended(target, "usual extremes") for target in SHARED_KIB)]
+)
+def test_every_kernel_compiles_and_fits(target, parts, tmp_path):
+    absent = ATTENTION if target in ("sm_75", "gfx942") else set()
+    assert compiled_to_fit(target, parts.split(), tmp_path) == set(every_kernel()) - absent
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120"])
+def test_attention_compiles_and_fits(target, tmp_path):
+    assert compiled_to_fit(target, ["attention"], tmp_path) == ATTENTION
 
 
 def test_every_launch_says_whether_to_fuse(monkeypatch):
     from patchkit.kernels.copies import copy_kernel
-    from tools.compile_kernels import launch_everything
+    from tools.compile_kernels import deciding_for, launch_everything
 
     seen = set()
     monkeypatch.setattr(
         type(copy_kernel), "run", lambda self, *_, **given: seen.add((self.fn.__name__, given.get("enable_fp_fusion")))
     )
-    for module in "head.products", "layers.api":
-        monkeypatch.setattr(f"patchkit.kernels.{module}.backend_for", lambda _: "triton")
-    for plain in True, False:
-        launch_everything(torch.bfloat16, plain)
+    with deciding_for("sm_90"):
+        for plain in True, False:
+            launch_everything(torch.bfloat16, plain)
     assert seen == {(name, True) for name in every_kernel()}
 
 

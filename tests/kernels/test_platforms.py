@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from patchkit.kernels import backend
+from patchkit.kernels import backend, card
 from patchkit.kernels.head import products
 from tests.support import ROOT, python
 
@@ -35,7 +35,7 @@ def compiler(monkeypatch):
 
 def choose(monkeypatch, cache, capability=(9, 0)):
     """The backend for such a GPU, and the cache that Triton is left with."""
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    monkeypatch.setattr(card, "describe", lambda _: card.Card("cuda", capability, 2**16, 1))
     monkeypatch.setattr("patchkit.kernels.toolchain._refusal", lambda: None)
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache)
@@ -51,9 +51,10 @@ def test_a_gpu_that_is_too_old_for_triton_gets_torch(capability, expected, compi
 
 
 TARGETS = """
-    import json, subprocess, warnings, torch, triton
+    import json, subprocess, warnings, triton
     from unittest import mock
     from triton.backends.compiler import GPUTarget
+    from patchkit.kernels import card
     from patchkit.kernels.backend import backend_for
 
     def choose(target=None, load=None):
@@ -69,7 +70,7 @@ TARGETS = """
         children = sum("-P" in call.args[0] for call in run.call_args_list)
         return chosen, children, *(str(warning.message) for warning in caught)
 
-    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    card.describe = lambda _: card.Card("cuda", (9, 0), 2**16, 1)
     found = {"no driver": choose(), "cold": choose(("cuda", 90, 32)), "warm": choose(("cuda", 90, 32))}
     found["kernel image is invalid"] = choose(("cuda", 90, 32), RuntimeError("device kernel image is invalid"))
     found["sm_990"], found["gfx803"] = choose(("cuda", 990, 32)), choose(("hip", "gfx803", 64))
@@ -152,8 +153,7 @@ def test_a_missing_tool_is_named_and_torch_runs_instead(monkeypatch, tmp_path):
     ],
 )
 def test_no_product_is_asked_for_that_torch_refuses(capability, hip, recent, fast_fp16, expected, matmul, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
-    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(card, "describe", lambda _: card.Card("rocm" if hip else "cuda", capability, 2**16, 1))
     monkeypatch.setattr(products, "_MIXED_ADDMM", recent)
     matmul.allow_fp16_accumulation = fast_fp16
     assert {dtype for dtype in backend.FLOAT_DTYPES if products.gives_float32(torch.device("cuda"), dtype)} == expected

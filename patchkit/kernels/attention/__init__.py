@@ -1,7 +1,8 @@
 """Causal attention over packed sequences, which may share their first tokens.
 
-`flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, float32, a softcap, odd masks.
-`by_hand` serves the fused layer, and on Hopper runs `tiled`, in Triton. `sums` adds up the gradients of shared keys.
+`flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, a T4, ROCm, float32, a softcap,
+odd masks. `by_hand` serves the fused layer, and runs `tiled`, in Triton, on the GPUs that `configurations` covers.
+`sums` adds up the gradients of shared keys.
 """
 
 import torch

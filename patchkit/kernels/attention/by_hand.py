@@ -30,7 +30,7 @@ class AttentionKernels:
         self.layout, self.scale, self.window, self.softcap = layout, scale, window, softcap
         self.backend, self._tiling = "dense", None
         if softcap is None and tiled.supports(layout, heads, size, dtype, scale, window):
-            self.backend, self._tiling = "Triton", tiled.Tiling(layout, heads[0], heads[1], scale, window)
+            self.backend, self._tiling = "Triton", tiled.Tiling(layout, heads[0], heads[1], size, scale, window)
         elif softcap is None:
             # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
             q, k, v = (torch.empty(1, n, size, dtype=dtype, device=layout.device).requires_grad_() for n in heads)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.attention.gather import gather
 from patchkit.kernels.attention.layout import Layout
 
@@ -14,7 +15,7 @@ def is_aligned(x: Tensor) -> bool:
 
 
 def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, dropout: float) -> bool:
-    if not query.is_cuda or torch.version.hip or query.shape[-1] % 8:
+    if not card.describe(query.device).is_cuda_from(8) or query.shape[-1] % 8:
         return False
     if not layout.goes_by_index(window):
         return False

@@ -10,7 +10,6 @@ atomics: one kernel makes dq, and another makes dk and dv, for each sequence tha
 Tensors are [tokens, heads, size], and only their first stride is free.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,14 +18,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels import card
+from patchkit.kernels.attention.configurations import HEAD_SIZES, configuration, serves
 from patchkit.kernels.attention.layout import Indices, Layout, to_device
 from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E
-
-# The fastest of some fifty on an H100, for heads of 128. The first two share their tiles.
-FORWARD = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
-QUERY_GRADIENT = FORWARD | {"KEYS": 32, "num_stages": 4}
-KEY_GRADIENT = {"ROWS": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
 
 _VARYING = {"do_not_specialize": ["all_rows"], "do_not_specialize_on_alignment": ["tiles_ptr", "keys_ptr"]}
 
@@ -81,6 +77,7 @@ def attend_kernel(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ALWAYS_MASKS: tl.constexpr,
 ) -> None:
     head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP)
     own, shared = start + tl.arange(0, ROWS), keys - rows // GROUP
@@ -95,7 +92,7 @@ def attend_kernel(
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
         scores = tl.dot(q, tl.load(_at(k_ptr, source, k_stride, head, SIZE)).T)
-        if block >= partial:
+        if ALWAYS_MASKS or block >= partial:
             scores = tl.where(_sees(place[:, None], key, WINDOW), scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
         p, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
@@ -130,6 +127,7 @@ def query_gradient_kernel(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ALWAYS_MASKS: tl.constexpr,
 ) -> None:
     """Also leaves each row's `mean`, sum(dout * out), for the keys' kernel."""
     head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP)
@@ -150,7 +148,7 @@ def query_gradient_kernel(
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
         k, v = tl.load(_at(k_ptr, source, k_stride, head, SIZE)), tl.load(_at(v_ptr, source, v_stride, head, SIZE))
         p = tl.exp2(tl.dot(q, k.T) * (scale * LOG2_E) - log_total[:, None])
-        if block >= partial:
+        if ALWAYS_MASKS or block >= partial:
             p = tl.where(_sees(place[:, None], key, WINDOW), p, 0.0)
         q_grad = tl.dot((p * (tl.dot(grad, v.T) - mean[:, None])).to(k.dtype), k, q_grad)
     tl.store(_at(q_grad_ptr, token, width, query_head, SIZE), (q_grad * scale).to(q.dtype), (own < rows)[:, None])
@@ -206,29 +204,28 @@ def key_gradient_kernel(
     tl.store(_at(v_grad_ptr, first_key + key, KEY_HEADS * SIZE, head, SIZE), v_grad.to(v.dtype), inside)
 
 
-@functools.cache
 def _is_tuned_for(device: torch.device) -> bool:
-    """Hopper, whose matrix instructions torch's flash kernel does not use. Elsewhere nobody has timed the two."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    return serves(card.describe(device))
 
 
 def supports(
     layout: Layout, heads: Sequence[int], size: int, dtype: torch.dtype, scale: float, window: int | None
 ) -> bool:
     queries, keys, values = heads
-    if not _is_tuned_for(layout.device) or dtype.itemsize != 2 or size not in (16, 32, 64, 128) or scale <= 0:
+    if not _is_tuned_for(layout.device) or dtype.itemsize != 2 or size not in HEAD_SIZES or scale <= 0:
         return False
     return keys == values and queries % keys == 0 and layout.goes_by_index(window)
 
 
 class Tiling:
-    """The launches for one layout and one number of heads. Make it before any CUDA graph is captured."""
+    """The launches for one layout and one shape of heads. Make it before any CUDA graph is captured."""
 
-    def __init__(self, layout: Layout, heads: int, key_heads: int, scale: float, window: int | None) -> None:
+    def __init__(self, layout: Layout, heads: int, key_heads: int, size: int, scale: float, window: int | None) -> None:
+        self._options = configuration(card.describe(layout.device), size)
         self._scale, self._group, self._window = scale, heads // key_heads, window
         counts = np.array([layout.query_counts, list(map(len, layout.keys))])
-        by_rows = _tiles(counts, counts[0] * self._group, FORWARD["ROWS"])
-        by_keys = _tiles(counts, counts[1], KEY_GRADIENT["KEYS"])
+        by_rows = _tiles(counts, counts[0] * self._group, self._options.forward["ROWS"])
+        by_keys = _tiles(counts, counts[1], self._options.key_gradient["KEYS"])
         # Those with most work come first, so that a launch does not end on a long one.
         by_rows = by_rows[np.argsort(by_rows[:, 1] - by_rows[:, 3] - by_rows[:, 4] // self._group)]
         by_keys = by_keys[np.argsort(-np.minimum(by_keys[:, 1], by_keys[:, 3] - by_keys[:, 4]))]
@@ -244,7 +241,7 @@ class Tiling:
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and each row's log-sum-exp in bits."""
         out, log_total = q.new_empty(q.shape), q.new_empty(q.shape[:2].numel(), dtype=torch.float32)
-        self._launch(attend_kernel, self._by_rows, FORWARD, q, k, v, out, log_total)
+        self._launch(attend_kernel, self._by_rows, self._options.forward, q, k, v, out, log_total)
         return out, log_total
 
     def backward(
@@ -253,8 +250,9 @@ class Tiling:
         """`grad` is contiguous. The keys' and the values' gradients are for each sequence's keys, end to end."""
         q_grad, mean = torch.empty_like(out), torch.empty_like(log_total)
         k_grad, v_grad = (k.new_empty(len(self._keys), *k.shape[1:]) for _ in range(2))
-        self._launch(query_gradient_kernel, self._by_rows, QUERY_GRADIENT, q, k, v, out, grad, q_grad, log_total, mean)
-        self._launch(key_gradient_kernel, self._by_keys, KEY_GRADIENT, q, k, v, grad, k_grad, v_grad, log_total, mean)
+        _, for_queries, for_keys = self._options
+        self._launch(query_gradient_kernel, self._by_rows, for_queries, q, k, v, out, grad, q_grad, log_total, mean)
+        self._launch(key_gradient_kernel, self._by_keys, for_keys, q, k, v, grad, k_grad, v_grad, log_total, mean)
         return q_grad, k_grad, v_grad
 
 

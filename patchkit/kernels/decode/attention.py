@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.decode.cache import PAGE, LayerCache, Rows
 from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
@@ -229,7 +230,9 @@ def merge_kernel(
 
 
 def supports(layer: LayerCache) -> bool:
-    key_bytes = (layer.keys.shape[2] + layer.values.shape[2]) * layer.keys.itemsize
+    found = card.describe(layer.keys.device)
+    is_widened = found.platform == "cuda" and not found.is_cuda_from(8)  # Triton multiplies in float32 there
+    key_bytes = (layer.keys.shape[2] + layer.values.shape[2]) * (4 if is_widened else layer.keys.itemsize)
     return layer.keys.dtype in FLOAT_DTYPES and key_bytes <= MOST_BYTES
 
 

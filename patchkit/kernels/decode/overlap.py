@@ -7,17 +7,18 @@ write nothing. On other GPUs these functions do nothing.
 import functools
 from collections.abc import Callable
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from patchkit.kernels import card
 from patchkit.kernels.launcher import launcher
 
 
 @functools.cache
-def _options(_device: int) -> dict[str, bool]:
-    target = triton.runtime.driver.active.get_current_target()
-    is_supported = target.backend == "cuda" and target.arch >= 90
+def _options(device: int) -> dict[str, bool]:
+    is_supported = card.describe(torch.device("cuda", device)).is_cuda_from(9)
     return {"OVERLAPS": True, "launch_pdl": True} if is_supported else {"OVERLAPS": False}
 
 

@@ -6,7 +6,6 @@ One launch takes up to three weights where they lie, with their adapters. A narr
 GPU, so its inner dimension is split, and the next kernel adds up the splits as it reads them.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.decode.overlap import admit_next, overlapping, prefetch, wait
 from patchkit.kernels.four_bit import WORD, FourBit, unpacked, values_at, write_scales
 from patchkit.kernels.launcher import ceil_div
@@ -164,13 +164,13 @@ def thin_product_kernel(
         tl.store(out_ptr + row[:, None] * FIRST + kept, (gate * value).to(dtype), is_row & (kept < FIRST))
 
 
-@functools.cache
 def stages(device: torch.device, tile_bytes: int, most: int, resident: int = 1) -> int:
     """How many tiles a loop may have in flight, if a multiprocessor is to hold that many programs."""
-    if device.type != "cuda" or torch.version.hip:
+    if (found := card.describe(device)).platform != "cuda":
         return 2
-    room = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"] * 31 // 32
-    return min(max(room // (resident * tile_bytes), 3), max(room // tile_bytes, 1), most)
+    room = found.shared_memory * 31 // 32
+    in_registers = found.capability[0] in (8, 12)  # there, the tile that is being multiplied has left shared memory
+    return min(max(room // (resident * tile_bytes) + in_registers, 3), max(room // tile_bytes + in_registers, 1), most)
 
 
 class Tiling(NamedTuple):

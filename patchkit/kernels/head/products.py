@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.backend import backend_for as backend_for  # the losses choose their path here too
 from patchkit.kernels.backend import imported
 from patchkit.kernels.head import layout
@@ -77,10 +78,10 @@ class Workspace:
 def _mixed_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     if device.type != "cuda":
         return ()
-    if torch.version.hip:
+    if (found := card.describe(device)).platform == "rocm":
         able = _MIXED_ADDMM and torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Ck
         return (torch.bfloat16, torch.float16) if able else ()
-    return (torch.bfloat16, torch.float16) if torch.cuda.get_device_capability(device) >= (8, 0) else (torch.float16,)
+    return (torch.bfloat16, torch.float16) if found.is_cuda_from(8) else (torch.float16,)
 
 
 def gives_float32(device: torch.device, dtype: torch.dtype) -> bool:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.launcher import ceil_div, launcher
 
 SUMS_LAUNCH = {"ROWS": 256, "BLOCK": 32, "num_warps": 8}
@@ -20,9 +21,8 @@ def row_tile(width: int, elements: int, per_thread: int, widest: int = 2**30) ->
     return {"ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // (32 * per_thread), 1), 16)}
 
 
-@functools.cache
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return card.describe(device).multiprocessors
 
 
 def as_rows(tensor: Tensor) -> Tensor:
