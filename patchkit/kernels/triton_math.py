@@ -19,6 +19,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, total, input_precision="ieee")
 
 
+@triton.jit
+def either(condition: tl.tensor, pointers: tl.tensor, others: tl.tensor) -> tl.tensor:
+    """`tl.where`, which Triton 3.6 cannot compile for pointers on ROCm."""
+    if not _INTERPRETED and tl.target_info.is_hip():
+        chosen = tl.where(condition, pointers.to(tl.int64), others.to(tl.int64)).to(pointers.dtype)
+    else:
+        chosen = tl.where(condition, pointers, others)
+    return chosen
+
+
 # tanh and log1p are written out because Triton's interpreter has no libdevice.
 @triton.jit
 def tanh(y: tl.tensor) -> tl.tensor:

@@ -7,11 +7,11 @@ they are out, and the best of the rest is tried.
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E
 
@@ -201,5 +201,5 @@ def choose(
         *vars(settings).values(),
         logits.shape[1],
         BLOCK=min(LAUNCH["BLOCK"], triton.next_power_of_2(logits.shape[1])),
-        num_warps=LAUNCH["num_warps"] // (2 if torch.version.hip else 1),  # whose warps are twice as wide
+        num_warps=LAUNCH["num_warps"] // (1 + (card.describe(logits.device).platform == "rocm")),  # twice as wide
     )

@@ -22,7 +22,7 @@ from patchkit.kernels.four_bit import WORD, FourBit, unpacked, values_at, write_
 from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 from patchkit.kernels.layers.tiles import multiprocessors
-from patchkit.kernels.triton_math import dot
+from patchkit.kernels.triton_math import dot, either
 
 ROWS, COLUMNS = 64, 64  # of a tile
 MOST_STAGES, MOST_SPLITS = 5, 8
@@ -107,7 +107,7 @@ def thin_product_kernel(
         which, own = tile * 0, tile * (COLUMNS // 2) + column // 2
         joined, is_column = own + column % 2 * FIRST, own < FIRST
         lines = tl.minimum(own, FIRST - 1).to(tl.int64) * (INPUTS // PACKED)
-        weights = tl.where(column % 2 == 0, first_ptr + lines, second_ptr + lines)
+        weights = either(column % 2 == 0, first_ptr + lines, second_ptr + lines)
     prefetch(weights + split * (SPAN // PACKED), AHEAD // PACKED, OVERLAPS)
     if a_ptr is not None:
         rank, low = tl.arange(0, RANK), tl.zeros((ROWS, RANK), tl.float32)
@@ -193,7 +193,7 @@ def tiling(
     count = multiprocessors(device)
     columns = COLUMNS * (1 + (sum(sizes) > 2 * count * COLUMNS))
     tiles = sum(ceil_div(size, columns) for size in sizes)
-    depth_bytes = 256 if tiles <= count and not torch.version.hip else 128
+    depth_bytes = 256 if tiles <= count and card.describe(device).platform != "rocm" else 128
     depth, parts = depth_bytes // itemsize, min(max(count * (1 + is_packed) // tiles, 1), MOST_SPLITS) if splits else 1
     span, resident = ceil_div(inputs, depth * parts) * depth, min(ceil_div(tiles * parts, count), 3)
     ahead = min(AHEAD_BYTES * span // (sum(sizes) * inputs * itemsize) // 128 * 128, span)
