@@ -39,7 +39,6 @@ _LOOK_UP = tl.constexpr(
     + _HALF_WORD.format(2, 3)
     + "mov.b32 {$0, $1}, pair0; mov.b32 {$2, $3}, pair1; mov.b32 {$4, $5}, pair2; mov.b32 {$6, $7}, pair3; }"
 )
-_GATHER = tl.constexpr("{ .reg .b32 a, b; prmt.b32 a, $1, $2, $5; prmt.b32 b, $3, $4, $5; prmt.b32 $0, a, b, 0x5410; }")
 
 
 class FourBit(NamedTuple):
@@ -94,29 +93,10 @@ def _by_permutes(words: tl.tensor, scales: tl.tensor, values: tl.tensor, dtype: 
 
 
 @triton.jit
-def _as_fragments(words: tl.tensor, scales: tl.tensor, values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A tensor core's thread holds every fourth pair. If it gathers those bytes first, no result changes threads."""
-    ROWS: tl.constexpr = words.shape[0]
-    FOURS: tl.constexpr = words.shape[1] // 4
-    even, odd = tl.split(tl.reshape(words, (ROWS, FOURS, 1, 2, 2)))
-    a, c = tl.split(even)
-    b, d = tl.split(odd)
-    picks = tl.arange(0, 4)[None, None, :] * 0x11 + 0x40
-    gathered = tl.inline_asm_elementwise(_GATHER, "=r,r,r,r,r,r", [a, b, c, d, picks], tl.int32, True, 1)
-    out = _by_permutes(tl.reshape(gathered, words.shape), scales, values, dtype)
-    return tl.permute(tl.reshape(out, (ROWS, FOURS, 4, 4, 2)), (0, 1, 3, 2, 4))
-
-
-@triton.jit
-def unpacked(
-    words: tl.tensor, scales: tl.tensor, values: tl.tensor, dtype: tl.constexpr, IS_OPERAND: tl.constexpr = False
-) -> tl.tensor:
-    """[rows, elements], from [rows, words] and a scale for each word. Each is rounded once, as by bitsandbytes.
-
-    If it IS_OPERAND, it goes on the left of a product, and each four words have one scale.
-    """
+def unpacked(words: tl.tensor, scales: tl.tensor, values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """[rows, elements], from [rows, words] and a scale for each word. Each is rounded once, as by bitsandbytes."""
     if not _INTERPRETED and tl.target_info.is_cuda() and dtype.primitive_bitwidth == 16:
-        out = _as_fragments(words, scales, values, dtype) if IS_OPERAND else _by_permutes(words, scales, values, dtype)
+        out = _by_permutes(words, scales, values, dtype)
     else:
         codes = (words[:, :, None] >> 4 * (tl.arange(0, _WORD) ^ 1)[None, None, :]) & 15
         found = tl.zeros(codes.shape, tl.float32)

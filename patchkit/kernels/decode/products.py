@@ -27,7 +27,6 @@ from patchkit.kernels.triton_math import dot, either
 ROWS, COLUMNS = 64, 64  # of a tile
 MOST_STAGES, MOST_SPLITS = 5, 8
 AHEAD_BYTES = 4 * 2**20  # of the weights, which are fetched while the kernel before runs
-FLIPS = True
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
 
@@ -76,7 +75,6 @@ def thin_product_kernel(
     THIRD: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    FLIP: tl.constexpr,
     RANK: tl.constexpr,
     KIND: tl.constexpr,
     SPAN: tl.constexpr,
@@ -116,7 +114,7 @@ def thin_product_kernel(
     wait(OVERLAPS)
     admit_next(OVERLAPS)
 
-    out = tl.zeros((COLUMNS, ROWS) if FLIP else (ROWS, COLUMNS), tl.float32)
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
     if GROUP:
         values = values_at(values_ptr)
         scales_ptr += tl.where(is_column, joined, 0)[:, None] * (INPUTS // GROUP)
@@ -131,15 +129,13 @@ def thin_product_kernel(
             words = tl.load(weights[:, None] + word, (word < INPUTS // PACKED) | (INPUTS % SPAN == 0), 0)
             scales = tl.load(scales_ptr + group, (group < INPUTS // GROUP) | (INPUTS % SPAN == 0), 0.0)
             scales = tl.broadcast_to(scales[:, :, None], (COLUMNS, DEPTH // GROUP, GROUP // PACKED))
-            weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype, FLIP and GROUP >= 4 * PACKED)
+            weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype)
         else:
             weight = tl.load(weights[:, None] + inner, inside, 0.0, eviction_policy="evict_first").to(dtype)
-        out = dot(weight, x.T, out) if FLIP else dot(x, weight.T, out)
+        out = dot(x, weight.T, out)
         if a_ptr is not None:
             a = tl.load(a_ptr + (which * RANK + rank)[:, None] * INPUTS + inner, inside, 0.0)
             low = dot(x, a.T, low)
-    if FLIP:
-        out = out.T
     if a_ptr is not None:
         b = tl.load(b_ptr + joined[:, None] * RANK + rank, is_column[:, None], 0.0)
         out = dot(low.to(dtype), b.T, out)
@@ -271,7 +267,7 @@ class Product:
             *(self._values, self._scales, self._gain, self._bias),
             *(self._a if low is None else None, low, self._b, out, len(x)),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
-            *(self._inputs, self._group, bool(self._group) and FLIPS, rank, self._kind),
+            *(self._inputs, self._group, rank, self._kind),
             *(plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
             num_warps=plan.warps,
             num_stages=plan.stages,
