@@ -98,8 +98,9 @@ def capture(
 ) -> Callable[[], Sequence[Tensor]]:
     """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
     graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device, size), torch.Generator(device)
-    with torch.cuda.stream(pool.stream):
-        torch.cuda.current_blas_handle()  # a first call allocates for good, which would pin the pool
+    # A thread's first call allocates. The workspace is left to the capture, and so lies in the pool: torch frees it
+    # whenever any graph of that stream ends, and elsewhere it could then be unmapped under the others.
+    torch.cuda.current_blas_handle()
     results = _record(graph, work, pool.stream, pool.anchor.pool(), generator, draws)
     default = torch.cuda.default_generators[device.index]
 

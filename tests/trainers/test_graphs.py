@@ -131,6 +131,18 @@ def test_the_pool_grows_with_the_need_and_within_the_free_memory(monkeypatch):
     assert graphs.has_room(device, 2**30) and not graphs.has_room(device, 2**31)
 
 
+@pytest.mark.gpu
+def test_a_graph_keeps_its_workspace_when_the_pool_is_replaced(monkeypatch):
+    device = torch.device("cuda", torch.cuda.current_device())
+    x = torch.ones(2048, 32768, device=device, dtype=torch.bfloat16)
+    expected = x[:16] @ x.T  # cuBLAS splits so thin a product
+    monkeypatch.setattr(graphs, "_POOLS", {})
+    first = graphs.capture(lambda: [x[:16] @ x.T], device, False, 2**20)
+    graphs.capture(lambda: [x[:16] @ x.T], device, False, 2**28)
+    torch.cuda.empty_cache()
+    assert torch.equal(first()[0], expected)
+
+
 def test_a_replay_adds_to_the_gradients_that_are_there(replays):
     model, (inputs, targets, _) = deep("llama", lora={}), batch()
     trained, totals = [parameter for parameter in model.parameters() if parameter.requires_grad], []
