@@ -16,6 +16,7 @@ class TrainerWhy(Reasons):
     LOSS_TYPE_LOGITS = "in this TRL, loss_type={loss_type!r} reads the logits"
     OVERRIDDEN = "{method} is overridden, and patchkit cannot tell what it needs"
     SECOND_DERIVATIVE = "{code} may take a second derivative, which the fused head and the fused layer do not have"
+    OWN_REFERENCE = Expected("{code} may compare the model with a reference that would round in another way")
     LABEL_SHAPES = Expected("the batch does not have its ids and mask, with one label for each position")
     LABEL_PAD = "label_pad_token_id is not -100"
     LABELS_DIFFER = "the labels differ from the input_ids, which the NLL term scores"

@@ -1,5 +1,6 @@
 """Scenarios whose loss reads real logits, or that offload. Run as a module, this is their worker."""
 
+import copy
 import runpy
 from unittest import mock
 
@@ -21,6 +22,16 @@ def weighted_loss(self, model, inputs, return_outputs=False, num_items_in_batch=
 
 def weighted(setup):
     setup["class"] = type("Weighted", (setup["class"],), {"compute_loss": weighted_loss})
+
+
+def against_a_copy(setup):
+    def loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + (outputs.logits - self.frozen(**inputs).logits).abs().mean()
+        return (loss, outputs) if return_outputs else loss
+
+    frozen = copy.deepcopy(setup["model"]).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+    setup["class"] = type("Anchored", (setup["class"],), {"compute_loss": loss, "frozen": frozen})
 
 
 def plain_on_the_left(setup):
@@ -45,12 +56,13 @@ def as_trl_offloads(setup):
         activation_offloading.get_act_offloading_ctx_manager(setup["model"])
 
 
-for twist in weighted, plain_on_the_left, gradient_penalty, as_trl_offloads:
+for twist in weighted, against_a_copy, plain_on_the_left, gradient_penalty, as_trl_offloads:
     setattr(twists, twist.__name__, twist)
 
 set_up("sft-lora", "weighted", precisions=["bf16"], twist="weighted")
 set_up("sft-lora-weighted", "fsdp", sharded())
 set_up("sft-lora-weighted", "noisy", {"neftune_noise_alpha": 5})
+set_up("sft", "anchored", twist="against_a_copy")
 set_up("sft", "left", {"label_smoothing_factor": 0.2}, twist="plain_on_the_left")
 set_up("sft", "penalty", twist="gradient_penalty", attention="eager")
 set_up("sft", "exempt-head", twist="as_trl_offloads")

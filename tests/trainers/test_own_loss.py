@@ -58,6 +58,12 @@ def test_a_second_derivative_runs_as_stock(results, name):
     assert in_training(results["patched"][name][0], "packing") == {("declined", "second-derivative")}
 
 
+@pytest.mark.parametrize("name", ["sft-anchored"])
+def test_a_policy_runs_as_its_reference_does(results, name):
+    assert_contract(results, name, SCENARIOS[name])
+    assert in_training(results["patched"][name][0], "packing") == {("not-needed", "own-reference")}
+
+
 ON_GPU = "sft-lora-offloading", "sft-lora-offloading-bf16", "sft-lora-checkpoints-offloaded"
 
 

@@ -244,3 +244,20 @@ def test_transformers_offloading_checkpoints_keep_the_fused_layer(journal):
     found = [torch.autograd.grad(x.sum(), [*model.parameters()]) for x in (ours, planned(model, inputs, targets))]
     torch.testing.assert_close(*found)
     assert "fused layer" in details(journal) and "checkpointing" not in details(journal)
+
+
+def test_a_mask_for_each_type_of_layer_runs_as_stock(journal):
+    model, inputs = build("tied"), batch("right")
+    mask = inputs["attention_mask"].bool()[:, None, None] & torch.ones(6, 6, dtype=torch.bool, device=DEVICE).tril()
+    inputs["attention_mask"] = {"full_attention": mask}
+    with stock_code():
+        with packing(model):
+            ours = model(**inputs).logits
+        assert torch.equal(ours, model(**inputs).logits) and said(journal, "packing") == {"input-shapes"}
+
+
+def test_a_fraction_in_the_mask_counts_as_a_token(journal):
+    inputs = batch("right")
+    with stock_code():
+        assert_like_stock(build("tied"), inputs | {"attention_mask": inputs["attention_mask"] * 0.5}, {"packing"})
+    assert said(journal, "packing") == {"dense attention"}

@@ -50,6 +50,7 @@ class Batch:
         """Waits for the device, once."""
         names = PER_TOKEN if isinstance(limits.decoder, Decoder) else ()
         given = {name: inputs[name] for name in names if inputs.get(name) is not None}
+        given |= {name: given[name] != 0 for name in given.keys() & {"attention_mask"}}  # as stock reads a fraction
         marks = limits.idle if isinstance(limits.idle, Tensor) else torch.zeros_like(targets[:, 0])
         planes = [plane.to(targets.device).long().expand_as(targets) for plane in (marks[:, None], *given.values())]
         labels, marked, *rest = torch.stack([targets.long(), *planes]).cpu().numpy()

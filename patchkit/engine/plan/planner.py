@@ -46,7 +46,7 @@ def _packable(model: Model, inputs: dict[str, Any], shape: torch.Size, others: s
         return model.watched
     if others:
         return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
-    shapes = {name: tuple(inputs[name].shape) for name in PER_TOKEN if inputs.get(name) is not None}
+    shapes = {name: tuple(getattr(inputs[name], "shape", ())) for name in PER_TOKEN if inputs.get(name) is not None}
     if shapes.get("input_ids") != shape or not {*shapes.values()} <= {shape, (1, shape[1])}:
         return Why.INPUT_SHAPES()
     if model.inner.config.output_hidden_states or model.inner.config.output_attentions:

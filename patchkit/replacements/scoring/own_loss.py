@@ -8,6 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.provenance.origins import label
+from patchkit.engine.provenance.surroundings import surroundings_of
 from patchkit.engine.states import packing_calls
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements import ACTIVE
@@ -22,7 +23,7 @@ def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) 
     before = JOURNAL.count("head", name := type(trainer).__name__)
     with contextlib.ExitStack() as stack:
         if _is_supervised(trainer) and (loss_on_logits(trainer) or any(loss_overrides(trainer))):
-            if obstacle := differentiates_twice(trainer):
+            if obstacle := differentiates_twice(trainer) or _unpacked_reference(trainer):
                 record("packing", trainer, "training", obstacle)
             else:
                 stack.enter_context(packing_calls(model, lambda: caller_of(trainer, model)))
@@ -31,6 +32,25 @@ def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) 
     if is_unseen and (names := ", ".join(label(override) for _, override in loss_overrides(trainer))):
         record("head", trainer, "training", TrainerWhy.LOSS_ON_LOGITS(code=names))
     return loss
+
+
+def _unpacked_reference(trainer: Any) -> Reason | None:
+    """A ratio to a copy of the model, or to a call of it that would run as stock, must start at exactly 1."""
+    inner = without_adapter(trainer.model)
+    as_stock = {"inference_mode", *(["no_grad"] if getattr(inner.config.get_text_config(), "use_cache", None) else [])}
+    for name, code in loss_overrides(trainer):
+        around = surroundings_of(getattr(trainer, name))  # bound, so that the trainer's attributes are found
+        modules = (each for each in around.objects if issubclass(type(each), nn.Module))
+        others = (without_adapter(each._modules.get("module", each)) for each in modules)
+        if as_stock & around.words or any(each is not inner and _is_alike(each, inner) for each in others):
+            return TrainerWhy.OWN_REFERENCE(code=label(code))
+    return None
+
+
+def _is_alike(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    return first.config.get_text_config().hidden_size == second.config.get_text_config().hidden_size
 
 
 def _is_supervised(trainer: Any) -> bool:
