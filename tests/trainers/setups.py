@@ -22,6 +22,8 @@ def sharded(**options):
 
 for name in TUNED[1::2]:
     set_up(name, "quantised", precisions=["bf16"], twist="quantised")
+for name in "grpo-plain-on-policy-lora", "dpo", "sft":
+    set_up(name, "hub-kernels", twist="hub_kernels")
 set_up("sft-lora", "fp4", twist="in_fp4", model="qwen2")
 set_up("sft-lora", "int8", precisions=["bf16"], twist="int8")
 set_up("sft-lora", "int8-outliers", precisions=["bf16"], twist="int8_outliers", unsaved={"packing": "outliers"})

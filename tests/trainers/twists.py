@@ -11,7 +11,7 @@ import transformers
 import trl
 from packaging.version import Version
 
-from tests.trainers import tiny
+from tests.trainers import hub, tiny
 
 
 def hook_on_head(setup):
@@ -259,6 +259,12 @@ def quantised(setup, kind="nf4", nested=True):
             parameter.data = parameter.data.to(dtype) if parameter.requires_grad else parameter.data
 
     _once_built(setup, restore)
+
+
+def hub_kernels(setup):
+    hub.serve()
+    _reloaded(setup, use_kernels=True, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
+    assert "forward" in vars(setup["model"].model.layers[0].mlp.act_fn)
 
 
 def in_fp4(setup):

@@ -5,6 +5,7 @@ import sys
 from torch import nn
 
 from patchkit.engine.provenance.description import description_of
+from patchkit.engine.provenance.hub import has_default_kernel
 from patchkit.engine.reasons import Reason, Why
 
 
@@ -17,7 +18,7 @@ def _owned_elsewhere(modules: list[nn.Module]) -> list[Reason]:
     for module in modules:
         if _is_ligers(module.forward):
             owned["Liger"].add(type(module).__name__)
-        elif _has_hub_kernel(module):
+        elif _has_hub_kernel(module) and not has_default_kernel(module):
             owned["a Hub kernel"].add(type(module).__name__)
         if _is_ligers(getattr(sys.modules.get(type(module).__module__), "apply_rotary_pos_emb", None)):
             owned["Liger"].add("RoPE")

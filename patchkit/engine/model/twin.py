@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from patchkit.engine.provenance import hooks
+from patchkit.engine.provenance import hooks, hub
 from patchkit.engine.provenance.origins import is_foreign, is_known, uncompiled
 from patchkit.engine.walk import walk
 
@@ -44,6 +44,7 @@ def _fill(twins: dict[nn.Module, Any], modules: list[nn.Module], training: bool)
                 state[name] = value.copy()
             elif not (callable(value) and hasattr(type(module), name) and is_foreign(value)):
                 state[name] = _rebound(value, twins, {}) if callable(value) else value
+        hub.use_formulas(twins[module], module)
         state["_modules"] = {name: None if x is None else twins[x] for name, x in module._modules.items()}
         for name, buffer in module._buffers.items():  # dynamic RoPE rescales itself
             if buffer is not None and buffer.numel() <= _LARGEST_STATISTIC:

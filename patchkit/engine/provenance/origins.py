@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from patchkit.engine.provenance.hub import kernel_of
 from patchkit.engine.provenance.vouch import is_vouched
 from patchkit.patcher.graft import nested_code
 
@@ -59,22 +60,13 @@ def package_of(module: str) -> str:
 def is_known(function: FunctionType) -> bool:
     if _is_known_package(package_of(home := home_of(function))) or home in _KNOWN_FILES:
         return True
-    return (home, function.__code__.co_qualname) in _KNOWN_FUNCTIONS or _is_hub_kernel(function)
+    return (home, function.__code__.co_qualname) in _KNOWN_FUNCTIONS or kernel_of(function) is not None
 
 
 def _is_known_package(name: str) -> bool:
     if name == "kernels":  # a name that users give their own files too
         return hasattr(sys.modules.get(name), "kernelize")
     return name in KNOWN or (name in sys.stdlib_module_names and name != "unittest")  # a mock stands for anything
-
-
-def _is_hub_kernel(function: FunctionType) -> bool:
-    """One of Hugging Face's own, which recent releases of transformers put into a model by default."""
-    package = package_of(function.__globals__.get("__name__") or "")
-    return any(
-        loaded.module.__name__ == package and getattr(loaded.repo_info, "repo_id", "").startswith("kernels-community/")
-        for loaded in getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
-    )
 
 
 def is_foreign(value: object) -> bool:

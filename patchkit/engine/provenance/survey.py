@@ -1,6 +1,6 @@
 """Go through a model's modules and configs once: the foreign code in each, and the settings that its form rests on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from transformers import PretrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import unwrapped
-from patchkit.engine.provenance import hooks, origins
+from patchkit.engine.provenance import hooks, hub, origins
 from patchkit.engine.provenance.fingerprint import SCALARS, SWITCHED, Fingerprint
 from patchkit.engine.provenance.origins import Foreign
 from patchkit.engine.provenance.reach import Reach
@@ -58,7 +58,7 @@ class Survey:
             if self._reach.names <= self.names:
                 self.entries = {module: self._entry(module) for module in modules}
         called = [module for module in modules if type(module) not in _CONTAINERS]  # half, with LoRA
-        kernels = [each for module in called for each in _kernel_functions(module)]
+        kernels = [each for module in called for each in hub.kernel_functions(module).values()]
         self._of_modules, self._of_configs = Fingerprint(called, self.names), Fingerprint(configs + kernels)
         self._types = list(map(type, modules))
         self._in_layers = {
@@ -94,11 +94,14 @@ class Survey:
         named = {name: state[name] for name in sorted((state.keys() & self.names) - _NOT_CODE - SWITCHED)}
         if "_call_impl" in named:  # the backbone's is swapped for a whole micro-batch of a loss on logits
             named["_call_impl"] = unwrapped(module, "_call_impl")
+        if hub.has_default_kernel(module):
+            del named["forward"]
         # Numbers on a module of the user's may be its statistics, which change on every call.
         kinds = (bool, str) if in_class else SCALARS
         settings: dict[str, object] = {name: value for name, value in named.items() if isinstance(value, kinds)}
         settings |= {name: id(named[name]) for name in ("config", "forward") if name in named}
-        kernels = [("kernel", vars(each)["forward"]) for each in _kernel_functions(module) if "forward" in vars(each)]
+        functions = (each for each in hub.kernel_functions(module).values() if not hub.has_default_kernel(each))
+        kernels = [("kernel", vars(each)["forward"]) for each in functions if "forward" in vars(each)]
         in_attributes = tuple(found for item in kernels for found in self._reach.of_value(*item, type(module)))
         in_attributes += tuple(found for item in named.items() for found in self._of_attribute(module, *item))
         if _compiles_attention(module):  # packed attention cannot be traced
@@ -125,11 +128,6 @@ class Survey:
             yield from self._of_class(type(value), module in self._covered)
             if name == "_hf_hook":
                 yield from self._of_attribute(module, name, getattr(value, "hooks", None))
-
-
-def _kernel_functions(module: nn.Module) -> Iterable[nn.Module]:
-    """Where the `kernels` package puts a module's replacements for functions, such as RoPE."""
-    return vars(module).get("_kernel_funcs", {}).values()
 
 
 def _compiles_attention(module: nn.Module) -> bool:

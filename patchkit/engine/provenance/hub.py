@@ -1,0 +1,55 @@
+"""The Hub kernels that transformers puts into a model on a GPU, as it loads it.
+
+Its own choice for a norm, an activation or RoPE computes what the class does. So it is no obstacle to a fused layer.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+_INTEGRATION = "transformers.integrations.hub_kernels"
+_FORMULAS = frozenset({"RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "rotary_pos_emb"})
+
+
+def kernel_of(function: object) -> ModuleType | None:
+    """The loaded kernel that defines it, if that is one of Hugging Face's own."""
+    package = (getattr(function, "__globals__", {}).get("__name__") or "").partition(".")[0]
+    for loaded in getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)():
+        is_theirs = getattr(loaded.repo_info, "repo_id", "").startswith("kernels-community/")
+        if is_theirs and loaded.module.__name__ == package:
+            return loaded.module
+    return None
+
+
+def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:
+    """Where the `kernels` package puts a module's replacements for functions, such as RoPE."""
+    return vars(module).get("_kernel_funcs", {})
+
+
+def has_default_kernel(module: nn.Module) -> bool:
+    """Whether its forward is the kernel that transformers itself picks for such a formula."""
+    forward, formula = vars(module).get("forward"), getattr(type(module), "kernel_layer_name", None)
+    if formula not in _FORMULAS or not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return False
+    choices = getattr(sys.modules.get(_INTEGRATION), "get_kernel_mapping_transformers", dict)().get(formula, {})
+    layers = getattr(kernel_of(forward.__func__), "layers", None)
+    defaults = (getattr(layers, repository.layer_name, None) for repository in _leaves(choices))
+    return any(layer.forward is forward.__func__ for layer in defaults if layer)
+
+
+def _leaves(choices: Any) -> Iterator[Any]:
+    """By device, and perhaps by mode."""
+    for each in choices.values():
+        yield from _leaves(each) if isinstance(each, dict) else [each]
+
+
+def use_formulas(twin: nn.Module, module: nn.Module) -> None:
+    """Take the module's default kernels out of its twin, so that a trace sees what they compute."""
+    if has_default_kernel(module):
+        del vars(twin)["forward"]
+    for name, function in kernel_functions(module).items():
+        if has_default_kernel(function):
+            kernel_functions(twin)[name] = type(function)()
