@@ -20,11 +20,15 @@ def sharded(**options):
     return {"fsdp": True, "fsdp_config": {"version": 2, **options}}
 
 
+# With AVX-512, bitsandbytes takes the wrong scales unless a row is whole blocks of 64. On a GPU, blocks span rows.
+plain, biased = ("llama", "qwen2") if torch.cuda.is_available() else ("blocks", "biased-blocks")
 for name in TUNED[1::2]:
-    set_up(name, "quantised", precisions=["bf16"], twist="quantised")
+    set_up(name, "quantised", precisions=["bf16"], twist="quantised", model=plain)
 for name in "grpo-plain-on-policy-lora", "dpo", "sft":
     set_up(name, "hub-kernels", twist="hub_kernels")
-set_up("sft-lora", "fp4", twist="in_fp4", model="qwen2")
+for name in "grpo-plain-on-policy-lora", "sft-lora":
+    set_up(name, "quantised-dora", twist="quantised", lora={"use_dora": True}, model=plain)
+set_up("sft-lora", "fp4", twist="in_fp4", model=biased)
 set_up("sft-lora", "int8", precisions=["bf16"], twist="int8")
 set_up("sft-lora", "int8-outliers", precisions=["bf16"], twist="int8_outliers", unsaved={"packing": "outliers"})
 compiled = {"torch_compile": True, "torch_compile_backend": "inductor" if torch.cuda.is_available() else "eager"}

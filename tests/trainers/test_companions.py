@@ -22,7 +22,8 @@ from .setups import SCENARIOS
 
 QUANTISED = [f"{name}-lora-quantised" for name in ("grpo-plain-on-policy", "dpo", "sft")]
 QUANTISED += [f"{name}-bf16" for name in (QUANTISED if BACKEND == "triton" else QUANTISED[-1:])]
-QUANTISED += ["sft-lora-fp4"] * (BACKEND == "triton")
+RARER = ["sft-lora-fp4", "sft-lora-quantised-dora", "grpo-plain-on-policy-lora-quantised-dora"]
+QUANTISED += RARER * (BACKEND == "triton")
 COMPILED = ["sft-compiled"]
 OFFLOADING = ["sft-offloading", "dpo-offloading", "sft-offloading-no-checkpointing"]
 OFFLOADING += ["reward-no-checkpointing-offloading"]
@@ -57,7 +58,7 @@ def assert_fused_in_four_bits(patched, scenario):
 
 
 @pytest.mark.skipif(BACKEND == "triton", reason="on a GPU every scenario runs the Triton kernels")
-@pytest.mark.parametrize("name", ["sft-lora-quantised", extended("sft-lora-fp4"), extended(QUANTISED[0])])
+@pytest.mark.parametrize("name", ["sft-lora-quantised", *map(extended, [QUANTISED[0], *RARER])])
 def test_qlora_through_the_triton_interpreter(trained, name):
     results = trained(name, needs="bitsandbytes==0.50.2", TRITON_INTERPRET=1)
     assert_contract(results, name, SCENARIOS[name])

@@ -26,6 +26,7 @@ _COMMON = {
 }
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.14}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": False}),
     "tied": ("qwen3", {"tie_word_embeddings": True}),
@@ -68,6 +69,8 @@ MODELS = {
     "many-experts": ("qwen3_moe", {"num_experts": 32, "num_experts_per_tok": 1, "moe_intermediate_size": 16}),
     "partly-rotary": ("phi3", {"head_dim": 80, "hidden_size": 320, "partial_rotary_factor": 0.4}),
     "wide-heads": ("llama", {"head_dim": 16}),  # the least that flex attention and Triton's take
+    "blocks": ("llama", _BLOCKS),
+    "biased-blocks": ("qwen2", _BLOCKS),
     "interleaved": ("glm4", {}),
     "dynamic": ("llama", {"max_position_embeddings": 14, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     "no-scale": ("llama", {"logit_scale": None}),
