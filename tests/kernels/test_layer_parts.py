@@ -1,5 +1,6 @@
 """One fused layer, built by hand, against a float64 formula. tests/trainers compares it with real models."""
 
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -144,6 +145,15 @@ def test_gradients_add_up_through_autograd(recompute):
     assert error(torch.autograd.grad(total, first, retain_graph=True)[0], once[0]) <= 1e-5
     total.backward(inputs=[x])
     assert_totals(2)
+
+
+def test_the_activation_is_freed_before_its_gradient_is_made(monkeypatch):
+    layer, layout, inputs, is_held = build(), layout_of([(3, 0)]), [], []
+    total, own, backward = fused(layer, layout, *states(layout), True).sum(), Dense.own_gradients, Dense.backward
+    monkeypatch.setattr(Dense, "own_gradients", lambda *args: (inputs.append(weakref.ref(args[2])), own(*args))[1])
+    monkeypatch.setattr(Dense, "backward", lambda *args: (is_held.append(inputs[0]() is not None), backward(*args))[1])
+    total.backward()
+    assert is_held == [False] * 7
 
 
 def test_a_weight_that_is_frozen_after_forward_gets_nothing_more():

@@ -5,7 +5,7 @@ stacked, and their B matrices on a diagonal. That takes q, k and v from six prod
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from patchkit.kernels.copies import copy_all
 from patchkit.kernels.tape import pop
 
 _DORA = "peft.tuners.lora.variants.DoraLinearVariant"
+
+Rest = Callable[[Tensor], None]  # of a backward pass, to follow the weights' own. It adds to the input's gradient.
 
 
 class Lora(NamedTuple):
@@ -114,15 +116,19 @@ class Bundle:
         blas.addmm(part, low, self.weights.b.T, alpha=self.scale, out=part)
         return dropped
 
-    def backward(self, grad: Tensor, total: Tensor, frame: Frame, blas: ModuleType) -> None:
+    def backward(self, grad: Tensor, frame: Frame, blas: ModuleType) -> Rest:
         low, kept, dropped, grad = pop(frame.tape), frame.tape.pop(), pop(frame.tape), grad[:, self.columns]
         low_grad = blas.mm(grad, self.weights.b)
         blas.addmm(self.gradients.b, grad.T, low, beta=0, alpha=self.scale, out=self.gradients.b)
         blas.addmm(self.gradients.a, low_grad.T, dropped, beta=0, alpha=self.scale, out=self.gradients.a)
-        if kept is None:
-            blas.addmm(total, low_grad, self.weights.a, alpha=self.scale, out=total)
-        else:
-            total.addcmul_(blas.mm(low_grad, self.weights.a), kept, value=self.scale / (1 - self.rate))
+
+        def rest(total: Tensor) -> None:
+            if kept is None:
+                blas.addmm(total, low_grad, self.weights.a, alpha=self.scale, out=total)
+            else:
+                total.addcmul_(blas.mm(low_grad, self.weights.a), kept, value=self.scale / (1 - self.rate))
+
+        return rest
 
 
 def load(bundles: Sequence[Bundle], frame: Frame) -> None:

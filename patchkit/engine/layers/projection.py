@@ -85,13 +85,16 @@ class Projection(Part):
     def backward(self, grad: Tensor, frame: Frame) -> Tensor:
         grad, x, blas, total = grad.to(frame.dtype), pop(frame.tape), self._blas(grad.shape[0]), None
         grad, rests = self._gains.backward(grad, frame, blas) if self._gains else (grad, [])
-        for weight, columns in zip(self.weights, grad.split_with_sizes(self._sizes, 1), strict=True):
-            total = weight.backward(columns, x, total, frame, blas)
+        by_weight = list(zip(self.weights, grad.split_with_sizes(self._sizes, 1), strict=True))
+        for weight, columns in by_weight:
+            weight.own_gradients(columns, x, frame, blas)
+        rests += [bundle.backward(grad, frame, blas) for bundle in reversed(self.bundles(frame.tokens, frame.dtype))]
+        del x  # so that its gradient can take its memory. A layer holds the most here, at the MLP's last projection.
+        for weight, columns in by_weight:
+            total = weight.backward(columns, total, frame, blas)
         assert total is not None
         for rest in rests:
             rest(total)
-        for bundle in reversed(self.bundles(frame.tokens, frame.dtype)):
-            bundle.backward(grad, total, frame, blas)
         return total
 
     def for_decoding(self, frame: DecodeFrame) -> list[Linear] | None:

@@ -49,10 +49,13 @@ class Weight(ABC):
         else:
             blas.addmm(frame.tensors[self.bias].to(frame.dtype), x, self.matrix(frame).T, out=out)
 
-    def backward(self, grad: Tensor, x: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
-        """The input's gradient, added into `total` if there is one. Fills in the gradients of its own slots."""
+    def own_gradients(self, grad: Tensor, x: Tensor, frame: Frame, blas: ModuleType) -> None:
+        """Fills in those of its slots."""
         if self.bias in frame.gradients:
             frame.gradients[self.bias] = grad.sum(0)
+
+    def backward(self, grad: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
+        """The input's gradient, added into `total` if there is one."""
         matrix = self.matrix(frame)
         return blas.mm(grad, matrix) if total is None else blas.addmm(total, grad, matrix, out=total)
 

@@ -32,10 +32,10 @@ class Dense(Weight):
     def matrix(self, frame: Frame | DecodeFrame) -> Tensor:
         return frame.tensors[self.weight].to(frame.dtype)
 
-    def backward(self, grad: Tensor, x: Tensor, total: Tensor | None, frame: Frame, blas: ModuleType) -> Tensor:
+    def own_gradients(self, grad: Tensor, x: Tensor, frame: Frame, blas: ModuleType) -> None:
         if self.weight in frame.gradients:
             frame.gradients[self.weight] = blas.mm(grad.T, x)
-        return super().backward(grad, x, total, frame, blas)
+        super().own_gradients(grad, x, frame, blas)
 
     def for_decoding(self, frame: DecodeFrame) -> Linear:
         return Linear(frame.tensors[self.weight], None if self.bias is None else frame.tensors[self.bias])
