@@ -54,7 +54,9 @@ def error(actual: list[Tensor], truth: list[Tensor]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--jobs", nargs="+", default=list(workloads.JOBS), choices=workloads.JOBS)
+    parser.add_argument(
+        "--jobs", nargs="+", default=[x for x in workloads.JOBS if x != "sft-long"], choices=workloads.JOBS
+    )
     parser.add_argument("--tunes", nargs="+", default=["full", "lora"], choices=["full", "lora"])
     parser.add_argument("--model", default="qwen3-1.7b", choices=workloads.MODELS)
     options, worst = parser.parse_args(), 0.0

@@ -12,6 +12,7 @@ larger     a model of Qwen3-4B's shape
 features   patchkit's features, added one at a time
 cold       the first step, with empty patchkit and Triton caches
 longest    the longest completions, eight to a micro-batch, that GRPO trains in 24 GiB
+long-row   one row of 32,768 tokens with QLoRA on Llama-3.1-8B's shape, with activations offloaded
 sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
 
 `sft-weighted` and `sft-smoothed` take their loss from the logits. `sft-offloaded` offloads its activations.
@@ -31,7 +32,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS])
     parser.add_argument("--tunes", nargs="+", choices=studies.TUNES)
     parser.add_argument("--stacks", nargs="+")
-    parser.add_argument("--model", choices=["qwen3-1.7b", "qwen3-4b", "tiny"])
+    parser.add_argument("--model", choices=["qwen3-1.7b", "qwen3-4b", "llama3.1-8b", "tiny"])
     parser.add_argument("--steps", type=int, help="timed, after the warm-up")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="add the N longest kernels and idle times")
     unsloth = "folders that hold Unsloth and a TRL that it supports, if they are not installed"

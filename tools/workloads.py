@@ -1,4 +1,4 @@
-"""Seeded training jobs for TRL's trainers: random Qwen3 weights, random text, and completions that are replayed."""
+"""Seeded training jobs for TRL's trainers: random weights, random text, and completions that are replayed."""
 
 import copy
 import functools
@@ -22,6 +22,7 @@ _SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads nu
 MODELS = {
     "qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936),
     "qwen3-4b": (36, 2560, 9728, 32, 8, 128, 151936),
+    "llama3.1-8b": (32, 4096, 14336, 32, 8, 128, 128256),
     "tiny": (2, 64, 128, 4, 2, 16, 1000),
 }
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -35,11 +36,12 @@ class Job:
     longest_completion: int
     micro_batches: int
     rows: int = 8  # in a micro-batch; for the preference trainers, pairs
-    is_even: bool = False  # every GRPO completion is of the longest length, and has a gradient
+    is_even: bool = False  # every completion is of the longest length, and in GRPO has a gradient
     weighs_tokens: bool = False  # in a `compute_loss` of its own, on the logits
     config: dict[str, Any] = field(default_factory=dict)
 
 
+_LONG, _OFFLOADED = 32768, {"activation_offloading": True}
 JOBS = {
     "grpo-math": Job("GRPO", 160, 400, 1024, 8),
     "grpo-context": Job("GRPO", 2048, 160, 512, 4),
@@ -48,7 +50,8 @@ JOBS = {
     "sft": Job("SFT", 200, 400, 1024, 6),
     "sft-weighted": Job("SFT", 200, 400, 1024, 6, weighs_tokens=True),
     "sft-smoothed": Job("SFT", 200, 400, 1024, 6, config={"label_smoothing_factor": 0.1}),
-    "sft-offloaded": Job("SFT", 200, 400, 1024, 6, config={"activation_offloading": True}),
+    "sft-offloaded": Job("SFT", 200, 400, 1024, 6, config=_OFFLOADED),
+    "sft-long": Job("SFT", 200, 400, _LONG, 1, rows=1, is_even=True, config=_OFFLOADED | {"max_length": _LONG}),
     "orpo": Job("ORPO", 600, 250, 1024, 2),
     "cpo": Job("CPO", 600, 250, 1024, 2),
     "gkd": Job("GKD", 200, 400, 1024, 12, rows=4),  # with 8 rows, stock does not fit in 140 GiB
@@ -64,7 +67,9 @@ class Example:
         self._rng, self._model = random.Random(seed), model
         self.prompt = self._tokens(job.prompt, 0.35, 2 * job.prompt)
         self.completions, self.rewards = [], []
-        if job.is_even:
+        if job.is_even and job.trainer == "SFT":
+            self.completions = [self._tokens(job.longest_completion, 0, job.longest_completion)]
+        elif job.is_even:
             length = job.longest_completion - 1
             self.completions = [[*self._tokens(length, 0, length), EOS] for _ in range(GROUP)]
             self.rewards = [float(row % 2) for row in range(GROUP)]
@@ -100,13 +105,25 @@ def tokenizer(size: int) -> Any:
 def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The weights are exact in bfloat16, whatever the dtype."""
     shape = dict(zip(_SHAPE.split(), MODELS[name], strict=True))
-    config = transformers.Qwen3Config(**shape, tie_word_embeddings=True, pad_token_id=PAD, eos_token_id=EOS)
+    shape |= {"pad_token_id": PAD, "eos_token_id": EOS}
+    if name.startswith("llama"):
+        config = transformers.LlamaConfig(**shape, max_position_embeddings=2**17)
+    else:
+        config = transformers.Qwen3Config(**shape, tie_word_embeddings=True)
     torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.Qwen3ForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().to(dtype)
     return model
+
+
+def in_four_bits(model: Any) -> Any:
+    """NF4 with double quantisation. It needs bitsandbytes."""
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": model.dtype}
+    loading = {"config": model.config, "dtype": model.dtype, "device_map": {"": model.device}}
+    loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    return type(model).from_pretrained(None, state_dict=model.state_dict(), **loading)
 
 
 def lora_config() -> Any:
@@ -159,7 +176,7 @@ def build(
     adapt: Sequence[Callable[[dict[str, Any]], None]] = (),
     **overrides: Any,
 ) -> Any:
-    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` at rank 16.
+    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` or `qlora` at rank 16.
 
     With `completion_length`, a GRPO step is one group of such completions. `adapt` may edit the trainer's arguments.
     """
@@ -190,12 +207,14 @@ def build(
         chats = [[{"role": "user", "content": p}, {"role": "assistant", "content": c}] for p, c in turns]
         setup["train_dataset"] = datasets.Dataset.from_dict({"messages": chats})
         setup["teacher_model"], config["lmbda"] = random_model(model_name, dtype, seed=1), 0.0
-    if tune == "lora":
+    if tune != "full":
         setup["peft_config"] = lora_config()
     elif job.trainer == "DPO":
         setup["ref_model"] = copy.deepcopy(setup["model"])
     for edit in adapt:
         edit(setup)
+    if tune == "qlora" and not getattr(setup["model"], "is_loaded_in_4bit", False):
+        setup["model"] = in_four_bits(setup["model"])
     torch.manual_seed(0)
     home = trl if f"{job.trainer}Trainer" in trl.__all__ else importlib.import_module(f"trl.experimental.{name}")
     args = getattr(home, f"{job.trainer}Config")(**config | job.config | overrides)

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from steps.studies import STOCK, STUDIES, Record
 
 Comparison = dict[str, Record]  # by stack
-_NAMES = {"stock": "Stock", "liger": "Liger", "unsloth": "Unsloth", "full": "full", "lora": "LoRA"}
+_NAMES = {"stock": "Stock", "liger": "Liger", "unsloth": "Unsloth", "full": "full", "lora": "LoRA", "qlora": "QLoRA"}
 _COLOURS = {"stock": "0.7", "liger": "tab:blue", "unsloth": "tab:green", "patchkit": "tab:red"}
 
 

@@ -1,6 +1,8 @@
 """Switch a stack on in this process, and build a job's trainer under it. Nothing imports torch before `activate`."""
 
 import dataclasses
+import functools
+import gc
 import importlib.metadata
 import os
 import sys
@@ -54,26 +56,34 @@ def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **
     import workloads
 
     options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
-    options["adapt"] = [_adapted_by_unsloth, *adapt] if case.stack == "unsloth" else adapt
+    options["adapt"] = adapt
+    if case.stack == "unsloth":
+        options |= {"adapt": [functools.partial(_adapted_by_unsloth, case), *adapt], "activation_offloading": False}
     if case.stack == BATCHING:
         options["use_transformers_continuous_batching"] = True
         options["transformers_continuous_batching_config"] = _BATCHING if torch.cuda.is_available() else None
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     trainer = workloads.build(case.job, case.model, case.tune, case.warm_up + case.steps, dtype, **options)
+    if case.tune == "qlora":  # the weights from before they were quantised must not count as reserved
+        gc.collect()
+        torch.cuda.empty_cache()
     if case.stack == BATCHING:
         trainer.model.to(dtype)  # as TRL does to the adapters when it first samples
     return trainer
 
 
-def _adapted_by_unsloth(setup: dict[str, Any]) -> None:
-    """With ordinary gradient checkpointing, as the other stacks have. Its default also offloads to the host."""
+def _adapted_by_unsloth(case: Case, setup: dict[str, Any]) -> None:
+    """Its default checkpointing offloads to the host. It gets that only where the other stacks offload too."""
+    import workloads
+
+    config = workloads.JOBS[case.job].config
+    checkpointing = {"use_gradient_checkpointing": "unsloth" if config.get("activation_offloading") else True}
+    loading = {"max_seq_length": config.get("max_length", 8192), "load_in_4bit": case.tune == "qlora"}
     loader, lora = importlib.import_module("unsloth").FastLanguageModel, setup.pop("peft_config")
     with tempfile.TemporaryDirectory() as folder:
         dtype = setup["model"].dtype
         for part in "model", "processing_class":
             setup.pop(part).save_pretrained(folder)
-        model, setup["processing_class"] = loader.from_pretrained(
-            folder, max_seq_length=8192, dtype=dtype, load_in_4bit=False, use_gradient_checkpointing=True
-        )
+        model, setup["processing_class"] = loader.from_pretrained(folder, dtype=dtype, **loading, **checkpointing)
     adapters = {"r": lora.r, "lora_alpha": lora.lora_alpha, "target_modules": list(lora.target_modules)}
-    setup["model"] = loader.get_peft_model(model, use_gradient_checkpointing=True, **adapters)
+    setup["model"] = loader.get_peft_model(model, **checkpointing, **adapters)

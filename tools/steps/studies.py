@@ -10,8 +10,8 @@ STOCK = ("stock", "no-cudnn")
 PEERS = ("liger", "unsloth")
 BATCHING = "batching"  # stock, sampling by transformers' continuous batching
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
-OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "orpo", "cpo", "gkd")
-TUNES = ("full", "lora")
+OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "sft-long", "orpo", "cpo", "gkd")
+TUNES = ("full", "lora", "qlora")
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 
 
@@ -19,7 +19,7 @@ _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 class Study:
     stacks: Sequence[str]
     jobs: Sequence[str] = JOBS
-    tunes: Sequence[str] = TUNES
+    tunes: Sequence[str] = TUNES[:2]
     model: str = "qwen3-1.7b"
     warm_up: int = 2
     steps: int = 4
@@ -31,6 +31,7 @@ STUDIES = {
     "features": Study(("stock", *itertools.accumulate(_FEATURES, "{}+{}".format), "patchkit"), tunes=["lora"], steps=3),
     "cold": Study(("stock", "patchkit"), ["grpo-math"], warm_up=0, steps=1),
     "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
+    "long-row": Study(("unsloth", "patchkit"), ["sft-long"], ["qlora"], "llama3.1-8b", warm_up=1, steps=1),
     "sampling": Study(("no-cudnn", BATCHING, "unsloth", "patchkit"), ["grpo-math"], ["lora"], steps=1),
 }
 
