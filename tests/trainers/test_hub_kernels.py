@@ -8,6 +8,7 @@ import transformers
 from packaging.version import Version
 
 from patchkit.engine.provenance.description import description_of
+from patchkit.engine.provenance.hub import has_default_kernel
 from tests.sampler.support import assert_same_samples, ran
 from tests.support import extended
 
@@ -80,6 +81,15 @@ def test_a_kernel_that_is_bound_to_another_module_runs_itself(served, journal):
     with warnings.catch_warnings(action="ignore"):
         assert_like_padded(model, *random_batch(5))
     assert outcomes(journal, "packing") == {FOREIGN}
+
+
+def test_a_kernel_does_not_stand_for_the_formula_of_a_subclass(served):
+    model = build("llama")
+    norm = model.model.norm
+    norm.__class__ = type("Doubled", (type(norm),), {"forward": lambda _self, x: 2 * x})
+    model.set_use_kernels(True)
+    assert "forward" in vars(norm) and not has_default_kernel(norm)
+    assert has_default_kernel(model.model.layers[0].input_layernorm)
 
 
 def test_a_users_function_in_a_kernels_class_is_foreign(served, journal):

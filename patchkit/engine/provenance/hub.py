@@ -31,8 +31,10 @@ def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:
 
 def has_default_kernel(module: nn.Module) -> bool:
     """Whether its forward is the kernel that transformers itself picks for such a formula."""
-    forward, formula = vars(module).get("forward"), getattr(type(module), "kernel_layer_name", None)
-    if formula not in _FORMULAS or not isinstance(forward, MethodType) or forward.__self__ is not module:
+    if not isinstance(forward := vars(module).get("forward"), MethodType) or forward.__self__ is not module:
+        return False
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))  # a subclass inherits the mark
+    if (formula := vars(owner).get("kernel_layer_name")) not in _FORMULAS:
         return False
     choices = getattr(sys.modules.get(_INTEGRATION), "get_kernel_mapping_transformers", dict)().get(formula, {})
     layers = getattr(kernel_of(forward.__func__), "layers", None)
