@@ -36,9 +36,9 @@ def has_default_kernel(module: nn.Module) -> bool:
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))  # a subclass inherits the mark
     if (formula := vars(owner).get("kernel_layer_name")) not in _FORMULAS:
         return False
-    choices = getattr(sys.modules.get(_INTEGRATION), "get_kernel_mapping_transformers", dict)().get(formula, {})
+    mapping: dict[Any, Any] = getattr(sys.modules.get(_INTEGRATION), "get_kernel_mapping_transformers", dict)()
     layers = getattr(kernel_of(forward.__func__), "layers", None)
-    defaults = (getattr(layers, repository.layer_name, None) for repository in _leaves(choices))
+    defaults = (getattr(layers, repository.layer_name, None) for repository in _leaves(mapping.get(formula, {})))
     return any(layer.forward is forward.__func__ for layer in defaults if layer)
 
 

@@ -36,7 +36,7 @@ def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) 
 
 def _unpacked_reference(trainer: Any) -> Reason | None:
     """A ratio to a copy of the model, or to a call of it that would run as stock, must start at exactly 1."""
-    inner = without_adapter(trainer.model)
+    inner: Any = without_adapter(trainer.model)
     as_stock = {"inference_mode", *(["no_grad"] if getattr(inner.config.get_text_config(), "use_cache", None) else [])}
     for name, code in loss_overrides(trainer):
         around = surroundings_of(getattr(trainer, name))  # bound, so that the trainer's attributes are found
