@@ -21,3 +21,14 @@ def test_a_stack_that_fails_costs_no_other_its_record(tmp_path):
     assert patched["tokens"]["run"] < patched["tokens"]["stock"] and not any(stock["tokens"].values())
     assert run([TOOL, "--show", "--data", data, "--plot", plot]).stdout == measured.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_unsloth_gets_only_the_options_that_its_trainer_has(monkeypatch):
+    monkeypatch.syspath_prepend(TOOL.parent)
+    from steps import stacks, studies
+
+    given = {}
+    monkeypatch.setattr("workloads.build", lambda job, *_, **options: given.update({job: options}))
+    for job in "grpo-math", "sft-long":
+        stacks.build(studies.Case("peers", "tiny", job, "lora", "unsloth", 0, 1))
+    assert given["grpo-math"].keys() == {"adapt"} and given["sft-long"]["activation_offloading"] is False

@@ -56,9 +56,9 @@ def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **
     import workloads
 
     options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
-    options["adapt"] = adapt
-    if case.stack == "unsloth":
-        options |= {"adapt": [functools.partial(_adapted_by_unsloth, case), *adapt], "activation_offloading": False}
+    options["adapt"] = [functools.partial(_adapted_by_unsloth, case), *adapt] if case.stack == "unsloth" else adapt
+    if case.stack == "unsloth" and "activation_offloading" in workloads.JOBS[case.job].config:  # it has its own
+        options["activation_offloading"] = False
     if case.stack == BATCHING:
         options["use_transformers_continuous_batching"] = True
         options["transformers_continuous_batching_config"] = _BATCHING if torch.cuda.is_available() else None

@@ -19,7 +19,7 @@ _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 class Study:
     stacks: Sequence[str]
     jobs: Sequence[str] = JOBS
-    tunes: Sequence[str] = TUNES[:2]
+    tunes: Sequence[str] = ("full", "lora")
     model: str = "qwen3-1.7b"
     warm_up: int = 2
     steps: int = 4
