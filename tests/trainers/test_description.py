@@ -5,6 +5,8 @@ import functools
 import gc
 import pickle
 import threading
+import types
+import warnings
 import weakref
 from unittest import mock
 
@@ -195,6 +197,31 @@ def test_a_pickle_that_is_made_in_mid_pass_does_not_name_patchkit():
     planned(model, *random_batch(5)[:2])
     assert b"patchkit" not in pickles[0]
     assert pickle.loads(pickles[0])(torch.ones(32, device=DEVICE)).shape == (tiny.VOCABULARY,)
+
+
+HUB_KERNEL = """
+import torch
+def norm(self, x): return torch.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
+def rope(self, q, k, cos, sin): return q, k
+"""
+
+
+@pytest.mark.parametrize("place", ["norm", "rope"])
+@pytest.mark.parametrize("publisher", ["kernels-community", "someone"])
+def test_only_the_hub_kernels_that_transformers_would_choose_are_known(place, publisher, monkeypatch, journal):
+    model, kernel = llama(), types.ModuleType("_kernel_0123abc")
+    layer = model.model.layers[0]
+    if not hasattr(layer.self_attn, "_kernel_funcs"):
+        pytest.skip("needs a recent release of the kernels package")
+    planned(model, *random_batch(5))
+    exec(HUB_KERNEL, vars(kernel))
+    loaded = types.SimpleNamespace(module=kernel, repo_info=types.SimpleNamespace(repo_id=f"{publisher}/layers"))
+    monkeypatch.setattr("kernels.get_loaded_kernels", lambda: [loaded])
+    for module in [layer.input_layernorm] if place == "norm" else layer.self_attn._kernel_funcs.values():
+        module.forward = types.MethodType(getattr(kernel, place), module)
+    with warnings.catch_warnings(action="ignore"):
+        assert_like_padded(model, *random_batch(5))
+    assert (outcomes(journal, "packing") == RAN) == (publisher == "kernels-community")
 
 
 LORA = """
