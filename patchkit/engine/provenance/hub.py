@@ -5,23 +5,15 @@ Its own choice for a norm, an activation or RoPE computes what the class does. S
 
 import sys
 from collections.abc import Iterator
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from patchkit.engine.provenance.origins import kernel_of
+
 _INTEGRATION = "transformers.integrations.hub_kernels"
 _FORMULAS = frozenset({"RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "rotary_pos_emb"})
-
-
-def kernel_of(function: object) -> ModuleType | None:
-    """The loaded kernel that defines it, if that is one of Hugging Face's own."""
-    package = (getattr(function, "__globals__", {}).get("__name__") or "").partition(".")[0]
-    for loaded in getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)():
-        is_theirs = getattr(loaded.repo_info, "repo_id", "").startswith("kernels-community/")
-        if is_theirs and loaded.module.__name__ == package:
-            return loaded.module
-    return None
 
 
 def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:

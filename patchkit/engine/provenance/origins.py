@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from patchkit.engine.provenance.hub import kernel_of
 from patchkit.engine.provenance.vouch import is_vouched
 from patchkit.patcher.graft import nested_code
 
@@ -67,6 +66,16 @@ def _is_known_package(name: str) -> bool:
     if name == "kernels":  # a name that users give their own files too
         return hasattr(sys.modules.get(name), "kernelize")
     return name in KNOWN or (name in sys.stdlib_module_names and name != "unittest")  # a mock stands for anything
+
+
+def kernel_of(function: object) -> ModuleType | None:
+    """The loaded Hub kernel that defines it, if that is one of Hugging Face's own."""
+    package = package_of(getattr(function, "__globals__", {}).get("__name__") or "")
+    for loaded in getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)():
+        is_theirs = getattr(loaded.repo_info, "repo_id", "").startswith("kernels-community/")
+        if is_theirs and loaded.module.__name__ == package:
+            return loaded.module
+    return None
 
 
 def is_foreign(value: object) -> bool:
