@@ -52,6 +52,7 @@ def _pool(device: torch.device, size: int) -> _Pool:
 
     def reserve() -> Sequence[Tensor]:
         torch.zeros(1, device=device)  # a graph should not be empty
+        torch.cuda.current_blas_handle()  # its workspace gets a segment of its own, or it could keep this one alive
         return [torch.empty(pool.size + _SPARE, dtype=torch.uint8, device=device)]
 
     stream = _POOLS.pop(device).stream if device in _POOLS else torch.cuda.Stream(device)
@@ -97,10 +98,10 @@ def capture(
     work: Callable[[], Sequence[Tensor]], device: torch.device, draws: bool, size: int = 0
 ) -> Callable[[], Sequence[Tensor]]:
     """A function that does the `work` again, into the same tensors. If it `draws`, it gets the usual random numbers."""
-    graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device, size), torch.Generator(device)
     # A thread's first call allocates. The workspace is left to the capture, and so lies in the pool: torch frees it
     # whenever any graph of that stream ends, and elsewhere it could then be unmapped under the others.
     torch.cuda.current_blas_handle()
+    graph, pool, generator = torch.cuda.CUDAGraph(), _pool(device, size), torch.Generator(device)
     results = _record(graph, work, pool.stream, pool.anchor.pool(), generator, draws)
     default = torch.cuda.default_generators[device.index]
 
