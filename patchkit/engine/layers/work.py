@@ -21,7 +21,7 @@ from patchkit.kernels.tape import Places, Tape
 # Tokens times a layer's weights, beyond which the GPU is the limit anyway, and a graph's copies are a loss.
 MOST_REPLAYED_WORK = 6e11
 COPY_WORK = 1000  # that a byte of the weights counts as, for being copied
-TAPE_SHARE = 0.6  # of that limit, if the tape is copied too
+TAPE_SHARE = 0.75  # of that limit, if the tape is copied too
 
 _COMPILED: set[Hashable] = set()
 

@@ -27,10 +27,12 @@ from patchkit.kernels.triton_math import dot, either
 ROWS, COLUMNS = 64, 64  # of a tile
 MOST_STAGES, MOST_SPLITS = 5, 8
 AHEAD_BYTES = 4 * 2**20  # of the weights, which are fetched while the kernel before runs
+WIDE_BYTES = 200 * 2**10  # of shared memory, for two programs with wide tiles of 4-bit weights
 MOST_WEIGHTS = 3
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself
+SPARE_SCALES = 2 * COLUMNS  # after each group's, for the last tile to read
 
-_WORD = tl.constexpr(WORD)
+_WORD, _SPARE_SCALES = tl.constexpr(WORD), tl.constexpr(SPARE_SCALES)
 
 
 class Adapter(NamedTuple):
@@ -86,7 +88,7 @@ def thin_product_kernel(
 ) -> None:
     """A split takes SPAN inputs. With a KIND of activation, a tile's columns are gate and up by turns.
 
-    With a GROUP, the weights are 4-bit words, and that many inputs have one scale.
+    With a GROUP, the weights are 4-bit words, and that many inputs have one scale. The scales are [groups, columns].
     """
     PACKED: tl.constexpr = _WORD if GROUP else 1
     row, tile, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.program_id(2)
@@ -117,7 +119,7 @@ def thin_product_kernel(
     out = tl.zeros((ROWS, COLUMNS), tl.float32)
     if GROUP:
         values = values_at(values_ptr)
-        scales_ptr += tl.where(is_column, joined, 0)[:, None] * (INPUTS // GROUP)
+        scales_ptr += (joined if KIND is None else tile * COLUMNS + column)[:, None]
     for start in range(0, SPAN, DEPTH):
         inner = split * SPAN + start + tl.arange(0, DEPTH)[None, :]
         inside = (inner < INPUTS) | (INPUTS % SPAN == 0)
@@ -127,7 +129,8 @@ def thin_product_kernel(
             group = (split * SPAN + start) // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
             word = tl.multiple_of(word, (1, DEPTH // PACKED))
             words = tl.load(weights[:, None] + word, (word < INPUTS // PACKED) | (INPUTS % SPAN == 0), 0)
-            scales = tl.load(scales_ptr + group, (group < INPUTS // GROUP) | (INPUTS % SPAN == 0), 0.0)
+            scales = scales_ptr + group * (FIRST + SECOND + THIRD + _SPARE_SCALES)
+            scales = tl.load(scales, (group < INPUTS // GROUP) | (INPUTS % SPAN == 0), 0.0)
             scales = tl.broadcast_to(scales[:, :, None], (COLUMNS, DEPTH // GROUP, GROUP // PACKED))
             weight = unpacked(words, tl.reshape(scales, words.shape), values, dtype)
         else:
@@ -186,13 +189,18 @@ def tiling(
 
     Unpacking takes longer than reading, so then a multiprocessor gets two programs, which take turns at it.
     """
-    count = multiprocessors(device)
-    columns = COLUMNS * (1 + (sum(sizes) > 2 * count * COLUMNS))
+    count, found = multiprocessors(device), card.describe(device)
+    # Unpacking also shares a multiprocessor's memory with x, which a wider tile reads less often.
+    is_wide = is_packed and itemsize == 2 and found.shared_memory >= WIDE_BYTES
+    is_wide &= sum(sizes) * (MOST_SPLITS if splits else 1) > 3 * count * COLUMNS
+    columns = COLUMNS * (1 + (is_wide or sum(sizes) > 2 * count * COLUMNS))
     tiles = sum(ceil_div(size, columns) for size in sizes)
-    depth_bytes = 256 if tiles <= count and card.describe(device).platform != "rocm" else 128
+    depth_bytes = 256 if tiles <= count and found.platform != "rocm" else 128
     depth, parts = depth_bytes // itemsize, min(max(count * (1 + is_packed) // tiles, 1), MOST_SPLITS) if splits else 1
     span, resident = ceil_div(inputs, depth * parts) * depth, min(ceil_div(tiles * parts, count), 3)
     ahead = min(AHEAD_BYTES * span // (sum(sizes) * inputs * itemsize) // 128 * 128, span)
+    if is_wide:
+        return Tiling(tiles, span, depth, columns, ahead, 4, 512 // depth_bytes)
     most = min(max(span // depth, 2), MOST_STAGES)
     in_flight = stages(device, (ROWS + columns + rank) * depth_bytes, most, resident)
     return Tiling(tiles, span, depth, columns, ahead, columns // 16, in_flight)
@@ -213,9 +221,11 @@ class Product:
         if packed := [each for each in given if isinstance(each, FourBit)]:
             self._group = math.gcd(128 // dtype.itemsize, self._inputs, *(each.block for each in packed))
             self._values = packed[0].values
-            self._scales = self._values.new_empty(sum(sizes), self._inputs // self._group)
-            for each, scales in zip(packed, self._scales.split(sizes), strict=True):
-                write_scales(each, scales)
+            scales = self._values.new_empty(sum(sizes), self._inputs // self._group)
+            for each, own in zip(packed, scales.split(sizes), strict=True):
+                write_scales(each, own)
+            by_group = scales.unflatten(0, (2 if activation else 1, -1)).permute(2, 1, 0).flatten(1)
+            self._scales = torch.nn.functional.pad(by_group, (0, SPARE_SCALES)).contiguous()
         self._weights = list(weights[0].chunk(2)) if activation and len(weights) == 1 else weights
         self._gain = self._bias = self._a = self._b = None
         if any(linear.gain is not None for linear in linears):
