@@ -32,6 +32,12 @@ class Mask:
     attend: Attend
     terms: dict[str, dict[str, Any]]  # what the model asked for: each condition's name, and its arguments
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
+        """Gemma 4 takes the part for the tokens whose logits are kept, even if that is all of them."""
+        if not all(isinstance(each, slice) and not each.start and each.stop is each.step is None for each in index):
+            raise TypeError("the model takes a part of its attention mask")
+        return self
+
     @functools.cached_property
     def window(self) -> int | None:
         if unknown := self.unknown_terms:

@@ -1,19 +1,23 @@
 """The tokens of a packed pass or of a decode step, as a token mixer sees them, be it fused or the model's own."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from patchkit.engine.attention import Mask
 from patchkit.kernels.attention import Layout, packed_attention
+from patchkit.kernels.attention.layout import Indices
 from patchkit.kernels.attention.padding import Padding
 from patchkit.kernels.backend import backend_for, imported
 from patchkit.kernels.decode import torch_attention
-from patchkit.kernels.decode.cache import LayerCache, Rows
+from patchkit.kernels.decode.cache import LayerCache, Rows, RowStates
+from patchkit.kernels.recurrent.tree import Tree
 
 T = TypeVar("T")
 
@@ -25,8 +29,12 @@ class PackedTokens:
     layout: Layout
     applies_softcap: bool  # the model's attention back end would not drop it
     handed_over: Tensor | None  # the tokens that the next pass also attends to
-    states: deque[Sequence[Tensor]]  # their keys and values, by layer
+    states: deque[Sequence[Tensor]]  # their keys and values, by layer; or its `Ends`, if it is recurrent
     padding: Padding | None = None  # if that runs too, after the tokens of the layout
+    branches: Indices = field(
+        default_factory=lambda: np.empty(0, np.int64)
+    )  # the tokens that the next pass goes on from
+    read: Indices | None = None  # the tokens whose last states are read, in rising order; None for all
     backend: str = ""  # one of the attention kernels that ran
     is_running: bool = True  # not while a layer is recomputed
     _prepared: dict[Hashable, Any] = field(default_factory=dict)
@@ -35,6 +43,10 @@ class PackedTokens:
         if (found := self._prepared.get(key)) is None:
             found = self._prepared[key] = compute()
         return found
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree.of(self.layout, self.branches)
 
     def take_prefix(self) -> Sequence[Tensor]:
         """The next layer's state from the pass before, if this pass reads any."""
@@ -67,6 +79,10 @@ class NextTokens:
 
     def __init__(self, rows: Rows, applies_softcap: bool) -> None:
         self.rows, self.applies_softcap, self._layers = rows, applies_softcap, iter(rows.cache.layers)
+        self._recurrent = iter(rows.cache.recurrent)
+
+    def take_recurrent(self) -> RowStates:
+        return next(self._recurrent)
 
     def take_state(self, window: int | None) -> LayerCache:
         (layer := next(self._layers)).window = window

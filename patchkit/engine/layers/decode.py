@@ -106,7 +106,7 @@ def _require_a_step(block: Block, frame: DecodeFrame) -> None:
         case (Projection() as first, Mixer() as mixer, Projection() as last, *after) if len(after) <= 1:
             if not mixer.decodes(first) or not all(isinstance(each, RMSNorm) for each in after):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"this {mixer.name}"))
-            if not (first.for_decoding(frame) and last.for_decoding(frame)):
+            if not all(each.for_decoding(frame) for each in (*first.pieces, last)):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"a projection of this {mixer.name}"))
         case _:
             raise Unfused(Why.NO_DECODE_STEP(part="a mixer that does not lie between two projections"))

@@ -41,6 +41,13 @@ class Projection(Part):
         return [weight.outputs for weight in self.weights]
 
     @functools.cached_property
+    def pieces(self) -> list["Projection"]:
+        """Itself, or if it has more weights than one launch of a decode step takes, its pairs."""
+        if len(self.weights) <= MOST_WEIGHTS:
+            return [self]
+        return [Projection(self.weights[i : i + 2], self.adapters[i : i + 2]) for i in range(0, len(self.weights), 2)]
+
+    @functools.cached_property
     def _gains(self) -> Gains | None:
         return gains if any((gains := Gains(self.weights, self.adapters)).doras) else None
 

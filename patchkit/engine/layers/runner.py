@@ -97,7 +97,7 @@ class Runner:
         with torch.cuda.device_of(x):
             same = self._graphs.get(kind := (part, x.device, dtype, forms, is_taped))
             work = same.work if same else Work(part, tokens, dtype, len(angles), own)
-            tensors = [x, *angles, *(tokens.take_prefix() if work.mixes_tokens else ()), *own]
+            tensors = [x, *angles, *(tokens.take_prefix() if work.token_mixer else ()), *own]
             if same is None:
                 same = self._graphs[kind] = _Graphs(work, kind, is_taped)
                 work.compile(tensors, (kind, tokens.backend, torch.is_grad_enabled()))
@@ -105,7 +105,8 @@ class Runner:
                 out, *state = _Function.apply(x, same, tensors, *[own[slot] for slot in work.trained])
             else:
                 out, *state = same.replay(tensors, has_backward=False) or work.forward(tensors)
-        tokens.hand_over(state)
+        if work.token_mixer:
+            tokens.hand_over(type(work.token_mixer).state(state))
         return out
 
     def finish(self) -> None:

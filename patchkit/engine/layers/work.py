@@ -33,7 +33,7 @@ class Work:
         self.part, self.tokens, self.dtype, self._angles, self._own = part, tokens, dtype, angles, len(own)
         self.trained = [slot for slot, tensor in enumerate(own) if tensor.requires_grad]
         self.draws = any(each.draws for each in part.leaves)
-        self.mixes_tokens = any(isinstance(each, TokenMixer) for each in part.leaves)
+        self.token_mixer = next((each for each in part.leaves if isinstance(each, TokenMixer)), None)
         self.footprint = Footprint(*map(sum, zip(*(each.prepare(tokens, dtype) for each in part.leaves), strict=True)))
         projections = [each for each in part.leaves if isinstance(each, Projection)]
         self._bundles = [bundle for each in projections for bundle in each.bundles(tokens, dtype)]

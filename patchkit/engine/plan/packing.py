@@ -5,7 +5,7 @@ see what they would have seen. Nothing here looks at what a token is, only at th
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from patchkit.engine.plan.passes import Batch, Limits, PackedPass
 from patchkit.engine.request import IGNORED
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.attention.layout import Indices
+from patchkit.kernels.recurrent.tree import branches
 
 _ABSENT = -1
 
@@ -124,6 +125,8 @@ class Packing:
         passes = [self._pass(live, 0, places, prefixes, idle=False)] if live else []
         if idle or not live:
             passes.append(self._pass(idle, first_idle, places, prefixes, idle=True))
+        if len(prefixes):
+            passes[0] = replace(passes[0], branches=prefixes[branches(passes[1].layout) - passes[1].tokens])
         return passes
 
     def _pass(
@@ -155,4 +158,5 @@ class Packing:
             handed_over=own[:0] if idle else prefixes,
             origins=numbers.clip(min=0) if self._limits.routes else own[:0],
             places=own,
+            branches=own[:0],
         )

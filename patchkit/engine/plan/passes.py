@@ -88,6 +88,7 @@ class PackedPass(Pass):
     handed_over: Indices  # the tokens that the next pass also attends to
     origins: Indices  # for a balancing loss, and else empty: the token that stands for each position of the batch
     places: Indices  # for each token: the flat position in the batch that it comes from
+    branches: Indices  # those of `handed_over` that its sequences go on from
     padding: Padding | None = None  # its tokens follow those of the layout
 
 

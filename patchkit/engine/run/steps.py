@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,7 +70,15 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
         own = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         own |= {name: inputs[name] for name in SETTINGS if name in inputs}
         softcaps = plan.decoder.applies_softcap
-        tokens = PackedTokens(each.layout, softcaps, _unless_empty(handed_over), states, each.padding)
+        tokens = PackedTokens(
+            each.layout,
+            softcaps,
+            _unless_empty(handed_over),
+            states,
+            each.padding,
+            each.branches,
+            np.unique(each.sources),
+        )
         steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape)))
     return steps
 

@@ -56,7 +56,10 @@ def prefill(
     (whole,) = packing.passes()
     lasts, firsts, groups = np.unique(whole.sources, return_index=True, return_inverse=True)
     plan = Plan(
-        columns.shape, model.device, [replace(whole, sources=lasts, handed_over=np.arange(whole.tokens))], job.decoder
+        columns.shape,
+        model.device,
+        [replace(whole, sources=lasts, handed_over=np.arange(whole.tokens), branches=lasts)],
+        job.decoder,
     )
 
     caller = _Unreported(**vars(job.caller))
@@ -70,5 +73,5 @@ def prefill(
     assert step.tokens is not None
     order, of_all = groups.argsort(kind="stable"), np.zeros(len(ids), np.int64)
     of_all[rows] = groups
-    cache = Cache(list(step.tokens.states), list(map(packing.tokens_of, firsts)), of_all, ends, steps)
+    cache = Cache(list(step.tokens.states), list(map(packing.tokens_of, firsts)), of_all, ends, steps, rows[order])
     return Prefilled(rows[order], logits[to_device([groups[order]], model.device)[0]], cache)

@@ -91,7 +91,7 @@ class Stepper:
         if fused and model.device.type == "cuda" and not model.has_foreign_code:
             model.description.once(Stepper, lambda: _compile(forward, fused, model.device))
         logits, self._is_capturable = forward(), False
-        if fused and fused.calls == len(rows.cache.layers) and not fused.unfused and not model.has_foreign_code:
+        if fused and fused.calls == len(self._job.decoder.windows) and not fused.unfused and not model.has_foreign_code:
             outside = outside_of(model, fused.layers)
             fused.chain = fused.calls * outside.is_chain
             if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():

@@ -25,15 +25,44 @@ class LayerCache:
         return 0 if self.window is None else max(step + 1 - self.window, 0) // PAGE
 
 
+class Ends(tuple[Tensor, ...]):
+    """A recurrent layer's state after some tokens. Each tensor's first dimension counts those."""
+
+
+class RowStates:
+    """A recurrent layer's `tensors`, which each step changes in place. A row's place in them is in `Cache.homes`."""
+
+    def __init__(self, ends: Ends, groups: Tensor) -> None:
+        self._ends, self._groups = ends, groups
+        self.reset()
+
+    def reset(self) -> None:
+        """Each row gets its own copy of its prompt's."""
+        self.tensors: Sequence[Tensor] = ()  # freed first
+        self.tensors = [each.index_select(0, self._groups) for each in self._ends]
+
+
 class Cache:
     """`states` are each layer's keys and values, and `prompts` each group's tokens among those.
 
+    A recurrent layer has its `Ends` there, for each group. `live` are the rows that will take steps.
     `groups` has each row's. A row is left out from when its entry of `ends`, on the device, is not 0.
     """
 
     def __init__(
-        self, states: Sequence[Sequence[Tensor]], prompts: Sequence[Indices], groups: Indices, ends: Tensor, steps: int
+        self,
+        states: Sequence[Sequence[Tensor]],
+        prompts: Sequence[Indices],
+        groups: Indices,
+        ends: Tensor,
+        steps: int,
+        live: Indices | None = None,
     ) -> None:
+        live, homes = np.arange(len(groups)) if live is None else live, np.zeros_like(groups)
+        homes[live] = np.arange(len(live))
+        self.homes, origins = (to_device([each], ends.device)[0] for each in (homes, groups[live]))
+        self.recurrent = [RowStates(each, origins) for each in states if isinstance(each, Ends)]
+        states = [each for each in states if not isinstance(each, Ends)]
         self.prompts, self.groups, self.ends, self.device = prompts, groups, ends, ends.device
         self.bounds = np.cumsum([0, *map(len, prompts)])
         (self.tokens,) = to_device([np.concatenate(prompts)], self.device, torch.int32)

@@ -111,7 +111,8 @@ class Attention(TokenMixer):
         """Not for a subclass, which computes something else."""
         norms = zip((self.query_norm, self.key_norm), self.heads, strict=False)
         has_plain_norms = all(norm.width in (self.size, count * self.size) for norm, count in norms if norm)
-        return type(self) is Attention and has_plain_norms and 8 * self.size <= decode_kernels.MOST_BYTES
+        is_plain = type(self) is Attention and len(first.pieces) == 1
+        return is_plain and has_plain_norms and 8 * self.size <= decode_kernels.MOST_BYTES
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
         tokens, norms = frame.tokens, [x.settings(frame) if x else None for x in (self.query_norm, self.key_norm)]
