@@ -125,9 +125,7 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     launch_decoding(dtype, plain)
 
 
-def launch_attention(
-    dtype: torch.dtype, size: int = max(HEAD_SIZES), group: int = 2, window: int | None = None
-) -> None:
+def launch_attention(dtype: torch.dtype, size: int = 128, group: int = 2, window: int | None = None) -> None:
     layout = Layout([5], [np.arange(5)], np.arange(5), torch.device("cpu"))
     heads = 2 * group, 2, 2
     if tiled.supports(layout, heads, size, dtype, 0.1, window):
@@ -186,7 +184,8 @@ def launch_extremes(dtype: torch.dtype) -> None:
 def launch(part: str, name: str) -> None:
     half = torch.float16 if CARDS[name].capability < (8, 0) else torch.bfloat16
     if part == "attention":
-        launch_attention(half)
+        for size, group, window in (128, 2, None), (256, 8, 512), (512, 8, None):
+            launch_attention(half, size, group, window)
     elif part == "extremes":
         for dtype in half, torch.float32:
             launch_extremes(dtype)
@@ -214,7 +213,7 @@ def main() -> None:
         nargs="+",
         choices=["usual", "extremes", "attention"],
         default=["usual"],
-        help="every kernel at usual sizes; every head size and the largest tiles; only attention, at its widest",
+        help="every kernel at usual sizes; every head size and the largest tiles; only attention, for heads from 128",
     )
     given, run = parser.parse_args(), triton.JITFunction.run
     variants: dict[tuple[str, str], set[Any]] = defaultdict(set)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from patchkit.kernels import card
-from patchkit.kernels.attention import Layout, configurations, flash, packed_attention, tiled
+from patchkit.kernels.attention import Layout, configurations, flash, packed_attention, tiled, tiles
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from tests.support import extended
 from tools.compile_kernels import CARDS
@@ -38,15 +38,17 @@ FOR_TILES = {
     "two-tiles": layout_of([(70, 0), (25, 66)]),
     "two-wide-tiles": layout_of([(135, 0), (9, 125)]),
     "borrowed": Layout([3, 2], [np.r_[5:9, :3], np.r_[5:7, 3:5]], np.r_[4:7, 2:4, :4], DEVICE),  # four are only keys
+    "two-runs": layout_of([(45, 0), (36, 40)]),
+    "a-pass": layout_of([(1010, 0), (340, 190), (505, 190), (1, 190), (720, 0), (415, 700)]),
 }
 
 
-def formula(query, key, value, layout, window, softcap):
+def formula(query, key, value, layout, window, softcap, scale=0.3):
     outputs, start = [], 0
     for count, keys in zip(layout.query_counts, layout.keys, strict=True):
         distance = torch.tensor(layout.columns[start : start + count, None] - layout.columns[keys], device=DEVICE)
         k, v = (x[keys].repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-        scores = torch.einsum("qhd,khd->hqk", query[start : start + count], k) * 0.3
+        scores = torch.einsum("qhd,khd->hqk", query[start : start + count], k) * scale
         scores = scores if softcap is None else softcap * (scores / softcap).tanh()
         scores = scores.masked_fill((distance < 0) | (distance >= (window or 10**9)), -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
@@ -79,6 +81,14 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def take_tiles_of(name, monkeypatch):
+    if DEVICE.type == "cuda" and not configurations.serves(card.describe(DEVICE)):
+        pytest.skip("this GPU does not run these kernels")
+    if DEVICE.type == "cuda" and card.describe(DEVICE).shared_memory < CARDS[name].shared_memory:
+        pytest.skip("this GPU has less shared memory")
+    monkeypatch.setattr(card, "describe", lambda _: CARDS[name])
+
+
 @pytest.mark.parametrize("tiles_of", ["sm_90", "sm_89"])
 @pytest.mark.parametrize(
     ("name", "window", "heads", "size", "dtype"),
@@ -88,34 +98,85 @@ def on_gpu(*values):
         ("borrowed", None, (4, 2, 2), 32, torch.float16),
         ("one-token-each", None, (4, 2, 2), 32, torch.float16),
         ("two-wide-tiles", None, (2, 1, 1), 128, torch.float16),
+        ("two-runs", 20, (2, 1, 1), 256, torch.float16),
+        ("two-runs", None, (2, 1, 1), 512, torch.float16),
+        ("borrowed", 4, (4, 2, 2), 512, torch.float16),
+        extended("two-wide-tiles", None, (3, 1, 1), 256, torch.float16),
+        extended("two-wide-tiles", 100, (2, 2, 2), 512, torch.float16),
         extended("separate", 1, (2, 2, 2), 32, torch.float16),
         *(on_gpu(name, None, (16, 8, 8), 128, torch.bfloat16) for name in LAYOUTS),
         on_gpu("shared", 150, (14, 2, 2), 64, torch.bfloat16),
         on_gpu("shared", 150, (7, 1, 1), 128, torch.bfloat16),
         on_gpu("shared", None, (5, 5, 5), 128, torch.float16),
+        on_gpu("a-pass", None, (8, 2, 2), 256, torch.bfloat16),
+        on_gpu("a-pass", 512, (8, 1, 1), 256, torch.bfloat16),
+        on_gpu("a-pass", None, (8, 1, 1), 512, torch.bfloat16),
     ],
 )
 def test_the_triton_kernels(name, window, heads, size, dtype, tiles_of, monkeypatch):
     """On slices of one projection, as in a layer. Every card but Hopper has sm_89's tiles."""
-    if DEVICE.type == "cuda" and not configurations.serves(card.describe(DEVICE)):
-        pytest.skip("this GPU does not run these kernels")
-    if DEVICE.type == "cuda" and card.describe(DEVICE).shared_memory < CARDS[tiles_of].shared_memory:
-        pytest.skip("this GPU has less shared memory")
-    monkeypatch.setattr(card, "describe", lambda _: CARDS[tiles_of])
+    take_tiles_of(tiles_of, monkeypatch)
+    monkeypatch.setattr(configurations, "FLASH_FIRST", {})
+    scale = 0.3 if size <= 128 else 0.1
     layout, generator = (LAYOUTS | FOR_TILES)[name], torch.Generator().manual_seed(0)
     joined = torch.randn(len(layout.columns), sum(heads), size, generator=generator).to(DEVICE, dtype)
     query, key, value = joined.split(heads, 1)
     query = query[: sum(layout.query_counts)]
     upstream, exact = torch.randn_like(query.contiguous()), [x.double().requires_grad_() for x in (query, key, value)]
-    attention = AttentionKernels(layout, heads, size, dtype, 0.3, window, None)
+    attention = AttentionKernels(layout, heads, size, dtype, scale, window, None)
     tape, value_grad = [], torch.empty_like(joined)[:, -heads[2] :]
     assert attention.backend == "Triton"
     results = attention.forward(query, key, value, tape), *attention.backward(upstream, tape, value_grad), value_grad
-    expected = formula(*exact, layout, window, None)
+    expected = formula(*exact, layout, window, None, scale)
     truths = expected, *torch.autograd.grad(expected, exact, upstream.double())
     tolerance = 2e-2 if dtype == torch.bfloat16 else 3e-3
     for result, truth in zip(results, truths, strict=True):
         assert (result - truth).norm() <= tolerance * max(truth.norm(), 0.1 * expected.norm())
+
+
+@pytest.mark.parametrize(("name", "strides"), [("two-runs", "head-major"), ("borrowed", "misaligned")])
+def test_autograd_gets_the_triton_kernels_beyond_flash_attention(name, strides, monkeypatch):
+    take_tiles_of("sm_90", monkeypatch)
+    layout, generator = FOR_TILES[name], torch.Generator().manual_seed(0)
+    counts = [(sum(layout.query_counts), 2), (len(layout.columns), 1)]
+    tensors = [torch.randn(*counts[i], 512, generator=generator).to(DEVICE, torch.float16) for i in (0, 1, 1, 0)]
+    shifted = [torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape) for x in tensors]
+    *inputs, upstream = shifted if strides == "misaligned" else map(STRIDES[strides], tensors)
+    exact = [x.double().requires_grad_() for x in inputs]
+    actual, backend = packed_attention(*(x.requires_grad_() for x in inputs), layout, scale=0.1)
+    expected = formula(*exact, layout, None, None, 0.1)
+    assert backend == "Triton" and error(actual, expected) <= 3e-3
+
+    def derivatives(out, sources):
+        first = torch.autograd.grad(out, sources, upstream.to(out.dtype), retain_graph=True)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            (again,) = torch.autograd.grad(out, sources[0], upstream.to(out.dtype), create_graph=True)
+        return *first, *torch.autograd.grad(again, sources[1], upstream.to(out.dtype))
+
+    assert max(map(error, derivatives(actual, inputs), derivatives(expected, exact))) <= 3e-3
+    for declined in {"dropout": 0.1}, {"softcap": 9.0}:
+        assert packed_attention(*inputs, layout, **declined)[1] == "dense"
+    assert packed_attention(*inputs[:2], inputs[2][..., :256], layout)[1] == "dense"
+
+
+@pytest.mark.parametrize("window", [None, 1, 150])
+def test_cut_sequences_attend_as_whole_ones(window):
+    layout = LAYOUTS["shared"]
+    pieces = tiles.cut(layout, 64, window, 132)
+    inputs = torch.randn(3, len(layout.columns), 1, 4, dtype=torch.float64, device=DEVICE)
+    assert len(pieces.keys) > 2 * len(layout.keys) and pieces.goes_by_index(window)
+    torch.testing.assert_close(formula(*inputs, pieces, window, None), formula(*inputs, layout, window, None))
+
+
+@pytest.mark.parametrize("window", [None, 512])
+@pytest.mark.parametrize(
+    "lengths", [[375] * 8, [690] * 8, [5000], [100_000], [3] * 2000, [30_000, *[40] * 500]], ids=len
+)
+def test_one_key_head_fills_a_gpu_in_linear_memory(lengths, window):
+    layout = layout_of([(length, 0) for length in lengths])
+    pieces = tiles.cut(layout, 128, window, 132)
+    assert len(tiles.by_keys(pieces, 128, window)) >= 132
+    assert sum(map(len, pieces.keys)) <= 2 * sum(lengths) + 2 * 132 * 128
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import textwrap
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ pytest.importorskip("triton")
 from patchkit.kernels import card
 from patchkit.kernels.attention import dense
 from patchkit.kernels.attention.by_hand import AttentionKernels
+from patchkit.kernels.attention.padding import Padding
 from patchkit.kernels.decode import overlap
 from patchkit.kernels.decode.products import stages
 from tests.support import ROOT, run
@@ -28,21 +30,24 @@ def become(monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "usual", "wide_heads"),
+    ("name", "usual", "at_192", "at_256", "at_512"),
     [
-        *((name, "dense", "dense") for name in ("sm_70", "sm_75", "gfx942")),
-        *((name, "Triton", "flash") for name in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")),
-        ("sm_100", "flash", "flash"),
+        *((name, "dense", "dense", "dense", "dense") for name in ("sm_70", "sm_75", "gfx942")),
+        *((name, "Triton", "flash", "flash", "Triton") for name in ("sm_80", "sm_86", "sm_89", "sm_120")),
+        ("sm_90", "Triton", "flash", "Triton", "Triton"),
+        ("sm_100", "flash", "flash", "flash", "dense"),
     ],
 )
-def test_which_attention_the_fused_layer_gets(name, usual, wide_heads, monkeypatch):
+def test_which_attention_the_fused_layer_gets(name, usual, at_192, at_256, at_512, monkeypatch):
     become(monkeypatch, name)
-    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: True)
+    monkeypatch.setattr(torch.backends.cuda, "SDPAParams", lambda query, *_: query)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda query: query.shape[-1] <= 256)
 
     def chosen(size, softcap=None):
         return AttentionKernels(LAYOUTS["shared"], (4, 2, 2), size, torch.float16, 0.3, None, softcap).backend
 
-    assert [chosen(64), chosen(128), chosen(192), chosen(64, softcap=30.0)] == [usual, usual, wide_heads, "dense"]
+    assert [chosen(size) for size in (64, 128, 192, 256, 512)] == [usual, usual, at_192, at_256, at_512]
+    assert chosen(64, softcap=30.0) == "dense"
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -65,6 +70,21 @@ def test_a_t4_and_rocm_fuse_attention_in_linear_memory(name, window, monkeypatch
         return mode.most
 
     assert peak(1024) <= 4.1 * peak(256)
+
+
+def test_padding_with_wide_heads_takes_linear_memory(monkeypatch):
+    become(monkeypatch, "sm_90")
+    monkeypatch.setattr(dense, "MOST_QUERIES", 64)
+
+    def peak(length):
+        tokens = np.arange(length)
+        padding = Padding(layout_of([(length, 0)]), [tokens], [tokens + length])
+        inputs = [torch.randn(length, 1, 512, device=DEVICE).half().requires_grad_() for _ in range(3)]
+        with Peak() as mode:
+            padding.attend(*inputs, scale=0.1, window=None, softcap=None).sum().backward()
+        return mode.most
+
+    assert peak(2048) <= 4.1 * peak(512)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 `flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, a T4, ROCm, float32, a softcap,
 odd masks. `by_hand` serves the fused layer, and runs `tiled`, in Triton, on the GPUs that `configurations` covers.
-`sums` adds up the gradients of shared keys.
+Heads too wide for `flash` get `tiled` here too. `sums` adds up the gradients of shared keys.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patchkit.kernels.attention import dense, flash
 from patchkit.kernels.attention.layout import Layout
-from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.backend import autocast_dtype, backend_for, imported
 
 __all__ = ["Layout", "packed_attention"]
 
@@ -43,6 +43,10 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if softcap is None and flash.supports(query, key, value, layout, window, dropout):
         return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
+    if softcap is None and not dropout and query.shape[-1] > 128 and backend_for(query.device.type) == "triton":
+        tiled = imported("patchkit.kernels.attention.tiled_autograd")
+        if tiled.supports(query, key, value, layout, scale, window):
+            return tiled.attend(query, key, value, layout, scale, window), "Triton"
     # A CPU's 16-bit kernels round differently in each bucket, which would keep a policy ratio from starting at 1.
     q, k, v = (x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from patchkit.kernels import card
 from patchkit.kernels.attention import flash, packed_attention, tiled
+from patchkit.kernels.attention.configurations import prefers_flash
 from patchkit.kernels.attention.layout import Layout
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.tape import Tape, pop
@@ -28,14 +30,24 @@ class AttentionKernels:
         softcap: float | None,
     ) -> None:
         self.layout, self.scale, self.window, self.softcap = layout, scale, window, softcap
-        self.backend, self._tiling = "dense", None
-        if softcap is None and tiled.supports(layout, heads, size, dtype, scale, window):
-            self.backend, self._tiling = "Triton", tiled.Tiling(layout, heads[0], heads[1], size, scale, window)
-        elif softcap is None:
+        self.backend, self._tiling, self._copies = "dense", None, layout
+        if softcap is not None:
+            return
+        can_tile = tiled.supports(layout, heads, size, dtype, scale, window)
+        if not can_tile or prefers_flash(card.describe(layout.device), size):
             # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
             q, k, v = (torch.empty(1, n, size, dtype=dtype, device=layout.device).requires_grad_() for n in heads)
             if flash.supports(q, k, v, layout, window, 0.0):
                 self.backend, _ = "flash", layout.varlen
+                return
+        if can_tile:
+            self._tiling = tiled.Tiling(layout, heads[0], heads[1], size, scale, window)
+            self.backend, self._copies = "Triton", self._tiling.copies
+
+    @property
+    def key_copies(self) -> int:
+        """How many gradients of keys `backward` makes before it adds up each token's, and as many of values."""
+        return sum(map(len, self._copies.keys))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
         if self.backend == "dense":
@@ -61,16 +73,16 @@ class AttentionKernels:
 
     def ready_backward(self) -> None:
         """Send the device what `backward` needs, which cannot be done while a CUDA graph is captured."""
-        if self.layout.gathers:
-            _ = self.layout.repeats
+        if self._copies.gathers:
+            _ = self._copies.repeats
 
     def backward(self, grad: Tensor, tape: Tape, value_out: Tensor) -> tuple[Tensor, Tensor]:
         """The queries' and the keys' gradients, contiguous. The values' goes to `value_out`."""
         query, key, value = self._gradients(grad, tape)
-        if self.backend == "dense" or not self.layout.gathers:
+        if self.backend == "dense" or not self._copies.gathers:
             value_out.copy_(value)
         else:
-            order, bounds = self.layout.repeats
+            order, bounds = self._copies.repeats
             sum_repeats(value.contiguous(), order, bounds, value_out)
             key = sum_repeats(key.contiguous(), order, bounds, value_out.new_empty(value_out.shape))
         return query.contiguous(), key.contiguous()

@@ -6,11 +6,13 @@ from patchkit.kernels.card import Card
 
 
 class Configuration(NamedTuple):
-    """Each kernel's launch options. The first two share their tiles, and so their ROWS."""
+    """Each kernel's launch options."""
 
     forward: dict[str, int]
     query_gradient: dict[str, int]
     key_gradient: dict[str, int]
+    value_gradient: dict[str, int] | None = None  # None if the keys' launch makes it too
+    waves: float = 0  # cut up sequences until the keys' launch has so many programs for each multiprocessor
 
 
 # The fastest of some fifty on an H100, for heads of 128.
@@ -35,7 +37,43 @@ WIDE_HEADS = Configuration(
     {"ROWS": 32, "KEYS": 128, "num_warps": 8, "num_stages": 2},
 )
 
-HEAD_SIZES = 16, 32, 64, 128
+# Beyond 128, a result of 128 x 256 or 64 x 512 takes half the registers of eight warps, so dk and dv go apart. Such
+# models have one or two key heads, which leave most of a GPU idle unless sequences are cut up. These tiles were chosen
+# from the compiled code; tools/bench_attention.py times them against others.
+_EIGHT = {"num_warps": 8, "num_stages": 3}
+_MASKED = _EIGHT | {"ALWAYS_MASKS": True}
+HOPPER_BY_SIZE = {
+    256: Configuration(
+        _MASKED | {"ROWS": 128, "KEYS": 64},
+        _MASKED | {"ROWS": 128, "KEYS": 32},
+        _EIGHT | {"ROWS": 32, "KEYS": 128, "num_stages": 2},
+        _EIGHT | {"ROWS": 64, "KEYS": 128, "num_stages": 2},
+        waves=1,
+    ),
+    # Shared memory holds one factor of 128 x 512 for a whole program, but not the two that dq and dk need.
+    512: Configuration(
+        _MASKED | {"ROWS": 128, "KEYS": 32, "PARTS": 2},
+        _MASKED | {"ROWS": 64, "KEYS": 64, "CHUNKS": 8, "num_stages": 4},
+        _EIGHT | {"ROWS": 64, "KEYS": 64, "CHUNKS": 8, "num_stages": 4},
+        _EIGHT | {"ROWS": 32, "KEYS": 128, "PARTS": 2, "num_stages": 2},
+        waves=1,
+    ),
+}
+# 99 KiB hold no factor whole. Chunks also keep Triton from seeing one product feed the next, so it spreads the scores
+# over all the warps.
+OTHERS_BY_SIZE = {
+    size: Configuration(
+        _MASKED | {"ROWS": 64, "KEYS": block, "CHUNKS": size // 64},
+        _MASKED | {"ROWS": 64, "KEYS": block, "CHUNKS": size // 64},
+        _EIGHT | {"ROWS": block, "KEYS": 64, "CHUNKS": size // 64},
+        _EIGHT | {"ROWS": block, "KEYS": 64, "CHUNKS": size // 64},
+        waves=1,
+    )
+    for size, block in ((256, 64), (512, 32))
+}
+
+HEAD_SIZES = 16, 32, 64, 128, 256, 512
+FLASH_FIRST = {8: (256,), 9: (), 12: (256,)}  # by major capability: the head sizes that flash attention gets, if it can
 
 
 def serves(card: Card) -> bool:
@@ -45,5 +83,9 @@ def serves(card: Card) -> bool:
 
 def configuration(card: Card, size: int) -> Configuration:
     if card.capability[0] == 9:
-        return HOPPER
-    return WIDE_HEADS if size > 64 else NARROW_HEADS
+        return HOPPER_BY_SIZE.get(size, HOPPER)
+    return OTHERS_BY_SIZE.get(size, WIDE_HEADS if size > 64 else NARROW_HEADS)
+
+
+def prefers_flash(card: Card, size: int) -> bool:
+    return size in FLASH_FIRST.get(card.capability[0], ())

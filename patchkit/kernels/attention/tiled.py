@@ -7,10 +7,14 @@ A row is one query head of one token, and a tile takes all the heads that share 
 little of it lies beyond the diagonal, and the keys' gradient is summed over those heads as it is made. There are no
 atomics: one kernel makes dq, and another makes dk and dv, for each sequence that sees the key.
 
+A head of 256 or 512 may not fit. Then a program makes one of PARTS runs of the result's columns, and reads the factors
+of its scores in CHUNKS runs of columns, for each block anew. And dk and dv may have a launch each.
+
 Tensors are [tokens, heads, size], and only their first stride is free.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +23,9 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels import card
+from patchkit.kernels.attention import tiles
 from patchkit.kernels.attention.configurations import HEAD_SIZES, configuration, serves
-from patchkit.kernels.attention.layout import Indices, Layout, to_device
+from patchkit.kernels.attention.layout import Layout, to_device
 from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E
 
@@ -28,16 +33,59 @@ _VARYING = {"do_not_specialize": ["all_rows"], "do_not_specialize_on_alignment":
 
 
 @triton.jit
-def _tile(tiles_ptr: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The key head, and then an entry of `_tiles`, with its queries counted in rows."""
-    entry = tiles_ptr + tl.program_id(0) // KEY_HEADS * 5
+def _tile(
+    tiles_ptr: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The key head, and then an entry as `tiles` makes them, with its queries counted in rows."""
+    program = tl.program_id(0) // PARTS
+    entry = tiles_ptr + program // KEY_HEADS * 5
     first_row, rows = tl.load(entry) * GROUP, tl.load(entry + 1) * GROUP
-    return tl.program_id(0) % KEY_HEADS, first_row, rows, tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+    return program % KEY_HEADS, first_row, rows, tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
 
 
 @triton.jit
-def _at(pointer: tl.tensor, token: tl.tensor, stride: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return pointer + (token.to(tl.int64) * stride + head * SIZE)[:, None] + tl.arange(0, SIZE)
+def _at(
+    pointer: tl.tensor, token: tl.tensor, stride: tl.tensor, head: tl.tensor, SIZE: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """This program's part of those heads."""
+    if PARTS > 1:
+        pointer += tl.program_id(0) % PARTS * (SIZE // PARTS)
+    return pointer + (token.to(tl.int64) * stride + head * SIZE)[:, None] + tl.arange(0, SIZE // PARTS)
+
+
+@triton.jit
+def _factor(
+    pointer: tl.tensor, token: tl.tensor, stride: tl.tensor, head: tl.tensor, SIZE: tl.constexpr, CHUNKS: tl.constexpr
+) -> tl.tensor:
+    """Those heads if they are read whole, and else the pointers to their first chunk."""
+    found = pointer + (token.to(tl.int64) * stride + head * SIZE)[:, None] + tl.arange(0, SIZE // CHUNKS)
+    if CHUNKS == 1:
+        found = tl.load(found)
+    return found
+
+
+@triton.jit
+def _inner(a: tl.tensor, b: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
+    """a @ b.T, of two factors."""
+    if CHUNKS == 1:
+        total = tl.dot(a, b.T)
+    else:
+        total = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
+        for first in range(0, CHUNKS * a.shape[1], a.shape[1]):
+            total = tl.dot(tl.load(a + first), tl.load(b + first).T, total)
+    return total
+
+
+@triton.jit
+def _row_sums(a: tl.tensor, b: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
+    """sum(a * b), of two factors."""
+    if CHUNKS == 1:
+        total = tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
+    else:
+        total = tl.zeros((a.shape[0],), tl.float32)
+        for first in range(0, CHUNKS * a.shape[1], a.shape[1]):
+            total += tl.sum(tl.load(a + first).to(tl.float32) * tl.load(b + first).to(tl.float32), 1)
+    return total
 
 
 @triton.jit
@@ -78,29 +126,31 @@ def attend_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     ALWAYS_MASKS: tl.constexpr,
+    PARTS: tl.constexpr = 1,
+    CHUNKS: tl.constexpr = 1,
 ) -> None:
-    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP)
+    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP, PARTS)
     own, shared = start + tl.arange(0, ROWS), keys - rows // GROUP
     row = tl.minimum(own, rows - 1)
     token, query_head, place = (first_row + row) // GROUP, head * GROUP + row % GROUP, shared + row // GROUP
-    q = tl.load(_at(q_ptr, token, q_stride, query_head, SIZE))
+    q = _factor(q_ptr, token, q_stride, query_head, SIZE, CHUNKS)
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
-    out = tl.zeros((ROWS, SIZE), tl.float32)
+    out = tl.zeros((ROWS, SIZE // PARTS), tl.float32)
     low, partial = _reach(shared + start // GROUP, KEYS, WINDOW)
     high = tl.minimum(shared + (start + ROWS - 1) // GROUP + 1, keys)
     for block in range(low, high, KEYS):
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
-        scores = tl.dot(q, tl.load(_at(k_ptr, source, k_stride, head, SIZE)).T)
+        scores = _inner(q, _factor(k_ptr, source, k_stride, head, SIZE, CHUNKS), CHUNKS)
         if ALWAYS_MASKS or block >= partial:
             scores = tl.where(_sees(place[:, None], key, WINDOW), scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
         p, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(p, 1)
-        v = tl.load(_at(v_ptr, source, v_stride, head, SIZE))
+        v = tl.load(_at(v_ptr, source, v_stride, head, SIZE, PARTS))
         out = tl.dot(p.to(v.dtype), v, out * decay[:, None])
-    out_ptrs = _at(out_ptr, token, KEY_HEADS * GROUP * SIZE, query_head, SIZE)
-    tl.store(out_ptrs, (out * (1 / total)[:, None]).to(q.dtype), (own < rows)[:, None])
+    out_ptrs = _at(out_ptr, token, KEY_HEADS * GROUP * SIZE, query_head, SIZE, PARTS)
+    tl.store(out_ptrs, (out * (1 / total)[:, None]).to(out_ptr.dtype.element_ty), (own < rows)[:, None])
     tl.store(log_total_ptr + head * all_rows + first_row + own, peak + tl.log2(total), own < rows)
 
 
@@ -128,30 +178,37 @@ def query_gradient_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     ALWAYS_MASKS: tl.constexpr,
+    PARTS: tl.constexpr = 1,
+    CHUNKS: tl.constexpr = 1,
 ) -> None:
     """Also leaves each row's `mean`, sum(dout * out), for the keys' kernel."""
-    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP)
+    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP, PARTS)
     own, shared = start + tl.arange(0, ROWS), keys - rows // GROUP
     row = tl.minimum(own, rows - 1)
     token, query_head, place = (first_row + row) // GROUP, head * GROUP + row % GROUP, shared + row // GROUP
     width: tl.constexpr = KEY_HEADS * GROUP * SIZE
-    q = tl.load(_at(q_ptr, token, q_stride, query_head, SIZE))
-    grad = tl.load(_at(grad_ptr, token, width, query_head, SIZE))
-    mean = tl.sum(grad.to(tl.float32) * tl.load(_at(out_ptr, token, width, query_head, SIZE)).to(tl.float32), 1)
+    q = _factor(q_ptr, token, q_stride, query_head, SIZE, CHUNKS)
+    grad = _factor(grad_ptr, token, width, query_head, SIZE, CHUNKS)
+    mean = _row_sums(grad, _factor(out_ptr, token, width, query_head, SIZE, CHUNKS), CHUNKS)
     tl.store(mean_ptr + head * all_rows + first_row + own, mean, own < rows)
     log_total = tl.load(log_total_ptr + head * all_rows + first_row + row)
-    q_grad = tl.zeros((ROWS, SIZE), tl.float32)
+    q_grad = tl.zeros((ROWS, SIZE // PARTS), tl.float32)
     low, partial = _reach(shared + start // GROUP, KEYS, WINDOW)
     high = tl.minimum(shared + (start + ROWS - 1) // GROUP + 1, keys)
     for block in range(low, high, KEYS):
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
-        k, v = tl.load(_at(k_ptr, source, k_stride, head, SIZE)), tl.load(_at(v_ptr, source, v_stride, head, SIZE))
-        p = tl.exp2(tl.dot(q, k.T) * (scale * LOG2_E) - log_total[:, None])
+        k = _factor(k_ptr, source, k_stride, head, SIZE, CHUNKS)
+        v = _factor(v_ptr, source, v_stride, head, SIZE, CHUNKS)
+        p = tl.exp2(_inner(q, k, CHUNKS) * (scale * LOG2_E) - log_total[:, None])
         if ALWAYS_MASKS or block >= partial:
             p = tl.where(_sees(place[:, None], key, WINDOW), p, 0.0)
-        q_grad = tl.dot((p * (tl.dot(grad, v.T) - mean[:, None])).to(k.dtype), k, q_grad)
-    tl.store(_at(q_grad_ptr, token, width, query_head, SIZE), (q_grad * scale).to(q.dtype), (own < rows)[:, None])
+        p *= _inner(grad, v, CHUNKS) - mean[:, None]
+        if PARTS * CHUNKS > 1:
+            k = tl.load(_at(k_ptr, source, k_stride, head, SIZE, PARTS))
+        q_grad = tl.dot(p.to(k.dtype), k, q_grad)
+    q_grad_ptrs = _at(q_grad_ptr, token, width, query_head, SIZE, PARTS)
+    tl.store(q_grad_ptrs, (q_grad * scale).to(q_grad_ptr.dtype.element_ty), (own < rows)[:, None])
 
 
 @triton.jit(**_VARYING)
@@ -177,13 +234,17 @@ def key_gradient_kernel(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PARTS: tl.constexpr = 1,
+    CHUNKS: tl.constexpr = 1,
 ) -> None:
-    """The scores are transposed here, [keys, rows]."""
-    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP)
+    """The scores are transposed here, [keys, rows]. A gradient whose pointer is None is not made."""
+    head, first_row, rows, first_key, keys, start = _tile(tiles_ptr, KEY_HEADS, GROUP, PARTS)
     key, shared = start + tl.arange(0, KEYS), keys - rows // GROUP
     source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
-    k, v = tl.load(_at(k_ptr, source, k_stride, head, SIZE)), tl.load(_at(v_ptr, source, v_stride, head, SIZE))
-    k_grad, v_grad = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
+    k = _factor(k_ptr, source, k_stride, head, SIZE, CHUNKS)
+    v = _factor(v_ptr, source, v_stride, head, SIZE, CHUNKS)
+    k_grad, v_grad = tl.zeros((KEYS, SIZE // PARTS), tl.float32), tl.zeros((KEYS, SIZE // PARTS), tl.float32)
+    width: tl.constexpr = KEY_HEADS * GROUP * SIZE
     high = rows
     if WINDOW is not None:
         high = tl.minimum((start + KEYS - 1 + WINDOW - shared) * GROUP, rows)
@@ -191,17 +252,26 @@ def key_gradient_kernel(
         own = block + tl.arange(0, ROWS)
         row = tl.minimum(own, rows - 1)
         token, query_head = (first_row + row) // GROUP, head * GROUP + row % GROUP
-        q = tl.load(_at(q_ptr, token, q_stride, query_head, SIZE))
-        grad = tl.load(_at(grad_ptr, token, KEY_HEADS * GROUP * SIZE, query_head, SIZE))
+        q = _factor(q_ptr, token, q_stride, query_head, SIZE, CHUNKS)
+        grad = _factor(grad_ptr, token, width, query_head, SIZE, CHUNKS)
         log_total = tl.load(log_total_ptr + head * all_rows + first_row + own, own < rows, float("inf"))
         mean = tl.load(mean_ptr + head * all_rows + first_row + own, own < rows, 0.0)
-        p = tl.exp2(tl.dot(k, q.T) * (scale * LOG2_E) - log_total)
+        p = tl.exp2(_inner(k, q, CHUNKS) * (scale * LOG2_E) - log_total)
         p = tl.where(_sees(shared + own // GROUP, key[:, None], WINDOW), p, 0.0)
-        v_grad = tl.dot(p.to(grad.dtype), grad, v_grad)
-        k_grad = tl.dot((p * (tl.dot(v, grad.T) - mean)).to(q.dtype), q, k_grad)
+        if v_grad_ptr is not None:
+            part = grad if PARTS * CHUNKS == 1 else tl.load(_at(grad_ptr, token, width, query_head, SIZE, PARTS))
+            v_grad = tl.dot(p.to(part.dtype), part, v_grad)
+        if k_grad_ptr is not None:
+            p *= _inner(v, grad, CHUNKS) - mean
+            part = q if PARTS * CHUNKS == 1 else tl.load(_at(q_ptr, token, q_stride, query_head, SIZE, PARTS))
+            k_grad = tl.dot(p.to(part.dtype), part, k_grad)
     inside = (key < keys)[:, None]
-    tl.store(_at(k_grad_ptr, first_key + key, KEY_HEADS * SIZE, head, SIZE), (k_grad * scale).to(k.dtype), inside)
-    tl.store(_at(v_grad_ptr, first_key + key, KEY_HEADS * SIZE, head, SIZE), v_grad.to(v.dtype), inside)
+    if k_grad_ptr is not None:
+        k_grad_ptrs = _at(k_grad_ptr, first_key + key, KEY_HEADS * SIZE, head, SIZE, PARTS)
+        tl.store(k_grad_ptrs, (k_grad * scale).to(k_ptr.dtype.element_ty), inside)
+    if v_grad_ptr is not None:
+        v_grad_ptrs = _at(v_grad_ptr, first_key + key, KEY_HEADS * SIZE, head, SIZE, PARTS)
+        tl.store(v_grad_ptrs, v_grad.to(v_ptr.dtype.element_ty), inside)
 
 
 def _is_tuned_for(device: torch.device) -> bool:
@@ -218,50 +288,63 @@ def supports(
 
 
 class Tiling:
-    """The launches for one layout and one shape of heads. Make it before any CUDA graph is captured."""
+    """The launches for one layout and one shape of heads. Make it before any CUDA graph is captured.
+
+    `copies` is the layout whose keys, end to end, each get a gradient. It may have more sequences than the given one.
+    """
 
     def __init__(self, layout: Layout, heads: int, key_heads: int, size: int, scale: float, window: int | None) -> None:
-        self._options = configuration(card.describe(layout.device), size)
-        self._scale, self._group, self._window = scale, heads // key_heads, window
-        counts = np.array([layout.query_counts, list(map(len, layout.keys))])
-        by_rows = _tiles(counts, counts[0] * self._group, self._options.forward["ROWS"])
-        by_keys = _tiles(counts, counts[1], self._options.key_gradient["KEYS"])
-        # Those with most work come first, so that a launch does not end on a long one.
-        by_rows = by_rows[np.argsort(by_rows[:, 1] - by_rows[:, 3] - by_rows[:, 4] // self._group)]
-        by_keys = by_keys[np.argsort(-np.minimum(by_keys[:, 1], by_keys[:, 3] - by_keys[:, 4]))]
-        tables = [np.concatenate(layout.keys), by_rows, by_keys]
-        self._keys, self._by_rows, self._by_keys = to_device(tables, layout.device, torch.int32)
+        gpu = card.describe(layout.device)
+        self._options = configuration(gpu, size)
+        self._scale, self._group, self._window = float(scale), heads // key_heads, window
+        self.copies, for_keys = layout, self._options.key_gradient
+        if self._options.waves:
+            programs = self._options.waves * gpu.multiprocessors / (key_heads * for_keys.get("PARTS", 1))
+            self.copies = tiles.cut(layout, for_keys["KEYS"], window, programs)
+        rows = {options["ROWS"] for options in self._options[:2]}
+        keys = {options["KEYS"] for options in self._options[2:4] if options}
+        tables = [np.concatenate(each.keys) for each in (layout, self.copies)]
+        tables += [tiles.by_rows(layout, self._group, each) for each in rows]
+        tables += [tiles.by_keys(self.copies, each, window) for each in keys]
+        self._keys, self._copied_keys, *sent = to_device(tables, layout.device, torch.int32)
+        self._by_rows = {each: (sent.pop(0), self._keys) for each in rows}
+        self._by_keys = {each: (sent.pop(0), self._copied_keys) for each in keys}
 
-    def _launch(self, kernel: triton.JITFunction, tiles: Tensor, options: dict[str, int], *tensors: Tensor) -> None:
+    def _launch(self, kernel: triton.JITFunction, options: dict[str, int], *tensors: Any) -> None:
         q, k, v, *_ = tensors
+        tables = self._by_keys[options["KEYS"]] if kernel is key_gradient_kernel else self._by_rows[options["ROWS"]]
         scalars = q.stride(0), k.stride(0), v.stride(0), len(q) * self._group, self._scale
-        shape = k.shape[1], self._group, q.shape[2], self._window
-        launcher(kernel, len(tiles) * k.shape[1])(*tensors, tiles, self._keys, *scalars, *shape, **options)
+        shape, programs = (k.shape[1], self._group, q.shape[2], self._window), len(tables[0]) * options.get("PARTS", 1)
+        launcher(kernel, programs * k.shape[1])(*tensors, *tables, *scalars, *shape, **options)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and each row's log-sum-exp in bits."""
         out, log_total = q.new_empty(q.shape), q.new_empty(q.shape[:2].numel(), dtype=torch.float32)
-        self._launch(attend_kernel, self._by_rows, self._options.forward, q, k, v, out, log_total)
+        self._launch(attend_kernel, self._options.forward, q, k, v, out, log_total)
         return out, log_total
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_total: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`grad` is contiguous. The keys' and the values' gradients are for each sequence's keys, end to end."""
+        """`grad` is contiguous. The keys' and the values' gradients are for the keys of `copies`."""
+        q_grad, mean = self.query_gradient(grad, q, k, v, out, log_total)
+        return q_grad, *self.key_gradients(grad, q, k, v, log_total, mean)
+
+    def query_gradient(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_total: Tensor
+    ) -> tuple[Tensor, Tensor]:
         q_grad, mean = torch.empty_like(out), torch.empty_like(log_total)
-        k_grad, v_grad = (k.new_empty(len(self._keys), *k.shape[1:]) for _ in range(2))
-        _, for_queries, for_keys = self._options
-        self._launch(query_gradient_kernel, self._by_rows, for_queries, q, k, v, out, grad, q_grad, log_total, mean)
-        self._launch(key_gradient_kernel, self._by_keys, for_keys, q, k, v, grad, k_grad, v_grad, log_total, mean)
-        return q_grad, k_grad, v_grad
+        self._launch(query_gradient_kernel, self._options.query_gradient, q, k, v, out, grad, q_grad, log_total, mean)
+        return q_grad, mean
 
-
-def _tiles(counts: Indices, lengths: Indices, size: int) -> Indices:
-    """Cut up sequences, whose `counts` are [queries and keys, sequences].
-
-    Each entry has its sequence's first query, queries, first key and keys, and then where in it the tile starts.
-    """
-    firsts, pieces = counts.cumsum(1) - counts, -(-lengths // size)
-    entries = np.array([firsts[0], counts[0], firsts[1], counts[1], pieces.cumsum() - pieces]).T.repeat(pieces, axis=0)
-    entries[:, 4] = (np.arange(len(entries)) - entries[:, 4]) * size
-    return entries
+    def key_gradients(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, log_total: Tensor, mean: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        k_grad, v_grad = (k.new_empty(len(self._copied_keys), *k.shape[1:]) for _ in range(2))
+        for_keys, for_values = self._options.key_gradient, self._options.value_gradient
+        self._launch(
+            key_gradient_kernel, for_keys, q, k, v, grad, k_grad, None if for_values else v_grad, log_total, mean
+        )
+        if for_values:
+            self._launch(key_gradient_kernel, for_values, q, k, v, grad, None, v_grad, log_total, mean)
+        return k_grad, v_grad
