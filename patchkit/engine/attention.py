@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from patchkit.engine import context
+from patchkit.engine import context, recurrence
 from patchkit.engine.context import Function
+from patchkit.engine.recurrence import Recur
 from patchkit.engine.swaps import Swap
 from patchkit.patcher.errors import PatchkitError
 
@@ -80,10 +81,11 @@ AttentionInterface.register(_BACKEND, _attention)
 
 @dataclass(frozen=True)
 class Switches:
-    """The places in a decoder that say how it attends."""
+    """The places in a decoder that say how its tokens meet."""
 
     configs: list[Any]
     layers: list[nn.Module]  # those that can be checkpointed
+    recurrent: list[nn.Module]
     swap: Swap | None  # None for a probe's twin
 
     @classmethod
@@ -91,30 +93,37 @@ class Switches:
         modules = list(decoder.modules())
         configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
         layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
-        return cls([each for each in configs.values() if hasattr(type(each), "_attn_implementation")], layers, swap)
+        switched = [each for each in configs.values() if hasattr(type(each), "_attn_implementation")]
+        return cls(switched, layers, [*filter(recurrence.is_recurrent, modules)], swap)
 
     @contextlib.contextmanager
-    def redirected(self, attend: Attend) -> Iterator[None]:
-        with context.using(attend=attend), self._switched(), contextlib.ExitStack() as stack:
+    def redirected(self, attend: Attend, recur: Recur) -> Iterator[None]:
+        checkpoint = functools.partial(self._checkpoint, recur)
+        with context.using(attend=attend), self._switched(recur), contextlib.ExitStack() as stack:
             for layer in self.layers:
                 for name in filter(vars(layer).get, CHECKPOINTERS):
-                    stack.enter_context(context.wrapped(layer, name, self._checkpoint, self.swap and Swap.CHECKPOINT))
+                    stack.enter_context(context.wrapped(layer, name, checkpoint, self.swap and Swap.CHECKPOINT))
+            for file in set(map(recurrence.file_of, self.recurrent)):  # it waits for the device to find no padding
+                stack.enter_context(context.wrapped(file, recurrence.MASK_BUILDER, lambda *_, **__: None, None))
             yield
 
     @contextlib.contextmanager
-    def _switched(self) -> Iterator[None]:
+    def _switched(self, recur: Recur) -> Iterator[None]:
         owners = {next(c for c in type(each).__mro__ if "_attn_implementation" in vars(c)) for each in self.configs}
         with contextlib.ExitStack() as stack:
             for owner in owners:
                 stack.enter_context(context.wrapped(owner, "_attn_implementation", self._backend, self.swap))
+            for module in self.recurrent:
+                forward = functools.partial(recurrence.redirect, recur, module)
+                stack.enter_context(context.wrapped(module, "forward", forward, self.swap and Swap.RECURRENCE))
             yield
 
     def _backend(self, stock: Function, config: Any) -> str:
         """A vision tower's config keeps its own."""
         return _BACKEND if any(config is own for own in self.configs) else stock(config)
 
-    def _checkpoint(self, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _checkpoint(self, recur: Recur, checkpoint: Function, layer: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A layer reads its config again when it is recomputed, long after `redirected` has ended."""
         if not torch.is_grad_enabled():
             return layer(*args, **kwargs)
-        return checkpoint(self._switched()(layer), *args, **kwargs)
+        return checkpoint(self._switched(recur)(layer), *args, **kwargs)

@@ -81,6 +81,8 @@ class Why(Reasons):
     FLASH_PACKED = Expected("the batch is already packed for flash attention")
     FLASH_HOLES = "flash attention's window skips the holes in a mask"
     PACKED_LEAK = "this model lets the sequences of a packed row attend to each other"
+    RECURRENT_PACKED = Expected("the batch is already packed, and stock's kernels decide if a recurrence restarts")
+    RECURRENT_PADDING = Expected("a recurrent layer's state runs through the padding, and here that changes a result")
 
     # Packing: a call for real logits
     CACHE_WANTED = Expected("the caller gives a cache, or gets one because use_cache is on")
@@ -107,6 +109,7 @@ class Why(Reasons):
     SHARDED_SAMPLING = Expected("the weights are sharded, so every rank must take the same steps")
     ROPE_RESCALES = Expected("the rows may grow past {length} tokens, where RoPE's scaling changes")
     CACHE_WINDOW = Expected("the rows may outgrow the window of stock's cache, which the model's mask does not have")
+    OWN_CACHE = Expected("{model} keeps its recurrent state in a cache of its own kind")
     SAMPLER_MEMORY = Expected("the sampler ran out of memory, and could not divide the rows further")
     NO_DECODE_STEP = Expected("{part} has no fused decode step")
     UNCAPTURABLE = Expected("{model}'s forward waits for the device, so its steps are not replayed as a CUDA graph")

@@ -14,6 +14,7 @@ class Swap(enum.Enum):
     FORWARD = "head", "the calls of the model and its backbone", "the same, wrapped (engine/run/passes.py)"
     BACKBONE = "packing", "the call of the backbone, for a loss on logits", "the same, packed (engine/states.py)"
     ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
+    RECURRENCE = "packing", "a recurrent token mixer's forward", "the same, on padded rows (engine/recurrence.py)"
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
     NOISE = "packing", "the call of an embedding with NEFTune", "the same, on the padded shape (engine/run/noise.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.attention import Mask
+from patchkit.engine.recurrence import Forward, Unpacked
 from patchkit.kernels.attention import Layout, packed_attention
-from patchkit.kernels.attention.layout import Indices
+from patchkit.kernels.attention.layout import Indices, to_device
 from patchkit.kernels.attention.padding import Padding
 from patchkit.kernels.backend import backend_for, imported
 from patchkit.kernels.decode import torch_attention
@@ -20,6 +21,25 @@ from patchkit.kernels.decode.cache import LayerCache, Rows, RowStates
 from patchkit.kernels.recurrent.tree import Tree
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class OwnStates:
+    """For the sampler: those of the recurrent modules that run their own forward, in transformers' cache."""
+
+    cache: Any
+    prompts: Sequence[Indices]  # each one's tokens
+    modules: set[nn.Module] = field(default_factory=set)
+    rows: Indices | None = None  # whose states it holds, once those are no longer the prompts'
+
+    def arrange(self, rows: Rows) -> None:
+        """They must be among the rows that it holds."""
+        if self.modules and self.rows is not rows.numbers:
+            places = rows.cache.groups.copy()
+            if self.rows is not None:
+                places[self.rows] = np.arange(len(self.rows))
+            self.cache.reorder_cache(*to_device([places[rows.numbers]], rows.cache.device))
+            self.rows = rows.numbers
 
 
 @dataclass(eq=False)
@@ -35,6 +55,7 @@ class PackedTokens:
         default_factory=lambda: np.empty(0, np.int64)
     )  # the tokens that the next pass goes on from
     read: Indices | None = None  # the tokens whose last states are read, in rising order; None for all
+    own_states: OwnStates | None = None
     backend: str = ""  # one of the attention kernels that ran
     is_running: bool = True  # not while a layer is recomputed
     _prepared: dict[Hashable, Any] = field(default_factory=dict)
@@ -72,6 +93,19 @@ class PackedTokens:
         query, rest, key, value = query[:first], query[first:], key[:first], value[:first]
         mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
         return torch.cat([mixed, self.padding.attend(rest, key, value, window=mask.window, **options)])[None]
+
+    def recur(self, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+        """For a model's own recurrent module. The next pass gets its input, and runs the prefixes again."""
+        x = x[0]
+        if own := self.own_states:
+            own.modules.add(module)
+            rows = self.once(Unpacked, lambda: Unpacked.of_prompts(own.prompts, x.device))
+            return rows.run(forward, x, own.cache)[None]
+        if self.handed_over is not None and self.is_running:
+            self.hand_over((x.detach()[self.handed_over],))
+        elif prefix := self.take_prefix():
+            x = torch.cat([x, *prefix])
+        return self.once(Unpacked, lambda: Unpacked.of_layout(self.layout)).run(forward, x)[None]
 
 
 class NextTokens:

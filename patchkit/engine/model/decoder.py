@@ -1,15 +1,15 @@
 """Whether a model gives packed tokens the results that it gives padded ones.
 
 Its config must name only known kinds of layer and back end. Then it is watched, once, on two short rows, with an
-attention that looks at no other token. A NaN in one token must stay there, and the rows must come out the
-same side by side as end to end. That is how the form of known code is learnt. It is no proof for foreign code, which
-never gets this far unless the user has vouched for it.
+attention that looks at no other token, and without its recurrent modules. A NaN in one token must stay there, and the
+rows must come out the same side by side as end to end. That is how the form of known code is learnt. It is no proof for
+foreign code, which never gets this far unless the user has vouched for it.
 """
 
 import contextlib
 import inspect
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,13 +18,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from patchkit.engine.attention import Mask, Switches
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, states_of, twin_of
+from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, pass_through, states_of, twin_of
 from patchkit.engine.model.rows import unknown_adapter
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.recurrence import is_recurrent, leaves_a_state_after_padding
+from patchkit.engine.walk import walk
 from patchkit.kernels.attention import Layout, packed_attention
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
+_UNMIXED_KINDS = {"mlp", "moe"}
 _BACKENDS = {"eager", "sdpa", "flex_attention"}
 # What an attention module may pass on. The first four are honoured; stock's attention ignores the rest, or has used it
 # to find sequences.
@@ -41,6 +44,8 @@ class Decoder:
     length_dependent: bool  # RoPE's scaling depends on the batch's last position
     separates_packed: bool  # stock starts a new sequence where the positions jump
     windows: tuple[int | None, ...]  # for each call of attention
+    recurrent: int = 0  # how many of its token mixers are
+    feels_padding: bool = False  # one of those may have a state before its row's first token
 
     @property
     def narrowest_window(self) -> int | None:
@@ -48,7 +53,16 @@ class Decoder:
 
 
 def decoder_of(model: Model) -> Decoder | Reason:
-    return model.watched or unknown_adapter(model) or _decoder_of(model)
+    found = model.watched or unknown_adapter(model) or _decoder_of(model)
+    if isinstance(found, Decoder) and found.recurrent and model.has_foreign_code and _is_hooked_inside(model):
+        return replace(found, feels_padding=True)
+    return found
+
+
+def _is_hooked_inside(model: Model) -> bool:
+    """Code that treats each token alone may still add something to the zeros that a recurrent module gives padding."""
+    entries = model.description.survey.entries
+    return any(entries[inner].foreign for each in filter(is_recurrent, entries) for inner in walk(each)[1:])
 
 
 def keeps_rows_apart(model: Model) -> bool:
@@ -61,7 +75,9 @@ def keeps_rows_apart(model: Model) -> bool:
 @once_per_model
 def _decoder_of(model: Model) -> Decoder | Reason:
     config, backend = model.config, model.config._attn_implementation
-    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS:
+    kinds, recurrent = getattr(config, "layer_types", None) or (), [*filter(is_recurrent, model.description.modules)]
+    is_covered = recurrent and len(recurrent) >= sum(kind in _RECURRENT_KINDS for kind in kinds)
+    if unknown := set(kinds) - _LAYER_KINDS - (_RECURRENT_KINDS | _UNMIXED_KINDS if is_covered else set()):
         return Why.LAYER_TYPES(model=model.name, types=", ".join(sorted(map(str, unknown))))
     if backend not in _BACKENDS and ("flash" not in backend or "paged" in backend):
         return Why.ATTENTION_BACKEND(backend=backend)
@@ -85,7 +101,7 @@ class _Watcher:
         self.seen: list[Tensor] = []  # queries and keys, and last the final hidden states, each [tokens, ...]
         embeddings = twin.inner.get_input_embeddings()
         with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(switches.redirected(self._attend))
+            stack.enter_context(switches.redirected(self._attend, pass_through))
             if poison:
                 stack.enter_context(embeddings.register_forward_hook(self._poison))
             self.seen.append(states_of(twin, inputs | {"use_cache": False}).flatten(0, 1))
@@ -162,6 +178,8 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
         length_dependent="dynamic" in rope_types or "longrope" in rope_types,
         separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
         windows=tuple(mask.window for mask, *_ in padded.calls),
+        recurrent=len(switches.recurrent),
+        feels_padding=any(map(leaves_a_state_after_padding, switches.recurrent)),
     )
 
 

@@ -13,6 +13,7 @@ from patchkit.engine.model.describe import LanguageModel, Model
 from patchkit.engine.model.fsdp import make_up_weights
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.twin import twins_of
+from patchkit.engine.recurrence import is_recurrent, redirect
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 SMALL, HUGE = 2.0**-14, 2.0**40
@@ -43,6 +44,10 @@ def ramp_logits(head: nn.Module) -> Tensor:
     return ramp
 
 
+def pass_through(_module: nn.Module, _forward: object, x: Tensor) -> Tensor:
+    return x
+
+
 def once_per_model(probe: Callable[[M], T]) -> Callable[[M], T]:
     """Keep the result in the model's description, and so probe again when its code or settings have changed."""
     return lambda model: model.description.once(probe, functools.partial(probe, model))
@@ -55,6 +60,8 @@ def twin_of(
     """The twin, and each module's twin. It goes round DDP and FSDP, since one rank may probe alone."""
     with twins_of(model.root, stubs or {}, training) as twins:
         make_up_weights(model.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
+        for each in filter(is_recurrent, twins.values()):  # no probe is about these, and their kernels tune for minutes
+            vars(each)["forward"] = functools.partial(redirect, pass_through, each, each.forward)
         own = {name: twins[module] for name, module in vars(model).items() if isinstance(module, nn.Module)}
         try:
             yield replace(model, **own), twins

@@ -69,6 +69,10 @@ class Packing:
         runs = (np.diff(self._attended.astype(np.int8), prepend=0) == 1).sum(1)
         return bool((runs > 1).any())
 
+    @property
+    def has_left_padding(self) -> bool:
+        return bool((self._scored.any(1) & ~self._attended[:, 0]).any())
+
     def tokens_of(self, row: int) -> Indices:
         """The numbers of those that it attends to, if the last is scored."""
         return self._numbers[row, self._attended[row]]

@@ -30,6 +30,8 @@ def plan_everywhere(model: Model, batch: Batch, limits: Limits) -> Plan | Reason
         return reason
     if not masked.any():
         return plan
+    if decoder.recurrent:
+        return Why.RECURRENT_PADDING()
     if decoder.counted_positions and batch.position_ids is None:
         return Why.PADDING_POSITIONS(model=model.name)
 

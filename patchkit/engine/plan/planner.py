@@ -11,6 +11,7 @@ from patchkit.engine.model.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.rows import noisy_embedding, pins_rows
+from patchkit.engine.model.text import without_blank_types
 from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
 from patchkit.engine.reasons import Reason, Why
@@ -21,6 +22,8 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
     asked = inputs.get("output_router_logits")
     routes = bool(getattr(model.config, "output_router_logits", False) if asked is None else asked)
     others = {name for name, x in inputs.items() if x is not None and x is not False} - {*PER_TOKEN, *SETTINGS}
+    has_others = bool(others)  # which a padded pass hands on whole
+    others &= without_blank_types(model, inputs).keys()
     idle = caller.idle if torch.is_grad_enabled() else None
     if isinstance(idle, Tensor):
         idle = Why.OTHER_ROWS() if len(idle) != shape[0] or routes else _needs_every_row(model) or idle
@@ -29,7 +32,7 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
         decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
         shares=((caller.shares and (noise or caller.shares)) or None) if "shared-prompt" in caller.features else None,
         idle=idle,
-        splits_rows=isinstance(idle, Tensor) and not (others or noise) and keeps_rows_apart(model),
+        splits_rows=isinstance(idle, Tensor) and not (has_others or noise) and keeps_rows_apart(model),
         may_skip=may_skip and not is_sharded(model.root),
         routes=routes,
         has_boundaries="cu_seq_lens_q" in others,
@@ -94,6 +97,16 @@ def _ambiguity(packing: Packing, batch: Batch, limits: Limits, decoder: Decoder)
         return Why.FLASH_HOLES()
     if packing.has_restarts and batch.attention_mask is None and not decoder.separates_packed:
         return Why.PACKED_LEAK()
+    return _against_recurrence(packing, batch, limits, decoder) if decoder.recurrent else None
+
+
+def _against_recurrence(packing: Packing, batch: Batch, limits: Limits, decoder: Decoder) -> Reason | None:
+    if limits.has_boundaries or (packing.has_restarts and batch.attention_mask is None):
+        return Why.RECURRENT_PACKED()
+    if packing.scores_masked_positions:
+        return Why.MASKED_TARGETS()
+    if packing.has_holes or (decoder.feels_padding and packing.has_left_padding):
+        return Why.RECURRENT_PADDING()
     return None
 
 

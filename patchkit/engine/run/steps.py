@@ -114,7 +114,7 @@ def packed(
     switches = switches_of(model)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, tokens, "is_running", False)
-        stack.enter_context(switches.redirected(tokens.attend))
+        stack.enter_context(switches.redirected(tokens.attend, tokens.recur))
         if step.places:
             stack.enter_context(stocks_noise(model, *step.places))
         if fuses(model, caller):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from patchkit.engine.context import around_call
@@ -18,6 +18,7 @@ from patchkit.engine.model.describe import Model, describe_backbone, read_by, wi
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import once_per_model
 from patchkit.engine.model.rows import has_dropout, noisy_embedding, pins_rows
+from patchkit.engine.model.text import without_blank_types
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN
 from patchkit.engine.provenance.origins import is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
@@ -95,8 +96,9 @@ def job_of(
     if noisy_embedding(model) is not None:  # a wave could not draw its rows' earlier noise again
         return Why.NEFTUNE()
 
-    inputs = _first_inputs(inner, stock)
-    if others := {name for name, value in inputs.items() if name not in _INPUTS and _is_given(value)}:
+    inputs = without_blank_types(model, _first_inputs(inner, stock))
+    given = {name for name, value in inputs.items() if _is_given(value)}
+    if others := given - _INPUTS:
         return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
     if ids.device != model.device or (layout := _layout(ids, inputs, decoder)) is None:
         return Why.PROMPT_LAYOUT()
@@ -105,6 +107,10 @@ def job_of(
         return Why.ROPE_RESCALES(length=length)
     if _cache_forgets(inputs, decoder, max_length):
         return Why.CACHE_WINDOW()
+    if decoder.recurrent and any(type(inputs[name]) is not DynamicCache for name in _CACHES if name in given):
+        return Why.OWN_CACHE(model=model.name)
+    if decoder.feels_padding and layout[0].any():
+        return Why.RECURRENT_PADDING()
     described = model, decoder, caller, config, arguments["logits_processor"], criteria
     return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, has_dropout(model.root))
 
@@ -147,6 +153,8 @@ def _first_inputs(inner: nn.Module, stock: Callable[[], Any]) -> dict[str, Any]:
 def _layout(ids: Tensor, inputs: dict[str, Any], decoder: Decoder) -> tuple[Indices, Indices] | None:
     """A job's paddings and shifts, if those say it all. Waits for the device."""
     given = {name: inputs[name] for name in PER_TOKEN if inputs.get(name) is not None}
+    if getattr(axes := given.get("position_ids"), "ndim", 0) == 3 and bool((axes == axes[:1]).all()):  # type: ignore[index]
+        given["position_ids"] = given["position_ids"][0]  # text has one position on all of M-RoPE's axes
     shapes = {tuple(getattr(each, "shape", ())) for each in given.values()}
     if "input_ids" not in given or not ids.numel() or not shapes <= {tuple(ids.shape), (1, ids.shape[1])}:
         return None
@@ -164,6 +172,7 @@ def _layout(ids: Tensor, inputs: dict[str, Any], decoder: Decoder) -> tuple[Indi
 def _cache_forgets(inputs: dict[str, Any], decoder: Decoder, max_length: int) -> bool:
     """transformers sizes its cache by the config's `sliding_window`, even for a model that never reads that."""
     layers = [layer for name in _CACHES for layer in getattr(inputs.get(name), "layers", ())]
+    layers = [layer for layer in layers if hasattr(layer, "keys")]
     kept = (getattr(layer, "sliding_window", None) or max_length for layer in layers)
     return any(
         size < min(window or max_length, max_length) for size, window in zip(kept, decoder.windows, strict=False)

@@ -93,7 +93,9 @@ def _decode(job: Job, wave: _Wave, chooser: Chooser, stepper: Stepper, states: d
     device, start = job.model.device, wave.column
     stop = min(job.max_length, start + MOST_STEPS)
     ids = chooser.sequences[:, :start].cpu().numpy()
-    live, logits, cache = prefill(job, ids, wave.rows, chooser.dropped, stop - start - 1, stepper.head)
+    live, logits, cache, stepper.own_states = prefill(
+        job, ids, wave.rows, chooser.dropped, stop - start - 1, stepper.head
+    )
     chooser.widen(stop)
     rows = Rows(cache, live, chooser.sequences.new_zeros(len(live)), start + job.shifts[live])
     for column in range(start, stop):

@@ -55,7 +55,7 @@ def outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
 def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
     ids, watcher = ordinary_ids(model, 1, 2), _Watcher(model.device)
     inputs = {"position_ids": torch.ones_like(ids), "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
-    with twin_of(model) as (twin, twins), Switches.of(twins[model.scope.decoder], None).redirected(print):  # type: ignore[arg-type]
+    with twin_of(model) as (twin, twins), Switches.of(twins[model.scope.decoder], None).redirected(print, print):  # type: ignore[arg-type]
         for layer in layers:
             vars(twins[layer])["forward"] = watcher.layer
         for layer in token_layers(list(twins.values())):  # the steps find it made

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from transformers import DynamicCache
 
 from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import Batch, Limits, Plan
@@ -14,6 +15,7 @@ from patchkit.engine.reasons import Reason
 from patchkit.engine.request import IGNORED, Caller
 from patchkit.engine.run.steps import packed, steps_of
 from patchkit.engine.sample.job import Job
+from patchkit.engine.tokens import OwnStates
 from patchkit.kernels.attention.layout import Indices, to_device
 from patchkit.kernels.decode.cache import Cache
 
@@ -22,6 +24,7 @@ class Prefilled(NamedTuple):
     rows: Indices  # with a group's side by side
     logits: Tensor  # in that order
     cache: Cache
+    own_states: OwnStates | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +67,18 @@ def prefill(
 
     caller = _Unreported(**vars(job.caller))
     (step,) = steps_of(plan, {"use_cache": False, "return_dict": True}, caller)
+    assert step.tokens is not None
+    prompts = list(map(packing.tokens_of, firsts))
+    own = step.tokens.own_states = (
+        OwnStates(DynamicCache(config=model.config), prompts) if job.decoder.recurrent else None
+    )
     with packed(model, step, caller) as inputs, head(len(lasts))(), job.autocast():
         if job.selects_logits:
             logits = model.inner(**inputs, logits_to_keep=step.sources).logits[0]
         else:
             logits = model.inner(**inputs).logits[0, step.sources]
 
-    assert step.tokens is not None
     order, of_all = groups.argsort(kind="stable"), np.zeros(len(ids), np.int64)
     of_all[rows] = groups
-    cache = Cache(list(step.tokens.states), list(map(packing.tokens_of, firsts)), of_all, ends, steps, rows[order])
-    return Prefilled(rows[order], logits[to_device([groups[order]], model.device)[0]], cache)
+    cache = Cache(list(step.tokens.states), prompts, of_all, ends, steps, rows[order])
+    return Prefilled(rows[order], logits[to_device([groups[order]], model.device)[0]], cache, own)

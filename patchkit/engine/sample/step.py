@@ -10,15 +10,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.recurrence import Forward
 from patchkit.engine.run.steps import fuses, switches_of
 from patchkit.engine.sample.job import Job
 from patchkit.engine.sample.outside import outside_of
 from patchkit.engine.swaps import Swap
-from patchkit.engine.tokens import NextTokens
+from patchkit.engine.tokens import NextTokens, OwnStates
 from patchkit.kernels.backend import imported
 from patchkit.kernels.decode.cache import Rows
 
@@ -33,11 +34,15 @@ class Stepper:
         if fuses(job.model, job.caller):
             self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
         self._is_capturable: bool | Reason | None = None  # known after the first step
-        self._has_replayed = False
+        self._has_replayed = self._has_own_states = False
         self.release()
 
     def release(self) -> None:
-        """Let go of the rows, and so of their cache."""
+        """Let go of the rows and their states."""
+        self.own_states: OwnStates | None = None  # the prefill's
+        self._leave_rows()
+
+    def _leave_rows(self) -> None:
         self._rows: Rows | None = None
         self._forward: Callable[[], Tensor] | None = None
         self._replay: Callable[[], Sequence[Tensor]] | None = None
@@ -55,7 +60,9 @@ class Stepper:
     def __call__(self, rows: Rows) -> Tensor:
         """[rows, vocabulary], until the next step."""
         if rows is not self._rows or self._forward is None:
-            self.release()
+            self._leave_rows()
+            if self.own_states:
+                self.own_states.arrange(rows)
             ids = rows.latest[None]
             inputs = {"input_ids": ids, "position_ids": rows.positions[None], "use_cache": False, "return_dict": True}
             inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # as in a packed pass
@@ -81,17 +88,33 @@ class Stepper:
     def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:
         tokens = NextTokens(rows, self._job.decoder.applies_softcap)
         layers = self._fused.swapped_layers(tokens) if self._fused else contextlib.nullcontext()
-        with self._switches.redirected(tokens.attend), layers, head(), self._job.autocast():
+        recur = functools.partial(self._recur, tokens)
+        with self._switches.redirected(tokens.attend, recur), layers, head(), self._job.autocast():
             return self._job.model.inner(**inputs).logits[0]
+
+    def _recur(self, tokens: NextTokens, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+        """In a layer with no fused step. The module goes on in the way that the prefill ran it."""
+        if self.own_states and module in self.own_states.modules:
+            return forward(x.transpose(0, 1), None, self.own_states.cache).transpose(0, 1)
+        return self._recurrent_steps(module, x, tokens)
+
+    @functools.cached_property
+    def _recurrent_steps(self) -> Callable[[nn.Module, Tensor, NextTokens], Tensor]:
+        return imported("patchkit.engine.layers.decode_recurrent").RecurrentSteps(self._job.model)
 
     def _first_step(self, rows: Rows, forward: Callable[[], Tensor]) -> Tensor:
         """It runs as it is, which readies what a capture could not, and shows which layers are fused."""
-        model, fused = self._job.model, self._fused
+        model, fused, decoder = self._job.model, self._fused, self._job.decoder
+        own = self.own_states.modules if self.own_states else set()
+        if fused and own:
+            self._has_own_states = True
+            fused.layers = [layer for layer in fused.layers if own.isdisjoint(layer.modules())]
         rows.tick()
-        if fused and model.device.type == "cuda" and not model.has_foreign_code:
-            model.description.once(Stepper, lambda: _compile(forward, fused, model.device))
+        if fused and model.device.type == "cuda" and not (model.has_foreign_code or own):
+            model.description.once(Stepper, lambda: _compile(forward, fused, rows))
         logits, self._is_capturable = forward(), False
-        if fused and fused.calls == len(self._job.decoder.windows) and not fused.unfused and not model.has_foreign_code:
+        is_whole = fused and fused.calls == len(decoder.windows) + decoder.recurrent and not fused.unfused
+        if fused and is_whole and not model.has_foreign_code:
             outside = outside_of(model, fused.layers)
             fused.chain = fused.calls * outside.is_chain
             if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():
@@ -102,15 +125,17 @@ class Stepper:
         record, fused = self._job.caller.record, self._fused
         if fused and fused.calls:
             record("sampling", "fused layer, as a CUDA graph" if self._has_replayed else "fused layer")
-        if not (fused and fused.calls) or fused.unfused:
+        if not (fused and fused.calls) or fused.unfused or self._has_own_states:
             record("sampling", "the model's modules")
         for reason in (*(fused.unfused if fused else ()), self._is_capturable):
             if isinstance(reason, Reason):
                 record("layers", reason)
 
 
-def _compile(forward: Callable[[], Tensor], fused: "FusedSteps", device: torch.device) -> None:
-    """All its kernels side by side. What it leaves in the cache, the real step overwrites."""
-    with imported("patchkit.kernels.precompile").precompiling(), separate_random_state(device):
+def _compile(forward: Callable[[], Tensor], fused: "FusedSteps", rows: Rows) -> None:
+    """All its kernels side by side. The real step overwrites the keys and values that it leaves."""
+    with imported("patchkit.kernels.precompile").precompiling(), separate_random_state(rows.cache.device):
         forward()
     fused.forget()
+    for states in rows.cache.recurrent:
+        states.reset()

@@ -1,0 +1,104 @@
+"""transformers' recurrent token mixers: the gated delta rule, short convolutions, Mamba and the like.
+
+They share no interface that a pass could be sent through, as attention does, but they do share a way of being called.
+So packed tokens are laid out in rows again for each such module, unless it has a fused form.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.context import Function
+from patchkit.kernels.attention.layout import Indices, Layout, to_device
+
+MASK_BUILDER = "create_recurrent_attention_mask"
+_MASKING, _CACHES = "apply_mask_to_padding_states", ("cache", "cache_params", "past_key_values")
+
+Forward = Callable[[Tensor, Tensor | None, Any], Tensor]  # takes hidden states, a padding mask and transformers' cache
+Recur = Callable[[nn.Module, Forward, Tensor], Tensor]  # runs in the place of a module's forward, on its hidden states
+
+
+class _Kind(NamedTuple):
+    file: ModuleType
+    cache: str  # its parameter's name
+
+
+@functools.cache
+def _kind_of(cls: type) -> _Kind | None:
+    for owner in cls.__mro__:
+        forward, file = inspect.unwrap(vars(owner).get("forward", print)), sys.modules.get(owner.__module__)
+        if (
+            file
+            and inspect.isfunction(forward)
+            and _MASKING in forward.__code__.co_names
+            and MASK_BUILDER in vars(file)
+        ):
+            match forward.__code__.co_varnames[1 : forward.__code__.co_argcount]:
+                case ("hidden_states", cache, "attention_mask", *rest) if cache in _CACHES and rest in (
+                    [],
+                    ["seq_idx"],
+                ):
+                    return _Kind(file, cache)
+    return None
+
+
+def is_recurrent(module: nn.Module) -> bool:
+    return _kind_of(type(module)) is not None
+
+
+def file_of(module: nn.Module) -> ModuleType:
+    """That of its model, which has the MASK_BUILDER."""
+    return cast(_Kind, _kind_of(type(module))).file
+
+
+def redirect(recur: Recur, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """In the place of its `stock` forward."""
+    x, kind = args[0] if args else kwargs["hidden_states"], cast(_Kind, _kind_of(type(module)))
+    return recur(module, lambda rows, mask, cache: stock(rows, attention_mask=mask, **{kind.cache: cache}), x)
+
+
+def leaves_a_state_after_padding(module: nn.Module) -> bool:
+    """It zeroes its input there, which leaves none unless a projection has a bias."""
+    inner = (child for child in module.children() if not isinstance(child, nn.Conv1d))
+    return any("bias" in name for child in inner for name, _ in child.named_parameters())
+
+
+class Unpacked(NamedTuple):
+    """Packed tokens as padded rows. A shared token is in several."""
+
+    tokens: Tensor  # [rows, columns]
+    mask: Tensor
+    places: Tensor  # for each token that gets an output: one of its flat places
+
+    @classmethod
+    def of_layout(cls, layout: Layout) -> Self:
+        """Each sequence has its columns, and so the padding that stock gave it."""
+        whole = cls._of(layout.keys, [layout.columns[keys] for keys in layout.keys], layout.device)
+        return whole._replace(places=whole.places[: sum(layout.query_counts)])
+
+    @classmethod
+    def of_prompts(cls, prompts: Sequence[Indices], device: torch.device) -> Self:
+        """They end in the last column."""
+        width = max(map(len, prompts))
+        return cls._of(prompts, [np.arange(width - len(each), width) for each in prompts], device)
+
+    @classmethod
+    def _of(cls, rows: Sequence[Indices], columns: Sequence[Indices], device: torch.device) -> Self:
+        tokens = np.full((len(rows), max(each[-1] for each in columns) + 1), -1)
+        for row, own, at in zip(tokens, rows, columns, strict=True):
+            row[at] = own
+        numbers, places = np.unique(tokens, return_index=True)
+        return cls(*to_device([tokens.clip(min=0), tokens >= 0, places[numbers >= 0]], device))
+
+    def run(self, forward: Forward, x: Tensor, cache: Any = None) -> Tensor:
+        """On [tokens, width]. The module multiplies by the mask, which would keep another row's NaN."""
+        rows = x.index_select(0, self.tokens.flatten()).unflatten(0, self.tokens.shape)
+        out = forward(torch.where(self.mask[..., None] != 0, rows, 0), self.mask, cache)
+        return out.flatten(0, 1).index_select(0, self.places)
