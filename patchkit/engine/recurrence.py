@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.context import Function
+from patchkit.engine.context import Function, unwrapped
 from patchkit.kernels.attention.layout import Indices, Layout, to_device
 
 MASK_BUILDER = "create_recurrent_attention_mask"
@@ -31,7 +31,7 @@ class _Kind(NamedTuple):
 
 
 @functools.cache
-def _kind_of(cls: type) -> _Kind | None:
+def _kind_of(cls: Any) -> _Kind | None:
     for owner in cls.__mro__:
         forward, file = inspect.unwrap(vars(owner).get("forward", print)), sys.modules.get(owner.__module__)
         if (
@@ -58,8 +58,9 @@ def file_of(module: nn.Module) -> ModuleType:
     return cast(_Kind, _kind_of(type(module))).file
 
 
-def redirect(recur: Recur, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """In the place of its `stock` forward."""
+def redirect(recur: Recur, module: nn.Module, _outer: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """In the place of its forward. Under a checkpoint that is swapped twice, so this goes round the outer swap."""
+    stock = unwrapped(module, "forward")
     x, kind = args[0] if args else kwargs["hidden_states"], cast(_Kind, _kind_of(type(module)))
     return recur(module, lambda rows, mask, cache: stock(rows, attention_mask=mask, **{kind.cache: cache}), x)
 

@@ -24,6 +24,7 @@ from .support import FUSED, KERNEL, MODULES, PROCESSORS, as_ours, as_stock, asse
 ON_GPU = torch.cuda.is_available()
 OWN = "llama tied capped multiplied divided biased bare-decoder moe qwen2 windowed gemma3 phi3 olmo2"
 OWN += " absolute interleaved partly-rotary"
+OWN += " convolutional qwen3.5 gemma4 granite4 nemotron-h falcon-h1 latent"
 SHORT = {"max_new_tokens": 80 if ON_GPU else 3, "eos_token_id": [1, 5]}
 
 
@@ -66,13 +67,6 @@ def test_rope_that_goes_by_the_length(name, tokens, outcome, journal):
 def test_a_window_that_only_stocks_cache_has(window, use_cache, outcome, journal):
     assert_same_samples(build("llama", checkpointing=False, sliding_window=window), use_cache=use_cache)
     assert outcome in ran(journal)
-
-
-@pytest.mark.usefixtures("without_triton")
-def test_a_recurrent_model_goes_to_stock(journal):
-    with pytest.warns(patchkit.PatchkitWarning, match="conv"):
-        assert_same_samples(build("convolutional", checkpointing=False))
-    assert ran(journal) == {"layer-types"}
 
 
 @pytest.mark.usefixtures("without_triton")

@@ -82,7 +82,6 @@ for name in "grpo", "rloo", "dpo", "sft":
     vary(name, "moe", {"router_aux_loss_coef": 0.0}, moves=False, model="moe")
     vary(f"{name}-moe", "balanced", {"router_aux_loss_coef": 0.5}, **balanced)
 
-HYBRID = unsaved(pack="layer-types", share="padded", regroup="padded", sample="layer-types")
 FAMILIES = "tied", "qwen2", "mistral", "gemma2", "gemma3", "phi3", "olmo2", "multiplied", "absolute"
 for name in "grpo-plain", "dpo", "sft":
     for model in FAMILIES:
@@ -90,7 +89,7 @@ for name in "grpo-plain", "dpo", "sft":
     vary(f"{name}-mistral", "windowed", model="windowed")
     vary(f"{name}-gemma2", "softcapped", model="softcapped", attention="eager")
     vary(name, "longrope", moves=False, model="longrope", **unsaved(regroup="rope-width", sample="rope-rescales"))
-    vary(name, "hybrid", moves=False, model="convolutional", **HYBRID)
+    vary(name, "hybrid", moves=False, model="convolutional")
 for name in "grpo", "sft":
     vary(name, "biased", moves=False, model="biased")
     vary(name, "dropout", moves=False, model="dropout", only=("head",))  # packed, it would draw other numbers
@@ -324,8 +323,8 @@ newest("trainer", "no-loss-kwargs", moves=True, twist="plain_trainer_without_los
 for part, is_reentrant in ("norms", True), ("head", False), ("embeddings", True), ("embeddings", False):
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": is_reentrant}, "seed": 3}
     newest("grpo-plain", f"only-{part}-{is_reentrant}", checkpointing, twist=f"only_{part}")
-for model in "falcon-h1", "bamba", "delta":
-    newest("grpo-plain", model, model=model, **HYBRID)
+for model in "falcon-h1", "bamba", "granite4", "nemotron-h", "latent":
+    newest("grpo-plain", model, model=model)
 for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
     newest("sft", model, model=model)
 newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="mixes-tokens"))
@@ -411,7 +410,24 @@ NOISY = {"neftune_noise_alpha": 5.0}
 adapted("sft-packed", "neftune", SAVED, NOISY)
 adapted("dpo", "neftune", {}, NOISY, **unsaved(share="neftune"))
 adapted("reward", "neftune", None, NOISY, **unsaved(share="neftune"))
-adapted("grpo-plain-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable"))
+UNPACKED = unsaved(pack="recurrent-padding", share="padded", regroup="padded", sample="recurrent-padding")
+newest("grpo-plain", "biased-hybrid", model="biased-convolutional", **UNPACKED)
+adapted("grpo-plain-biased-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable"))
+
+EVERY_LINEAR = {"target_modules": "all-linear"}
+for model in "qwen3.5", "gemma4", "convolutional":
+    for base in "grpo-plain", "dpo", "sft":
+        for tune, lora in ("full", None), ("lora", EVERY_LINEAR):
+            is_usual = (base, tune) in (("grpo-plain", "lora"), ("sft", "full")) and model != "convolutional"
+            vary(base, f"{model}-{tune}", moves=False, model=model, lora=lora, releases=(NEW,))
+            name = f"{base}-{model}-{tune}"
+            SCENARIOS[name] = replace(SCENARIOS[name], extended=() if is_usual else (NEW,))
+            for precision in "fp32", "bf16":  # in which GRPO's completions are replayed
+                vary(name, precision, moves=False, precision=precision, extended=(NEW,))
+for model in "qwen3.5", "gemma4":
+    for base in "grpo-plain", "dpo", "sft":
+        usual = base == "grpo-plain"
+        adapted(base, f"{model}-by-name", {} if base == "dpo" else None, usual=usual, model=model, twist="by_name")
 
 
 def sampling(base, name, config=None, releases=TRAINED, usual=(NEW,), **changes):

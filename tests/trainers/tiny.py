@@ -26,6 +26,20 @@ _COMMON = {
 }
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+_QWEN3_5 = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "head_dim": 32}
+_QWEN3_5 |= {"linear_value_head_dim": 16, "rope_parameters": _MROPE, "tie_word_embeddings": True}
+_QWEN3_5 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 3}
+_GEMMA4 |= {"num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2}
+_GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY, "use_double_wide_mlp": True}
+_GEMMA4 |= {"final_logit_softcapping": 30.0}
+_GRANITE4 = {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 48}
+_NEMOTRON = {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4, "mamba_num_heads": 4, "mamba_head_dim": 16}
+_NEMOTRON |= {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 8}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LATENT |= {"qk_nope_head_dim": 16, "first_k_dense_replace": 2}
 _BLOCKS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.14}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": False}),
@@ -58,10 +72,16 @@ MODELS = {
     ),
     "olmo2": ("olmo2", {}),
     "absolute": ("gpt2", dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)),
-    "convolutional": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "convolutional": ("lfm2", _LFM2),
+    "biased-convolutional": ("lfm2", _LFM2 | {"conv_bias": True}),
     "falcon-h1": ("falcon_h1", _MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5}),
     "bamba": ("bamba", _MAMBA | {"attn_layer_indices": [1]}),
     "delta": ("qwen3_5_text", _DELTA | {"layer_types": ["linear_attention", "full_attention"]}),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "granite4": ("granitemoehybrid", _MAMBA | _GRANITE4),
+    "nemotron-h": ("nemotron_h", _NEMOTRON),
+    "latent": ("deepseek_v3", _LATENT),
     "no-experts": (
         "granitemoehybrid",
         _MAMBA | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48},
@@ -92,6 +112,20 @@ def model(name, attention=None, reward=False, **changes):
     changes |= {"num_labels": 1} if reward else {}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | fields | changes))
     return auto_class(reward).from_config(config, attn_implementation=attention)
+
+
+def with_tower(name):
+    """As the family's checkpoints are: the class for conditional generation, with a vision tower."""
+    text = model(name).config.to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16}
+    if name == "gemma4":
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+        tower |= {"position_embedding_size": 16}
+    else:
+        tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
+    model_type = MODELS[name][0].removesuffix("_text")
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def tokenizer(last_word=f"w{VOCABULARY - 1}"):

@@ -38,6 +38,24 @@ def loss_reads_padding(setup):
     setup["class"] = Subclass
 
 
+def by_name(setup):
+    """TRL loads the checkpoint's own class. Its processor marks each token as text."""
+    name = next(name for name in ("qwen3.5", "gemma4") if tiny.MODELS[name][0] == setup["model"].config.model_type)
+    tiny.with_tower(name).save_pretrained(folder := setup["model"].name_or_path + f"-whole-{os.getpid()}")
+    setup["model"], setup["processing_class"] = folder, TextProcessor(setup["processing_class"])
+
+
+class TextProcessor(transformers.ProcessorMixin):
+    def __init__(self, tokenizer):
+        super().__init__(tokenizer, chat_template=tokenizer.chat_template)
+
+    def __call__(self, text, images=None, **options):
+        encoded = self.tokenizer(text, **options)
+        types = [[0] * len(ids) for ids in encoded["input_ids"]] if isinstance(text, list) else None
+        marks = {"mm_token_type_ids": types} if types else {}
+        return transformers.BatchFeature(dict(encoded) | marks, options.get("return_tensors"))
+
+
 def six_prompts(setup):
     setup["train_dataset"] = tiny.dataset("GRPO", 6)
 

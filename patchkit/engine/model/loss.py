@@ -15,6 +15,7 @@ from patchkit.engine.provenance.origins import Foreign, is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.walk import walk
 from patchkit.patcher.definitions import mentions_of
 
 
@@ -46,11 +47,14 @@ def _other_loss_function(model: PreTrainedModel) -> Reason | None:
     return blame(Why.FOREIGN_HEAD, Foreign(f"the loss function {label(function)}", vouchable=False))
 
 
-def _ignores(module: nn.Module, argument: object) -> bool:
-    """Whether its forward has a parameter of that name and never mentions it, as with Gemma 3's labels."""
-    forward = type(module).forward
-    mentions = mentions_of(forward) if argument in inspect.signature(forward).parameters else None
-    return mentions is not None and argument not in mentions.names
+def _ignores(model: LanguageModel, module: nn.Module, argument: int | str) -> bool:
+    """Whether its forward never mentions that parameter, as in Gemma 3, or hands it down unread, as in Gemma 4."""
+    is_named = argument in inspect.signature(type(module).forward).parameters
+    if not is_named and (isinstance(argument, int) or model.has_foreign_code):
+        return False
+    forwards = {type(each).forward for each in ([module] if is_named else walk(module))}
+    found = (mentions_of(forward) for forward in forwards if not forward.__module__.startswith("torch."))
+    return all(each is not None and argument not in each.names | each.strings for each in found)
 
 
 @torch.inference_mode(False)  # where tensors keep no version
@@ -68,7 +72,7 @@ def _watch(model: LanguageModel) -> ModelLoss | Reason:
 
     def on_child(child: nn.Module, _twin: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         handed = (key for key, value in (*enumerate(args), *kwargs.items()) if value is given["labels"])
-        readers.extend(child for key in handed if not _ignores(child, key))
+        readers.extend(child for key in handed if not _ignores(model, child, key))
 
     with twin_of(model, stubs_for(model, ids.shape)) as (twin, twins), torch.no_grad():
         vars(twin.head)["forward"] = lambda _: ramp_logits(twin.head)

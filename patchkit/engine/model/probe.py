@@ -61,7 +61,7 @@ def twin_of(
     with twins_of(model.root, stubs or {}, training) as twins:
         make_up_weights(model.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
         for each in filter(is_recurrent, twins.values()):  # no probe is about these, and their kernels tune for minutes
-            vars(each)["forward"] = functools.partial(redirect, pass_through, each, each.forward)
+            vars(each)["forward"] = functools.partial(redirect, pass_through, each, print)
         own = {name: twins[module] for name, module in vars(model).items() if isinstance(module, nn.Module)}
         try:
             yield replace(model, **own), twins
