@@ -324,7 +324,7 @@ for part, is_reentrant in ("norms", True), ("head", False), ("embeddings", True)
     checkpointing = {"gradient_checkpointing_kwargs": {"use_reentrant": is_reentrant}, "seed": 3}
     newest("grpo-plain", f"only-{part}-{is_reentrant}", checkpointing, twist=f"only_{part}")
 for model in "falcon-h1", "bamba", "granite4", "nemotron-h", "latent":
-    newest("grpo-plain", model, model=model)
+    newest("grpo-plain", model, {"router_aux_loss_coef": 0.0}, model=model)
 for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
     newest("sft", model, model=model)
 newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="mixes-tokens"))
@@ -412,7 +412,7 @@ adapted("dpo", "neftune", {}, NOISY, **unsaved(share="neftune"))
 adapted("reward", "neftune", None, NOISY, **unsaved(share="neftune"))
 UNPACKED = unsaved(pack="recurrent-padding", share="padded", regroup="padded", sample="recurrent-padding")
 newest("grpo-plain", "biased-hybrid", model="biased-convolutional", **UNPACKED)
-adapted("grpo-plain-biased-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable"))
+adapted("grpo-plain-biased-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable", sample="neftune"))
 
 EVERY_LINEAR = {"target_modules": "all-linear"}
 for model in "qwen3.5", "gemma4", "convolutional":
@@ -426,8 +426,8 @@ for model in "qwen3.5", "gemma4", "convolutional":
                 vary(name, precision, moves=False, precision=precision, extended=(NEW,))
 for model in "qwen3.5", "gemma4":
     for base in "grpo-plain", "dpo", "sft":
-        usual = base == "grpo-plain"
-        adapted(base, f"{model}-by-name", {} if base == "dpo" else None, usual=usual, model=model, twist="by_name")
+        lora = {"target_modules": r".*language_model.*\.(q|down)_proj"} if base == "dpo" else None
+        adapted(base, f"{model}-by-name", lora, usual=base == "grpo-plain", model=model, twist="by_name")
 
 
 def sampling(base, name, config=None, releases=TRAINED, usual=(NEW,), **changes):

@@ -50,10 +50,9 @@ class TextProcessor(transformers.ProcessorMixin):
         super().__init__(tokenizer, chat_template=tokenizer.chat_template)
 
     def __call__(self, text, images=None, **options):
-        encoded = self.tokenizer(text, **options)
-        types = [[0] * len(ids) for ids in encoded["input_ids"]] if isinstance(text, list) else None
-        marks = {"mm_token_type_ids": types} if types else {}
-        return transformers.BatchFeature(dict(encoded) | marks, options.get("return_tensors"))
+        encoded = dict(self.tokenizer([text] if isinstance(text, str) else text, **options))
+        encoded["mm_token_type_ids"] = [[0] * len(ids) for ids in encoded["input_ids"]]
+        return transformers.BatchFeature(encoded, options.get("return_tensors"))
 
 
 def six_prompts(setup):
