@@ -123,7 +123,7 @@ def assert_sampled(patched, scenario):
         assert not paths, paths
     elif reason := "own-generate" if scenario.precision else reason:
         assert {detail for _, status, detail in paths if status != "ran"} == {reason}, paths
-        is_of_some_calls = reason in ("neftune", "rope-rescales", "recurrent-padding")  # by the mode, or the prompts
+        is_of_some_calls = reason in ("neftune", "rope-rescales")  # in training only, or for long prompts only
         assert bool(patched["tokens"]["sampled"]) <= is_of_some_calls
     else:
         assert {path[:2] for path in paths} == {("sampling", "ran")}, paths

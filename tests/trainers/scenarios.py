@@ -410,9 +410,8 @@ NOISY = {"neftune_noise_alpha": 5.0}
 adapted("sft-packed", "neftune", SAVED, NOISY)
 adapted("dpo", "neftune", {}, NOISY, **unsaved(share="neftune"))
 adapted("reward", "neftune", None, NOISY, **unsaved(share="neftune"))
-UNPACKED = unsaved(pack="recurrent-padding", share="padded", regroup="padded", sample="recurrent-padding")
-newest("grpo-plain", "biased-hybrid", model="biased-convolutional", **UNPACKED)
-adapted("grpo-plain-biased-hybrid", "neftune", None, NOISY, **unsaved(skip="unsplittable", sample="neftune"))
+adapted("grpo-plain-hybrid", "neftune", None, NOISY, **unsaved(share="neftune", regroup="neftune", sample="neftune"))
+adapted("grpo-plain-unpacked", "neftune", None, NOISY, **unsaved(skip="unsplittable", sample="neftune"))
 
 EVERY_LINEAR = {"target_modules": "all-linear"}
 for model in "qwen3.5", "gemma4", "convolutional":

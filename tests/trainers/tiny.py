@@ -30,6 +30,7 @@ _LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": 
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 _QWEN3_5 = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "head_dim": 32}
 _QWEN3_5 |= {"linear_value_head_dim": 16, "rope_parameters": _MROPE, "tie_word_embeddings": True}
+_QWEN3_5 |= {"initializer_range": 0.05}  # at the usual one, stock's gradient in bfloat16 is 30% noise
 _QWEN3_5 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 3}
 _GEMMA4 |= {"num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2}
@@ -111,7 +112,11 @@ def model(name, attention=None, reward=False, **changes):
     torch.manual_seed(0)
     changes |= {"num_labels": 1} if reward else {}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | fields | changes))
-    return auto_class(reward).from_config(config, attn_implementation=attention)
+    built = auto_class(reward).from_config(config, attn_implementation=attention)
+    for label, parameter in built.named_parameters() if model_type == "gemma4_text" else ():
+        if "k_norm" in label:  # its attention has no other scale, and would be nearly one-hot
+            parameter.data *= len(parameter) ** -0.5
+    return built
 
 
 def with_tower(name):
