@@ -97,8 +97,9 @@ class Case:
         self.truths = {"forward": truths[:1], "dq": truths[1:2], "dk dv": truths[2:], "all": truths}
 
     def tiling(self, options: Configuration) -> tiled.Tiling:
+        (heads, key_heads, _), size, scale, window = self.shape
         with mock.patch.object(tiled, "configuration", return_value=options):
-            return tiled.Tiling(self.layout, *self.shape.heads[:2], *self.shape[1:])
+            return tiled.Tiling(self.layout, heads, key_heads, size, scale, window)
 
     def whole(self, flash: bool) -> tuple[str, Work]:
         """Forward and backward, as the fused layer runs them."""
@@ -108,7 +109,8 @@ class Case:
 
         def work() -> Sequence[Tensor]:
             tape: list[Any] = []
-            value_grad, out = torch.empty_like(self.inputs[2]), kernels.forward(*self.inputs, tape)
+            q, k, v = self.inputs
+            value_grad, out = torch.empty_like(v), kernels.forward(q, k, v, tape)
             return out, *kernels.backward(self.grad, tape, value_grad), value_grad
 
         return kernels.backend, work
