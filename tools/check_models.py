@@ -1,6 +1,6 @@
 """Compare tiny models of transformers' architectures with stock, under Triton's interpreter. Needs no GPU.
 
-    python tools/check_models.py llama qwen2_vl
+    python tools/check_models.py llama gemma4/31b qwen2_vl/image
     python tools/check_models.py --write docs/reference/models.md
 
 Each model's float32 loss and gradients are taken twice, from a plain call and from `Trainer.compute_loss`, in a stock
@@ -8,9 +8,11 @@ process and in a patched one. So are the logits of three steps of sampling. Exit
 """
 
 import argparse
+import gc
 import importlib.metadata
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import warnings
@@ -30,17 +32,41 @@ PAGE = """\
 No code in patchkit names a model, so this list is not a limit. It is what `python tools/check_models.py --write
 docs/reference/models.md` found on transformers {version}: {summary}.
 
-No checkpoint is loaded. Each row is transformers' default config for that architecture, made narrow and given random
-weights. It has the fewest layers, two to eight, that keep every class of module and type of layer in that config.
-Where a family has kinds of layer that this leaves out, they are put in, and listed below the table. A checkpoint with
-other kinds, or with fewer, may take another path, which its [report](api.md#report) shows.
+No checkpoint is loaded: every model is made narrow and given random weights. A row that names a checkpoint has
+[that checkpoint's structure](#checkpoints). Any other is transformers' default config for the architecture, with the
+fewest layers, two to eight, that keep every class of module and type of layer in that config. Where a family has kinds
+of layer that this leaves out, they are [put in](#default-configs). A checkpoint with other kinds, or with fewer, may
+take another path, which its [report](api.md#report) shows.
+
+A family that takes images is built as its `...ForConditionalGeneration` class, as TRL builds it from a name, and gets
+text alone. A name that ends in `_text` is its class for text. One that ends in `/image` had an image in its training
+batch, which keeps the batch padded.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
 under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. So are the sampler's
-logits for three tokens, from a padded batch of text with a repeated prompt. The columns say what ran. A model marked
-"image" had one in its training batch, which keeps the batch padded; text alone may be packed and fused.
+logits for three tokens, from a padded batch of text with a repeated prompt. The columns say what ran.
+
+| Column | Says |
+|---|---|
+| Kernels | Which single kernels a plain call ran |
+| Head | That training used the fused head |
+| Packed | That training ran no padding |
+| Shared | That two rows which begin alike ran those tokens once |
+| Fused | "yes" if any layer ran as one fused function, and "in part" if only parts of layers did |
+| Sampled | "fused" if every decode step was, and "own modules" if any layer ran its own in the sampler |
 
 {table}
+
+## Checkpoints
+
+`tools/checkpoints.toml` has these configs. Each keeps its checkpoint's kinds of layer, ratios of heads, rotary share,
+biases, multipliers and switches, and cuts down widths, windows and counts. The values are from public copies and
+excerpts of the checkpoints' configs, and have not been compared with the Hub's files. Vision and audio towers are
+transformers' defaults, shrunk.
+
+{checkpoints}
+
+## Default configs
 
 Put into the default config:
 
@@ -56,7 +82,10 @@ def start(patched: bool) -> None:
     )
     warnings.simplefilter("ignore")
     os.environ["PATCHKIT_DISABLE"] = str(int(not patched))
+    gc.set_threshold(100_000, 50, 100)
     patchkit.patch_all()
+    if patched:
+        runpy.run_path(str(Path(__file__).parent.parent / "tests" / "interpreter.py"))["tune"]()
 
 
 def model_types() -> list[str]:
@@ -110,16 +139,17 @@ def run(model_type: str, samples: bool) -> tuple[list[dict[str, Any]], dict[str,
         results.append(gradients | {"loss": loss.detach().numpy()})
         counts.append(calls())
     plain, trained = counts[1] - counts[0], counts[2] - counts[1]
-    row = {"Model": f"`{model_type}`" + " (image)" * ("pixel_values" in inputs)}
+    followed, structure = tiny_models.checkpoint(model_type) or ("", "")
+    row = {"Model": f"`{model_type}`", "Checkpoint": followed}
     row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
-    for title, feature in ("Head", "head"), ("Packed", "packing"), ("Fused", "layers"):
+    for title, feature in ("Head", "head"), ("Packed", "packing"), ("Shared", "shared-prompt"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
     row["Fused"] = "yes" if trained["layers", "fused layer"] else row["Fused"] and "in part"
     results.append(sample(model) if samples else {})
     sampled = calls() - counts[2]
     row["Sampled"] = "own modules" if sampled["sampling", "the model's modules"] else ""
     row["Sampled"] = row["Sampled"] or "fused" * bool(sampled["sampling", "fused layer"])
-    return results, row | {"added": tiny_models.additions(model)}
+    return results, row | {"added": tiny_models.additions(model), "structure": structure}
 
 
 def attempt(model_type: str, samples: bool = True) -> tuple[list[dict[str, Any]], dict[str, str]] | str:
@@ -141,19 +171,24 @@ def differences(ours: dict[str, Any], stock: dict[str, Any]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", help="model types; by default, every language model")
+    parser.add_argument("models", nargs="*", help="model types or their variants; by default, every language model")
+    parser.add_argument("--jobs", type=int, default=1, help="how many patched processes run side by side")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="write the table as this page of the docs")
     args, context = parser.parse_args(), multiprocessing.get_context("spawn")
     rows, unbuilt, wrong = [], [], []
     with (
         ProcessPoolExecutor(1, context, start, (False,)) as stock,
-        ProcessPoolExecutor(1, context, start, (True,)) as patched,
+        ProcessPoolExecutor(args.jobs, context, start, (True,)) as patched,
     ):
-        for name in args.models or stock.submit(model_types).result():
-            if isinstance(expected := stock.submit(attempt, name).result(), str):
+        models, started = args.models or stock.submit(model_types).result(), []
+        for name, expected in zip(models, stock.map(attempt, models), strict=True):
+            if isinstance(expected, str):
                 print(f"{name}: stock fails: {expected:.100}", file=sys.stderr)
                 unbuilt.append(name)
-            elif isinstance(found := patched.submit(attempt, name, bool(expected[0][-1])).result(), str):
+            else:
+                started.append((name, expected, patched.submit(attempt, name, bool(expected[0][-1]))))
+        for name, expected, future in started:
+            if isinstance(found := future.result(), str):
                 print(f"{name}: WRONG: {found}", file=sys.stderr)
                 wrong.append(name)
             else:
@@ -163,8 +198,9 @@ def main() -> None:
                 wrong.append(name) if names else rows.append(row)
 
     added = "\n".join(f"- {row['Model']}: {kinds}" for row in rows if (kinds := row.pop("added")))
+    structures = {row["Checkpoint"]: structure for row in rows if (structure := row.pop("structure"))}
     table = tabulate(rows, "keys", "github")
-    summary = f"{len(rows)} architectures match stock, and {len(wrong)} do not. The kernels ran in "
+    summary = f"{len(rows)} models match stock, and {len(wrong)} do not. The kernels ran in "
     kernels, fused = sum(bool(row["Kernels"]) for row in rows), Counter(row["Fused"] for row in rows)
     summary += f"{kernels}, the fused layer in {fused['yes']}, and some of its parts in {fused['in part']} more"
     summary += f". The sampler ran in {sum(bool(row['Sampled']) for row in rows)}"
@@ -173,7 +209,9 @@ def main() -> None:
         sys.exit(1)
     if args.write:
         version, left = importlib.metadata.version("transformers"), ", ".join(f"`{name}`" for name in unbuilt)
-        args.write.write_text(PAGE.format(version=version, summary=summary, table=table, added=added, unbuilt=left))
+        notes = {"checkpoints": tabulate(structures.items(), ["Checkpoint", "Has"], "github"), "added": added}
+        page = PAGE.format(version=version, summary=summary, table=table, unbuilt=left, **notes)
+        args.write.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":
