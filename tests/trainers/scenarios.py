@@ -422,7 +422,8 @@ for model in "qwen3.5", "gemma4", "convolutional":
             name = f"{base}-{model}-{tune}"
             SCENARIOS[name] = replace(SCENARIOS[name], extended=() if is_usual else (NEW,))
             for precision in "fp32", "bf16":  # in which GRPO's completions are replayed
-                vary(name, precision, moves=False, precision=precision, extended=(NEW,))
+                rows = {} if base == "grpo-plain" else {"per_device_train_batch_size": 11}  # or one row's luck decides
+                vary(name, precision, rows, moves=False, precision=precision, extended=(NEW,))
 for model in "qwen3.5", "gemma4":
     for base in "grpo-plain", "dpo", "sft":
         lora = {"target_modules": r".*language_model.*\.(q|down)_proj"} if base == "dpo" else None
