@@ -30,12 +30,13 @@ _LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": 
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 _QWEN3_5 = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "head_dim": 32}
 _QWEN3_5 |= {"linear_value_head_dim": 16, "rope_parameters": _MROPE, "tie_word_embeddings": True}
-_QWEN3_5 |= {"initializer_range": 0.05}  # at the usual one, stock's gradient in bfloat16 is 30% noise
+# A first token's gated norm is of q.k times v, and jumps where that is 0. Otherwise bfloat16's gradient is 30% noise.
+_QWEN3_5 |= {"initializer_range": 0.05, "rms_norm_eps": 1e-3}
 _QWEN3_5 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 3}
 _GEMMA4 |= {"num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2}
 _GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY, "use_double_wide_mlp": True}
-_GEMMA4 |= {"final_logit_softcapping": 30.0}
+_GEMMA4 |= {"final_logit_softcapping": 30.0, "hidden_size": 64}
 _GRANITE4 = {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 48}
 _NEMOTRON = {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4, "mamba_num_heads": 4, "mamba_head_dim": 16}
 _NEMOTRON |= {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 8}
