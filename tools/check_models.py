@@ -39,8 +39,8 @@ of layer that this leaves out, they are [put in](#default-configs). A checkpoint
 take another path, which its [report](api.md#report) shows.
 
 A family that takes images is built as its `...ForConditionalGeneration` class, as TRL builds it from a name, and gets
-text alone. A name that ends in `_text` is its class for text. One that ends in `/image` had an image in its training
-batch, which keeps the batch padded.
+text alone. `emu3`, and each name that ends in `_text`, is a class for text. A name that ends in `/image` had an image
+in its training batch, which keeps the batch padded.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
 under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. So are the sampler's
@@ -52,8 +52,8 @@ logits for three tokens, from a padded batch of text with a repeated prompt. The
 | Head | That training used the fused head |
 | Packed | That training ran no padding |
 | Shared | That two rows which begin alike ran those tokens once |
-| Fused | "yes" if any layer ran as one fused function, and "in part" if only parts of layers did |
-| Sampled | "fused" if every decode step was, and "own modules" if any layer ran its own in the sampler |
+| Fused | "yes" if each layer ran as one fused function, and "in part" if only some layers or some of their parts did |
+| Sampled | "fused" if each layer had a fused decode step, and "own modules" if the sampler ran any layer's own |
 
 {table}
 
@@ -95,10 +95,10 @@ def model_types() -> list[str]:
 
 
 def calls() -> Counter[tuple[str, str]]:
-    ran = [path for path in patchkit.report().paths if path.status == "ran"]
     counts = Counter[tuple[str, str]]()
-    for path in ran:
-        counts.update({(path.feature, path.stage): path.calls, (path.feature, path.backend): path.calls})
+    for path in patchkit.report().paths:
+        keys = (path.stage, path.backend) if path.status == "ran" else (f"not in {path.stage}",)
+        counts.update({(path.feature, key): path.calls for key in keys})
     return counts
 
 
@@ -144,7 +144,8 @@ def run(model_type: str, samples: bool) -> tuple[list[dict[str, Any]], dict[str,
     row["Kernels"] = ", ".join(title for name, title in KERNELS.items() if plain["layers", name])
     for title, feature in ("Head", "head"), ("Packed", "packing"), ("Shared", "shared-prompt"), ("Fused", "layers"):
         row[title] = "yes" * bool(trained[feature, "training"])
-    row["Fused"] = "yes" if trained["layers", "fused layer"] else row["Fused"] and "in part"
+    is_whole = trained["layers", "fused layer"] and not trained["layers", "not in training"]
+    row["Fused"] = "yes" if is_whole else row["Fused"] and "in part"
     results.append(sample(model) if samples else {})
     sampled = calls() - counts[2]
     row["Sampled"] = "own modules" if sampled["sampling", "the model's modules"] else ""

@@ -123,6 +123,7 @@ def _empty(config: Any) -> Any:
 def _auto_class(model_type: str) -> Any:
     """That of the family's checkpoints, which is the one that TRL builds from a name."""
     has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    has_towers &= model_type != "emu3"  # whose default config lacks the map of its image tokens
     return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
 
 
