@@ -51,6 +51,7 @@ def delta_scan_gradient_kernel(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
     VALUES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A walk in reverse, transposed as in forward. Leaves dv and each chunk's dS', and hands dS to the parents."""
     blocks: tl.constexpr = (SIZE + VALUES - 1) // VALUES
@@ -70,7 +71,7 @@ def delta_scan_gradient_kernel(
             child_ptr = handed_ptr + (first_child + child) * (HEADS * SIZE * KEY_SIZE)
             state_grad += load(child_ptr, SIZE - first, 0, KEY_SIZE, KEY_SIZE, VALUES, KEYS)
         chunks = tl.cdiv(tokens, CHUNK)
-        for step in range(chunks):
+        for step in tl.range(chunks, num_stages=STAGES):
             chunk = chunks - 1 - step
             start, count = (first_token + chunk * CHUNK).to(tl.int64), tokens - chunk * CHUNK
             place, row = (first_chunk + chunk).to(tl.int64) * HEADS + head, start * HEADS + head
@@ -195,15 +196,18 @@ def delta_key_gradient_kernel(
     width: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE
     row, v_grad_ptr = start * HEADS + head, qkv_grad_ptr + start * width + 2 * KEY_HEADS * KEY_SIZE + head * SIZE
     recalling, writing = tl.zeros((CHUNK, KEYS), tl.float32), tl.zeros((CHUNK, KEYS), tl.float32)
-    across = tl.zeros((VALUES,), tl.float32)
+    states = tl.zeros((VALUES, VALUES), tl.float32)
     for first in range(0, SIZE, VALUES):
         offset = (place * SIZE + first) * KEY_SIZE
         state = load(states_ptr + offset, SIZE - first, 0, KEY_SIZE, KEY_SIZE, VALUES, KEYS)
         state_grad = load(state_grads_ptr + offset, SIZE - first, 0, KEY_SIZE, KEY_SIZE, VALUES, KEYS)
         errors = load(errors_ptr + row * SIZE, count, first, HEADS * SIZE, SIZE, CHUNK, VALUES)
-        across += tl.sum(state.to(tl.float32) * state_grad.to(tl.float32), 1)
+        # Only its trace counts. But if anything except a product read these tiles, Triton 3.6 would give them one
+        # buffer each, and load the next ones into that while Hopper's products still run.
+        states = dot(state, state_grad.T, states)
         recalling = dot(load(v_grad_ptr, count, first, width, SIZE, CHUNK, VALUES), state, recalling)
         writing = dot(errors, state_grad, writing)
+    across = tl.sum(tl.where(tl.arange(0, VALUES)[:, None] == tl.arange(0, VALUES)[None, :], states, 0.0), 1)
 
     q_ptr = qkv_ptr + start * width + head // (HEADS // KEY_HEADS) * KEY_SIZE
     k = load(q_ptr + KEY_HEADS * KEY_SIZE, count, 0, width, KEY_SIZE, CHUNK, KEYS)

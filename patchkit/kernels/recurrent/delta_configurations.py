@@ -21,16 +21,16 @@ class Configuration(NamedTuple):
 HOPPER = Configuration(
     64,
     {"num_warps": 4},
-    {"VALUES": 64, "num_warps": 4, "num_stages": 2},
-    {"VALUES": 64, "num_warps": 4, "num_stages": 2},
+    {"VALUES": 128, "STAGES": 3, "num_warps": 8},
+    {"VALUES": 128, "STAGES": 3, "num_warps": 8},
     {"VALUES": 64, "num_warps": 4, "num_stages": 2},
     {"VALUES": 64, "num_warps": 4, "num_stages": 2},
 )
 NARROW = Configuration(
     32,
     {"num_warps": 4},
-    {"VALUES": 32, "num_warps": 4, "num_stages": 2},
-    {"VALUES": 32, "num_warps": 4, "num_stages": 2},
+    {"VALUES": 32, "STAGES": 3, "num_warps": 4},
+    {"VALUES": 32, "STAGES": 3, "num_warps": 4},
     {"VALUES": 32, "num_warps": 4, "num_stages": 2},
     {"VALUES": 32, "num_warps": 4, "num_stages": 2},
 )

@@ -146,6 +146,7 @@ def delta_scan_kernel(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
     VALUES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Takes VALUES columns of one head's state along a walk. If it `keeps`, it leaves E and each chunk's first state.
 
@@ -166,7 +167,7 @@ def delta_scan_kernel(
         else:
             source_ptr = ends_ptr + (source * HEADS + head) * (KEY_SIZE * SIZE)
         state = load(source_ptr, tl.where(source == -1, 0, KEY_SIZE), first, SIZE, SIZE, KEYS, VALUES).T
-        for chunk in range(tl.cdiv(tokens, CHUNK)):
+        for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
             start, count = (first_token + chunk * CHUNK).to(tl.int64), tokens - chunk * CHUNK
             place, row = (first_chunk + chunk).to(tl.int64) * HEADS + head, start * HEADS + head
             q = load(q_ptr + start * width, count, 0, width, KEY_SIZE, CHUNK, KEYS)
@@ -175,18 +176,17 @@ def delta_scan_kernel(
             scores = load(pairs_ptr + row * 2 * CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             inverse = load(pairs_ptr + row * 2 * CHUNK + CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             decay, rounded = whole_decay(gates_ptr, place, CHUNK), state.to(k.dtype)
-            if keeps != 0:
-                store(states_ptr + (place * SIZE + first) * KEY_SIZE, SIZE - first, 0, KEY_SIZE, KEY_SIZE, rounded)
-            recalled = product(rounded, k.T) * tl.load(gate(gates_ptr, place, RECALL, CHUNK))[None, :]
+            store(states_ptr + (place * SIZE + first) * KEY_SIZE, (SIZE - first) * keeps, 0, KEY_SIZE, KEY_SIZE, rounded)
+            recalled = product(rounded, k.T) * -tl.load(gate(gates_ptr, place, RECALL, CHUNK))[None, :]
+            recalled = recalled.to(k.dtype)
             out = product(rounded, q.T) * tl.load(gate(gates_ptr, place, READ, CHUNK))[None, :]
-            errors = product((v.T.to(tl.float32) - recalled).to(k.dtype), inverse.T)
+            errors = dot(recalled, inverse.T, product(v.T, inverse.T))  # so v is fetched ahead without registers
             written = (errors * tl.load(gate(gates_ptr, place, WRITE, CHUNK))[None, :]).to(k.dtype)
             errors = errors.to(k.dtype)
             out = dot(errors, scores.T, out).to(k.dtype)
             state = dot(written, k, state * decay)
             store(out_ptr + row * SIZE, count, first, HEADS * SIZE, SIZE, out.T)
-            if keeps != 0:
-                store(errors_ptr + row * SIZE, count, first, HEADS * SIZE, SIZE, errors.T)
+            store(errors_ptr + row * SIZE, count * keeps, first, HEADS * SIZE, SIZE, errors.T)
         if target >= 0:
             store(ends_ptr + (target * HEADS + head) * (KEY_SIZE * SIZE), KEY_SIZE, first, SIZE, SIZE, state.T)
         tl.debug_barrier()  # a later segment may start from that
