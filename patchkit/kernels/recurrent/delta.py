@@ -45,9 +45,8 @@ class Heads(NamedTuple):
 
 
 def supports(heads: Heads, dtype: torch.dtype, device: torch.device) -> bool:
-    if backend_for(device.type) != "triton" or (device.type == "cuda" and not card.describe(device).is_cuda_from(8)):
-        return False
-    return dtype in FLOAT_DTYPES and heads.values % heads.keys == 0 and heads.key_size <= LARGEST_KEY
+    fits = dtype in FLOAT_DTYPES and heads.values % heads.keys == 0 and heads.key_size <= LARGEST_KEY
+    return fits and backend_for(device.type) == "triton"
 
 
 class DeltaRule:

@@ -24,7 +24,7 @@ from patchkit.kernels.recurrent.delta_tiles import (
     store,
     whole_decay,
 )
-from patchkit.kernels.triton_math import LOG2_E, dot, log1p
+from patchkit.kernels.triton_math import LOG2_E, dot, either, log1p
 
 _EPSILON = tl.constexpr(1e-6)
 _LEAST_LOG = tl.constexpr(-128.0)  # whose exponential is already 0
@@ -162,10 +162,8 @@ def delta_scan_kernel(
         entry = segments_ptr + segment * 8
         first_token, tokens, first_chunk = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         source, target = tl.load(entry + 3).to(tl.int64), tl.load(entry + 4).to(tl.int64)
-        if source < -1:
-            source_ptr = given_ptr + ((-2 - source) * HEADS + head) * (KEY_SIZE * SIZE)
-        else:
-            source_ptr = ends_ptr + (source * HEADS + head) * (KEY_SIZE * SIZE)
+        source_ptr = either(source < -1, given_ptr, ends_ptr)
+        source_ptr += (tl.where(source < -1, -2 - source, source) * HEADS + head) * (KEY_SIZE * SIZE)
         state = load(source_ptr, tl.where(source == -1, 0, KEY_SIZE), first, SIZE, SIZE, KEYS, VALUES).T
         for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
             start, count = (first_token + chunk * CHUNK).to(tl.int64), tokens - chunk * CHUNK
@@ -176,7 +174,9 @@ def delta_scan_kernel(
             scores = load(pairs_ptr + row * 2 * CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             inverse = load(pairs_ptr + row * 2 * CHUNK + CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             decay, rounded = whole_decay(gates_ptr, place, CHUNK), state.to(k.dtype)
-            store(states_ptr + (place * SIZE + first) * KEY_SIZE, (SIZE - first) * keeps, 0, KEY_SIZE, KEY_SIZE, rounded)
+            store(
+                states_ptr + (place * SIZE + first) * KEY_SIZE, (SIZE - first) * keeps, 0, KEY_SIZE, KEY_SIZE, rounded
+            )
             recalled = product(rounded, k.T) * -tl.load(gate(gates_ptr, place, RECALL, CHUNK))[None, :]
             recalled = recalled.to(k.dtype)
             out = product(rounded, q.T) * tl.load(gate(gates_ptr, place, READ, CHUNK))[None, :]
