@@ -48,7 +48,7 @@ def _hopper(scan: tuple[int, int, int], gradient: tuple[int, int]) -> Configurat
 
 
 SWEEP = {  # for an H100
-    "scans 64/2/4, others 32/3": _hopper((64, 2, 4), (32, 3)),
+    "scans 64/2/4, others 64/2": _hopper((64, 2, 4), (64, 2)),
     "scans 64/3/4, others 64/1": _hopper((64, 3, 4), (64, 1)),
     "narrow": NARROW,
 }
@@ -89,7 +89,8 @@ class Case:
 
         qkv = functional.silu(new(tokens, 2 * heads.keys * heads.key_size + heads.values * heads.value_size))
         log_rate = torch.linspace(-6, 2, heads.values, device=DEVICE)
-        self.inputs = qkv, *new(tokens, 2 * heads.values).chunk(2, 1), log_rate, new(heads.values)
+        a, b = new(tokens, 2 * heads.values).chunk(2, 1)
+        self.inputs = qkv, a, b, log_rate, new(heads.values)
         self.grad = new(tokens, heads.values, heads.value_size)
 
     def rule(self, configuration: Configuration | None) -> DeltaRule:

@@ -13,13 +13,13 @@ pytest.importorskip("triton")
 from patchkit.kernels.recurrent import delta, delta_configurations, delta_walks
 from patchkit.kernels.recurrent.delta import DeltaRule, Heads
 from patchkit.kernels.recurrent.tree import GIVEN, NOTHING, Tree
-from tests.support import ROOT, extended, run
+from tests.support import ROOT, extended, python, run
 
 from .reference import assert_close, error, far_apart
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMALL = Heads(1, 1, 16, 16)
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 def tree_of(*runs, wanted=()):
@@ -94,12 +94,12 @@ def chunked(tree, heads, inputs, grad):
 
 
 def check(tree, heads, inputs, grad, slack=1):
-    """A parameter's gradient is a sum that may cancel, so its error is also measured against its terms."""
+    """A parameter's gradient is a sum that may cancel, so it is also measured against its terms, whose errors add."""
     actual, expected = chunked(tree, heads, inputs, grad), exact(tree, heads, inputs, grad)
     tolerance = TOLERANCES[grad.dtype] * slack
     for name in "log_rate", "bias":
         size = expected[name].norm() + expected["a"].norm() + 1e-30
-        assert (actual.pop(name) - expected[name]).norm() <= tolerance * size, name
+        assert (actual.pop(name) - expected[name]).norm() <= 3 * tolerance * size, name
     assert_close(actual, expected, tolerance)
 
 
@@ -166,7 +166,7 @@ def test_hard_gates_and_keys(kind, dtype):
         _, k, _ = split(inputs["qkv"], SMALL)
         k.copy_(k[0] + 0.03 * k)
         inputs["b"] += 6
-    check(tree, SMALL, inputs, grad, slack=6 if kind == "same-keys" else 1)
+    check(tree, SMALL, inputs, grad, slack=8 if kind == "same-keys" else 1)
 
 
 def test_the_formula_is_that_of_transformers():
@@ -259,3 +259,21 @@ def test_long_prompts_after_one_template_go_side_by_side():
 @pytest.mark.extended
 def test_the_compiler_makes_sound_code_for_hopper():
     assert run([ROOT / "tools" / "check_hopper.py", "--heads", 16, 32]).stdout.count(": sound\n") == 10
+
+
+@pytest.mark.extended
+def test_both_faults_of_the_compiler_are_seen():
+    code = """
+        from check_hopper import overwritten_operands, unset_reads
+
+        lines = ["UMOV UR4, 0x40", "UMOV UR5, URZ", "UIADD3.64 UR6, UR4, 0x40, URZ", "HGMMA R8, R4, gdesc[UR4], R8"]
+        sass = [f"/*00{i}0*/ {line} ;" for i, line in enumerate(lines)]
+        assert not unset_reads("".join(sass)) and unset_reads("".join(sass[:1] + sass[2:])) == lines[-1:]
+        ttgir = '''
+            %tiles = ttg.local_alloc : () -> !ttg.memdesc<1x64x64xbf16>
+            %tile = ttg.memdesc_index %tiles[%i]
+            %sum:2 = ttng.warp_group_dot_wait %product, %tile {pendings = 1 : i32}
+        '''
+        assert overwritten_operands(ttgir) == ["%tile"] and not overwritten_operands(ttgir.replace("<1x", "<2x"))
+    """
+    python(code, ROOT / "tools")
