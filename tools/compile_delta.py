@@ -19,4 +19,6 @@ def launch_heads(heads: Heads, dtype: torch.dtype) -> None:
 
 
 def launch_delta(dtype: torch.dtype, plain: bool) -> None:
-    launch_heads(Heads(16, 16, 128, 128) if plain else Heads(2, 6, 24, 40), dtype)
+    """Real heads in bfloat16, and small odd ones in the other dtypes. These kernels are slow to compile."""
+    if plain == (dtype == torch.bfloat16):
+        launch_heads(Heads(16, 16, 128, 128) if plain else Heads(2, 6, 24, 40), dtype)
