@@ -22,6 +22,7 @@ from patchkit.engine.swaps import Swap
 from patchkit.patcher.errors import PatchkitError
 
 _BACKEND = "patchkit"
+_BLOCKS = "blockwise_overlay"  # made from token types, which no packed pass has
 CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
 
 # Takes the mask, the attention module, [batch, heads, tokens, size] queries, keys and values, and the module's options.
@@ -52,15 +53,20 @@ class Mask:
     def unknown_terms(self) -> list[str]:
         """Whatever makes this more, or less, than a causal mask with perhaps a window."""
         missing = [] if "causal_mask_function" in self.terms else ["no causality"]
-        return sorted(self.terms.keys() - {"causal_mask_function", "sliding_window_overlay"}) or missing
+        return sorted(self.terms.keys() - {"causal_mask_function", "sliding_window_overlay", _BLOCKS}) or missing
+
+    def has_blocks(self) -> bool:
+        """Whether some tokens see each other both ways, as an image's do. Waits for the device."""
+        return _BLOCKS in self.terms and bool((self.terms[_BLOCKS]["block_sequence_ids"] >= 0).any())
 
 
 def _terms(function: Callable[..., Any]) -> dict[str, dict[str, Any]]:
     name = f"{function.__module__}.{function.__qualname__}".removeprefix("transformers.masking_utils.")
     name, variables = name.partition(".<locals>")[0], dict(inspect.getclosurevars(function).nonlocals)
-    if name != "and_masks":
+    parts = list(map(_terms, variables["mask_functions"])) if name in ("and_masks", "or_masks") else []
+    if name != "and_masks" and [[*each] for each in parts[1:]] != [[_BLOCKS]]:
         return {name: variables}
-    return {name: found for part in variables["mask_functions"] for name, found in _terms(part).items()}
+    return {name: found for part in parts for name, found in part.items()}
 
 
 def _build_mask(*, mask_function: Callable[..., Any], **_: Any) -> Mask:

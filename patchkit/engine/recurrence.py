@@ -30,8 +30,12 @@ class _Kind(NamedTuple):
     cache: str  # its parameter's name
 
 
+def _kind_of(module: Any) -> _Kind | None:
+    return _kind_of_class(module.__class__)
+
+
 @functools.cache
-def _kind_of(cls: Any) -> _Kind | None:
+def _kind_of_class(cls: type) -> _Kind | None:
     for owner in cls.__mro__:
         forward, file = inspect.unwrap(vars(owner).get("forward", print)), sys.modules.get(owner.__module__)
         if (
@@ -50,18 +54,18 @@ def _kind_of(cls: Any) -> _Kind | None:
 
 
 def is_recurrent(module: nn.Module) -> bool:
-    return _kind_of(type(module)) is not None
+    return _kind_of(module) is not None
 
 
 def file_of(module: nn.Module) -> ModuleType:
     """That of its model, which has the MASK_BUILDER."""
-    return cast(_Kind, _kind_of(type(module))).file
+    return cast(_Kind, _kind_of(module)).file
 
 
 def redirect(recur: Recur, module: nn.Module, _outer: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """In the place of its forward. Under a checkpoint that is swapped twice, so this goes round the outer swap."""
     stock = unwrapped(module, "forward")
-    x, kind = args[0] if args else kwargs["hidden_states"], cast(_Kind, _kind_of(type(module)))
+    x, kind = args[0] if args else kwargs["hidden_states"], cast(_Kind, _kind_of(module))
     return recur(module, lambda rows, mask, cache: stock(rows, attention_mask=mask, **{kind.cache: cache}), x)
 
 

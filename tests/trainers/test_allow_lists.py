@@ -45,7 +45,7 @@ def with_unknown_backend():
     [
         (with_unknown_layer, "foreign-layers].*Running.forward .* on model.layers.1.mlp"),
         (with_unknown_backend, "attention-backend].*'mine'"),
-        (functools.partial(tiny_models.build, "qwen3_5_text"), "layer-types].*linear_attention"),
+        (functools.partial(tiny_models.build, "minimax"), "layer-types].*linear_attention"),
         (functools.partial(tiny_models.build, "llama4_text"), "layer-types].*chunked_attention"),
         (functools.partial(tiny_models.build, "gpt_oss"), "attention-options].*s_aux"),
         (functools.partial(tiny_models.build, "bloom"), "probe-failed]"),

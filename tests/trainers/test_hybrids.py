@@ -11,6 +11,7 @@ from patchkit.kernels.recurrent.tree import GIVEN, NOTHING, Tree
 from tests.sampler.support import MODULES, assert_same_samples, prompts, ran, torch_paths
 from tests.sampler.test_memory import short_of_memory
 from tests.support import extended
+from tools import tiny_models
 
 from . import tiny
 from .test_planner import DEVICE, assert_like_padded, model_for, outcomes, planned, random_batch
@@ -129,6 +130,23 @@ def test_text_through_the_class_with_a_tower(name, journal):
         assert_like_padded(model, inputs | {"mm_token_type_ids": inputs["input_ids"] * 0}, targets, idle)
     assert_same_samples(model, asked | {"mm_token_type_ids": asked["input_ids"] * 0})
     assert outcomes(journal, "packing") == {("ran", "")} and MODULES in ran(journal)
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "is_packed"),
+    [
+        ("gemma3", "token_type_ids", True),
+        ("gemma4_unified", "mm_token_type_ids", True),
+        ("paligemma", "token_type_ids", False),  # where they mark a prefix that attends both ways
+        ("gpt2", "token_type_ids", False),  # where they have an embedding
+    ],
+)
+@pytest.mark.filterwarnings("ignore::patchkit.PatchkitWarning")
+def test_token_types_that_are_all_zero(name, types, is_packed, journal):
+    inputs, targets = rows(*RIGHT)
+    model = tiny_models.build(name).to(DEVICE).eval()
+    assert_like_padded(model, inputs | {types: inputs["input_ids"] * 0}, targets)
+    assert outcomes(journal, "packing") == {("ran", "") if is_packed else ("declined", "other-inputs")}
 
 
 def test_tokens_that_are_marked_as_an_image_stay_padded(journal):

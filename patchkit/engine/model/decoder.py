@@ -92,6 +92,22 @@ def _decoder_of(model: Model) -> Decoder | Reason:
     )
 
 
+def ignores_zeros_for(model: Model, name: str) -> bool:
+    """Whether zeros for that input of a packable model are as none. In PaliGemma they mark what is not causal."""
+
+    def compare(twin: Model, switches: Switches) -> bool:
+        ids = ordinary_ids(model, _ROWS, _WIDTH)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        plain, marked = (_Watcher(twin, switches, False, **inputs, **more) for more in ({}, {name: ids * 0}))
+        return not marked.unknown_attention(model.name, False) and all(map(torch.equal, plain.seen, marked.seen))
+
+    def watch() -> bool:
+        with twin_of(model) as (twin, twins):
+            return attempt(lambda: compare(twin, Switches.of(twins[model.scope.decoder], None))) is True
+
+    return model.description.once((ignores_zeros_for, name), watch)
+
+
 class _Watcher:
     """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
 
@@ -122,7 +138,7 @@ class _Watcher:
 
     def unknown_attention(self, name: str, flash_backend: bool) -> Reason | None:
         for mask, module, options in self.calls:
-            if unknown := mask.unknown_terms:
+            if unknown := mask.unknown_terms or ["blocks"] * mask.has_blocks():
                 return Why.ATTENTION_MASK(model=name, terms=", ".join(unknown))
             if unknown := sorted(options.keys() - _OPTIONS):
                 return Why.ATTENTION_OPTIONS(model=name, options=", ".join(unknown))

@@ -47,10 +47,10 @@ def _other_loss_function(model: PreTrainedModel) -> Reason | None:
     return blame(Why.FOREIGN_HEAD, Foreign(f"the loss function {label(function)}", vouchable=False))
 
 
-def _ignores(model: LanguageModel, module: nn.Module, argument: int | str) -> bool:
+def _ignores(model: LanguageModel, module: nn.Module, argument: object) -> bool:
     """Whether its forward never mentions that parameter, as in Gemma 3, or hands it down unread, as in Gemma 4."""
     is_named = argument in inspect.signature(type(module).forward).parameters
-    if not is_named and (isinstance(argument, int) or model.has_foreign_code):
+    if not is_named and (not isinstance(argument, str) or model.has_foreign_code):
         return False
     forwards = {type(each).forward for each in ([module] if is_named else walk(module))}
     found = (mentions_of(forward) for forward in forwards if not forward.__module__.startswith("torch."))
@@ -62,7 +62,8 @@ def _watch(model: LanguageModel) -> ModelLoss | Reason:
     """Watch the forward hand three tokens' logits and labels to a loss function of ours."""
     ids, device = ordinary_ids(model, 1, 3), model.device
     given = {"labels": ids.clone(), "shift_labels": ids.clone(), "num_items_in_batch": torch.tensor(7, device=device)}
-    routed = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
+    has_experts = getattr(model.inner, "num_experts", None) != 0  # without any, the balancing loss fails
+    routed = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") and has_experts else {}
     calls: list[dict[str, Any]] = []
     readers: list[nn.Module] = []  # of the labels
 
@@ -86,7 +87,8 @@ def _watch(model: LanguageModel) -> ModelLoss | Reason:
         return Why.LOSS_FORM(model=model.name)
     if given["labels"]._version or readers:
         return Why.LABELS_USED(model=model.name)
-    aux_loss, weight = outputs.get("aux_loss"), getattr(model.inner, "router_aux_loss_coef", 0.0)
+    aux_loss = outputs.get("aux_loss")
+    weight = getattr(model.inner, "router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0.0))
     expected = torch.ones((), device=device) + (0 if aux_loss is None else weight * aux_loss)
     same_logits = outputs.get("logits") is not None and torch.equal(calls[0]["logits"].float(), outputs.logits.float())
     if not same_logits or not torch.allclose(outputs.loss, expected, rtol=1e-6):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from patchkit.engine.model.decoder import Decoder, decoder_of, ignores_zeros_for
 from patchkit.engine.model.describe import Model
 
 _TYPES = "token_type_ids", "mm_token_type_ids"
@@ -11,6 +12,8 @@ _TYPES = "token_type_ids", "mm_token_type_ids"
 
 def without_blank_types(model: Model, inputs: dict[str, Any]) -> dict[str, Any]:
     """A processor marks image tokens even if there are none. Waits for the device, if there are such marks."""
-    if model.config is model.inner.config:  # in a text model, type 0 may have an embedding
+    names = [name for name in _TYPES if isinstance(inputs.get(name), Tensor)]
+    if not names or not isinstance(decoder_of(model), Decoder):
         return inputs
-    return {name: x for name, x in inputs.items() if name not in _TYPES or not isinstance(x, Tensor) or x.any()}
+    blank = {name for name in names if ignores_zeros_for(model, name) and not inputs[name].any()}
+    return {name: value for name, value in inputs.items() if name not in blank}

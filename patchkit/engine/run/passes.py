@@ -119,5 +119,6 @@ def _intercepted(model: LanguageModel, head: Callable[[Tensor], tuple[Tensor, An
         stack.enter_context(around_call(model.head, outside(lambda call, hidden: call(hidden)[0]), Swap.HEAD))
         stack.enter_context(wrapped(model.root, "forward", outside(root), Swap.FORWARD))
         for module in {*model.scope.bodies, model.scope.decoder} - {model.inner}:
-            stack.enter_context(around_call(module, backbone, Swap.FORWARD))
+            if model.head not in module.children():  # as it is in Llama 4's language model
+                stack.enter_context(around_call(module, backbone, Swap.FORWARD))
         yield
