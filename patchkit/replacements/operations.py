@@ -13,7 +13,7 @@ from patchkit.engine.provenance import hooks
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype, backend_for
 from patchkit.kernels.checks import ID_DTYPES
-from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch
+from patchkit.kernels.layers.api import WIDEST_NORM, rope_mismatch, rope_of_one, unweighted_rms_norm
 from patchkit.kernels.losses import logits as kernel
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements import RL_REPLACEMENTS
@@ -111,13 +111,17 @@ def _suits_norm(x: Tensor, *parameters: Tensor) -> bool:
     )
 
 
-def fused_rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0, promoted: bool = False) -> Tensor | None:
+def fused_rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, promoted: bool = False
+) -> Tensor | None:
     """If `promoted`, a wider weight widens the result."""
     if trace := context.current().trace:
         return trace.norm(x, weight, eps, offset)
-    if not _suits_norm(x, weight) or isinstance(eps, Tensor) or _has_foreign_helpers():
+    if not _suits_norm(x, *(() if weight is None else (weight,))) or isinstance(eps, Tensor) or _has_foreign_helpers():
         return None
     _ran("rms_norm")
+    if weight is None:
+        return unweighted_rms_norm(x, eps)
     dtype = torch.promote_types(x.dtype, weight.dtype) if promoted else x.dtype
     return kernels.rms_norm(x, weight, eps, offset=offset, dtype=dtype)
 
@@ -145,11 +149,13 @@ def fused_layer_norm_module(norm: Any, x: Tensor) -> Tensor | None:
 
 
 def fused_rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_at: int, promoted: bool = False, partial: bool = False
-) -> tuple[Tensor, Tensor] | None:
-    """`heads_at` is the dimension that `cos` and `sin` lack."""
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_at: int, promoted: bool = False, partial: bool = False
+) -> tuple[Tensor, Tensor] | Tensor | None:
+    """`heads_at` is the dimension that `cos` and `sin` lack. Without `k`, the result is one tensor."""
     if trace := context.current().trace:
-        return trace.rope(q, k, cos, sin, heads_at)
+        turned = trace.rope(q, cos, sin, heads_at)
+        return turned if k is None else (turned, trace.rope(k, cos, sin, heads_at))
+    is_alone, k = k is None, q if k is None else k
     if not suits_triton(cos, sin, q, k) or cos.requires_grad or sin.requires_grad or _has_foreign_helpers():
         return None
     if not q.ndim == k.ndim == cos.ndim + 1 or q.ndim not in (3, 4) or not (partial or cos.shape[-1] == q.shape[-1]):
@@ -162,10 +168,12 @@ def fused_rope(
     if place not in (-2, -3) or rope_mismatch(q, k, cos, sin) or q.dtype != k.dtype or cos.dtype != sin.dtype:
         return None
     _ran("rope")
-    q, k = kernels.rope(q, k, cos, sin, dtype=torch.promote_types(q.dtype, cos.dtype) if promoted else None)
+    dtype = torch.promote_types(q.dtype, cos.dtype) if promoted else q.dtype
+    q, k = [rope_of_one(q, cos, sin, dtype)] * 2 if is_alone else kernels.rope(q, k, cos, sin, dtype=dtype)
     if place == -2:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
-    return (q[0], k[0]) if unbatched else (q, k)
+    q, k = (q[0], k[0]) if unbatched else (q, k)
+    return q if is_alone else (q, k)
 
 
 def fusable_activation(act: Any) -> bool:

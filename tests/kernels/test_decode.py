@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 
 from patchkit.kernels.decode import attention, choice, products, torch_attention
 from patchkit.kernels.decode.cache import PAGE, Cache, Rows
+from patchkit.kernels.decode.gate import gated
 from patchkit.kernels.decode.products import Adapter, Linear, Product
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
@@ -111,6 +112,16 @@ def test_the_stream(dtype):
     assert_near(total, exact := x.double() + 0.3 * normed(branch.double().sum(0), after), dtype)
     assert_near(out, normed(exact, before), dtype)
     assert_near(settle(Stream(x, branch))[0], x.double() + branch.sum(0), dtype)
+    total, out = settle(Stream(x, branch, after, 0.3, factor := new(1, dtype=dtype)), before, dtype)
+    assert_near(total, exact * factor, dtype)
+    assert_near(out, normed(exact * factor, before), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gate_in_splits(dtype):
+    gate, values = new(4, 3, 300), new(3, 2, 300, dtype=dtype)[:, 1]
+    exact = formulas.ACTIVATIONS["gelu_tanh"](gate.double().sum(0)) * values
+    assert_near(gated(gate, values, "gelu_tanh", dtype), exact, dtype)
 
 
 ATTENTION = {  # query heads, key heads, key size, value size, window, softcap
@@ -119,6 +130,8 @@ ATTENTION = {  # query heads, key heads, key size, value size, window, softcap
     "a narrow window": (18, 1, 8, 8, 3, None),
 }
 WIDE = {"real": (32, 8, 128, 128, None, None), "widest": (8, 4, 256, 256, 100, 50.0)}
+WIDE |= {"one wide key head": (8, 1, 256, 256, 100, None), "two": (8, 2, 256, 256, None, None)}
+WIDE |= {"heads of 512": (8, 1, 512, 512, None, None)}
 
 
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32, extended(torch.bfloat16)])
@@ -127,6 +140,8 @@ def test_attention(case, dtype, monkeypatch):
     """Row 1 ends at step 5 and is dropped at step 9. The interpreter takes only the steps at a page's edge."""
     monkeypatch.setattr(attention, "PROMPT_RUN", 30)
     heads, key_heads, size, value_size, window, softcap = (ATTENTION | WIDE)[case]
+    if not attention.fits(size + value_size, dtype, DEVICE):
+        pytest.skip("the model's own attention takes these")
     keys, values = new(80, key_heads, size, dtype=dtype), new(80, key_heads, value_size, dtype=dtype)
     prompts, groups = [np.arange(75), np.array([0, 1, 77, 79])], np.array([1, 0, 0, 0])
     cache = Cache([(keys, values)], prompts, groups, torch.zeros(4, dtype=torch.int64, device=DEVICE), 2 * PAGE + 1)
@@ -155,6 +170,51 @@ def test_attention(case, dtype, monkeypatch):
                 assert_near(ours[place], torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1), dtype)
     assert list(layer.pages) == ([0, 1, 2] if window != 3 else [1, 2])
     assert len(layer.pages[2]) == 3
+
+
+@pytest.mark.parametrize(
+    ("size", "rotated", "key_heads", "has_gate", "from_keys", "dtype"),
+    [
+        (12, 4, 2, True, False, torch.float32),
+        (12, 12, 3, False, True, torch.float32),
+        extended(256, 64, 2, True, False, torch.bfloat16),
+        extended(512, 512, 1, False, False, torch.bfloat16),
+    ],
+)
+def test_attention_with_all_that_is_done_to_its_heads(size, rotated, key_heads, has_gate, from_keys, dtype):
+    """Then a second layer attends with the same cache. The last row has ended."""
+    heads, live, ends = 6 if size == 12 else 8, np.arange(3), torch.tensor([0, 0, 1], device=DEVICE)
+    keys, values = (new(5, key_heads, size, dtype=dtype) for _ in "kv")
+    cache = Cache([(keys, values)], [np.arange(5)], live * 0, ends, 9)
+    (layer,), rows, scale = cache.layers, Rows(cache, live, cache.ends, live), size**-0.5
+    cache.advance(live)
+    rows.tick()
+    norms = [Norm(0.2 * new(size), None, 0.1, 1.0) for _ in "qkv"]
+    norms[2], angles = norms[2] if has_gate else Norm(None, None, 0.1), [new(1, 3, rotated).sin() for _ in "cs"]
+
+    def normed(x, norm):
+        return x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * (1 if norm.weight is None else norm.weight + 1)
+
+    def turned(x):
+        return formulas.rotated(x.transpose(0, 1)[None], *angles, torch.float64)[0].transpose(0, 1)
+
+    counts = heads * (1 + has_gate), key_heads, key_heads * (not from_keys)
+    joined, copy = new(2, 3, sum(counts) * size), new(3, key_heads, 2 * size, dtype=dtype)
+    q, k, v = joined.double().sum(0).unflatten(1, (-1, size)).split(counts, 1)
+    q, gate = (q[:, ::2], q[:, 1::2].sigmoid()) if has_gate else (q, 1)
+    q, k, v = turned(normed(q, norms[0])), turned(normed(k, norms[1])), normed(k if from_keys else v, norms[2])
+    seen = [torch.cat([old.expand(3, -1, -1, -1), own[:, None]], 1) for old, own in ((keys, k), (values, v))]
+    seen = [each.repeat_interleave(heads // key_heads, 2) for each in seen]
+    exact = gate * torch.einsum("rht,rthd->rhd", torch.einsum("rhd,rthd->rht", scale * q, seen[0]).softmax(-1), seen[1])
+
+    own = Heads((heads, key_heads), norms[:2], angles, norms[2], has_gate, from_keys, copy)
+    later = Heads((heads, 0), (norms[0], None), angles, gated=has_gate)
+    for given, kind in (joined, own), (joined[..., : counts[0] * size].contiguous(), later):
+        ours = attention.attend(given, kind, layer, rows, scale, None)
+        assert_near(ours[:2], exact[:2], dtype)
+        assert not ours[2].any()
+    assert_near(copy[:2], torch.cat([k, v], 2)[:2], dtype)
+    assert not copy[2].any()
 
 
 VOCABULARY = 151936 if ON_GPU else 300

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from trl.models.utils import disable_gradient_checkpointing
 
 import patchkit
+from patchkit.engine.layers.fusion import SKIPPED
 from patchkit.engine.layers.weights.dense import Dense
 from patchkit.engine.request import IGNORED
 from patchkit.engine.swaps import Swap
@@ -89,7 +90,8 @@ def details(journal):
 
 
 def assert_fused(journal):
-    assert {detail.removesuffix(", as a CUDA graph") for detail in details(journal)} - KERNELS == {"fused layer"}
+    found = {detail.removesuffix(", as a CUDA graph") for detail in details(journal)}
+    assert found - KERNELS - {SKIPPED} == {"fused layer"}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from patchkit.engine.layers import runner, work
 from patchkit.kernels import graphs
 from tests.support import extended
 
+from . import test_attention_variants as variants
 from . import tiny
 from .test_fused_layer import build, details, gradients, patched  # noqa: F401 - a fixture
 from .test_planner import DEVICE, planned
@@ -86,6 +87,43 @@ def assert_like_eager(model, monkeypatch, *batches):
 def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, journal):
     assert_like_eager(deep(**options), monkeypatch, batch())
     assert GRAPHED in details(journal) and len(replays) == count
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),  # in the live pass, the idle one, and backward
+    [
+        ({"name": "sharing"} | variants.ONE_SOURCE, 2 + 3 + 3),
+        extended({"name": "sharing", "checkpointing": False, "lora": {}} | variants.ONE_SOURCE, 2 + 2 + 2),
+        extended({"name": "gated", "layer_types": [variants.FULL] * 3}, 2 + 3 + 3),
+        extended({"name": "gated", "layer_types": [variants.FULL] * 3, "checkpointing": False}, 2 + 2 + 2),
+    ],
+    ids=str,
+)
+def test_a_replay_with_a_gate_or_with_another_layers_keys(options, count, replays, monkeypatch, journal):
+    model = variants.build(**options)
+    assert_like_eager(
+        model if DEVICE == "cpu" else variants.in_half_precision(model), monkeypatch, variants.completions()
+    )
+    assert GRAPHED in details(journal) and len(replays) == count
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_a_source_of_keys_as_a_graph(checkpointing, replays, monkeypatch):
+    class Everything(set):
+        def __contains__(self, _):
+            return True
+
+    monkeypatch.setattr(runner, "_REPEATED", Everything())
+    model = variants.build("sharing", checkpointing, head_dim=16)
+    model = model if DEVICE == "cpu" else variants.in_half_precision(model)
+    if DEVICE != "cpu":  # which compiles the kernels
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "_REPEATED", set())
+            gradients(model, planned(model, *variants.completions()), variants.completions()[2])
+        replays.clear()
+    assert_like_eager(model, monkeypatch, variants.completions())
+    assert len(replays) == 3 * 4
 
 
 @pytest.mark.extended

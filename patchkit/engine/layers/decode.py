@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import Function, wrapped
-from patchkit.engine.layers.forms import call_of
+from patchkit.engine.layers.calls import Given, call_of
 from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.mixer import Mixer
-from patchkit.engine.layers.parts import DecodeFrame, Unfused
+from patchkit.engine.layers.parts import DecodeFrame, Links, Unfused
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
@@ -23,6 +23,7 @@ from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens
 from patchkit.kernels.backend import autocast_dtype
+from patchkit.kernels.decode.cache import LayerCache
 from patchkit.kernels.decode.products import Adapter, Linear, Product
 from patchkit.kernels.decode.stream import Stream, settle
 
@@ -37,6 +38,7 @@ class FusedSteps:
         self.calls = self.chain = 0  # of fused layers, in a step
         self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
         self._stream: Stream | None = None
+        self._written: set[LayerCache] = set()  # in this step
         head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
         is_fused = head is not None and not upcasts_its_input(head) and len(parts_of(head).adapters) <= 1
         self._head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
@@ -44,7 +46,9 @@ class FusedSteps:
     @contextlib.contextmanager
     def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:
         self.calls, self._stream = 0, None
+        _join_caches(tokens.rows.cache.layers)
         with contextlib.ExitStack() as stack:
+            stack.callback(self._written.clear)
             for layer in self.layers:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer, tokens), Swap.DECODE))
             yield
@@ -73,11 +77,12 @@ class FusedSteps:
     def _layer(self, layer: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)
         try:
-            part, tensors, dtype = self._readings.of(
-                (layer, call), lambda: self._readings.forms.layer(layer, call), given
+            (part, tensors, dtype), links = self._readings.linked(
+                (layer, call), lambda: self._readings.forms.layer(layer, call, given.shared), given
             )
             angles, blocks = [each.contiguous() for each in given.angles], cast(Layer, part).blocks
-            frame = DecodeFrame(tensors, tokens, dtype or given.x.dtype, angles, self._kept[layer, part])
+            tensors, kept = _filled(tensors, links, given), self._kept[layer, part]
+            frame = DecodeFrame(tensors, tokens, dtype or given.x.dtype, angles, kept, written=self._written)
             for block in () if frame.kept else blocks:
                 _require_a_step(block, frame)
         except Unfused as unfused:
@@ -87,9 +92,29 @@ class FusedSteps:
         with torch.autocast(given.x.device.type, enabled=False):
             for block in blocks:
                 stream = _step(block, stream, frame)
+        if (factor := cast(Layer, part).factor) is not None:
+            stream = stream._replace(factor=tensors[factor])
+        if frame.lent and given.shared is not None:
+            given.shared[links.lends] = tuple(each[None].transpose(1, 2) for each in frame.lent)
         self.calls += 1
         self._stream = stream if self.calls < self.chain else None
         return given.x if self._stream else settle(stream)[0][None]
+
+
+def _join_caches(layers: list[LayerCache]) -> None:
+    """Layers that have handed over the very same keys get one cache."""
+    first: dict[int, LayerCache] = {}
+    layers[:] = [first.setdefault(id(layer.keys), layer) for layer in layers]
+
+
+def _filled(tensors: list[Tensor], links: Links, given: Given) -> list[Tensor]:
+    tensors = tensors.copy()
+    if links.side is not None and given.side is not None:
+        tensors[links.side] = given.side
+    if links.borrowed and given.shared is not None:
+        for slot, each in zip(links.borrowed, given.shared[links.borrows], strict=True):
+            tensors[slot] = each.transpose(1, 2)
+    return tensors
 
 
 def _for_decoding(head: nn.Module) -> Linear:
@@ -104,7 +129,9 @@ def _for_decoding(head: nn.Module) -> Linear:
 def _require_a_step(block: Block, frame: DecodeFrame) -> None:
     match block.parts:
         case (Projection() as first, Mixer() as mixer, Projection() as last, *after) if len(after) <= 1:
-            if not mixer.decodes(first) or not all(isinstance(each, RMSNorm) for each in after):
+            norms = [*after, *([block.before] if block.before else [])]
+            has_plain_norms = all(isinstance(each, RMSNorm) and each.weight is not None for each in norms)
+            if not (mixer.decodes(first) and mixer.fits(frame) and has_plain_norms):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"this {mixer.name}"))
             if not all(each.for_decoding(frame) for each in (*first.pieces, last)):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"a projection of this {mixer.name}"))

@@ -2,72 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from patchkit.engine import context
-from patchkit.engine.attention import Mask
+from patchkit.engine.layers.calls import Call, call_of
 from patchkit.engine.layers.channel_mixers import ChannelMixer
 from patchkit.engine.layers.glue import LayerOf, NormOf
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Recipe, Unfused, kinds_of
 from patchkit.engine.layers.projection import is_linear
+from patchkit.engine.layers.side_gate import SideGate
 from patchkit.engine.layers.token_mixers import TokenMixer
-from patchkit.engine.layers.trace import Mismatch, Trace
+from patchkit.engine.layers.trace import Mismatch, Shared, Trace
 from patchkit.engine.model.probe import attempt
 from patchkit.engine.model.twin import twins_of
 from patchkit.engine.provenance.description import Description
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
-
-# These say nothing that a part needs. A trace gives them as None, so a module that does read one has no fused form.
-_UNREAD = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
-
-
-class Given(NamedTuple):
-    x: Tensor  # [1, tokens, width]
-    mask: Mask | None
-    angles: Sequence[Tensor]  # the rotary cos and sin, or empty
-
-
-class Call(NamedTuple):
-    """The same for every batch."""
-
-    roles: tuple[tuple[int | str, str | None], ...]  # each argument's place, and the field of `Given` that it is
-    width: int
-    rotated: int
-
-    def arguments(self, *given: Any) -> tuple[list[Any], dict[str, Any]]:
-        named = Given(*given)._asdict()
-        values = {place: role and named[role] for place, role in self.roles}
-        args = [value for place, value in values.items() if isinstance(place, int)]
-        return args, {place: value for place, value in values.items() if isinstance(place, str)}
-
-
-def call_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call | None, Given]:
-    """No call if there is more than hidden states, a mask and rotary angles."""
-    places: dict[int | str, Any] = dict(enumerate(args)) | kwargs
-    roles = {place: _role(value) for place, value in places.items() if place not in _UNREAD}
-    named = {role: places[place] for place, role in roles.items() if role}
-    x, angles = named.get("x"), named.get("angles", ())
-    given = Given(x, named.get("mask"), angles)  # type: ignore[arg-type]
-    if x is None or "other" in named or len(named) < sum(map(bool, roles.values())):
-        return None, given
-    if x.shape[:-2] != (1,) or any(each.shape[:-1] != x.shape[:-1] for each in angles):
-        return None, given
-    rotated = angles[0].shape[-1] if angles else 0
-    return Call(tuple((place, roles.get(place)) for place in places), x.shape[-1], rotated), given
-
-
-def _role(value: object) -> str | None:
-    if value is None or value is False:
-        return None
-    if isinstance(value, tuple):
-        return "angles" if len(value) == 2 and all(isinstance(each, Tensor) for each in value) else "other"
-    return "x" if type(value) is Tensor else "mask" if isinstance(value, Mask) else "other"
-
 
 T = TypeVar("T")
 
@@ -103,11 +57,12 @@ class Forms:
                 raise Unfused(Why.UNFUSED_CODE(module=type(each).__name__))
         self._plain.add(module)
 
-    def layer(self, module: nn.Module, call: Call | None) -> LayerOf:
-        return self._form(module, call, self._layer)
+    def layer(self, module: nn.Module, call: Call | None, shared: Shared | None = None) -> LayerOf:
+        """`shared` is what earlier layers have left, of which only the shapes count."""
+        return self._form(module, call, partial(self._layer, shared))
 
-    def mixer(self, module: nn.Module, call: Call | None) -> MixerForm:
-        return self._form(module, call, self._mixer)
+    def mixer(self, module: nn.Module, call: Call | None, shared: Shared | None = None) -> MixerForm:
+        return self._form(module, call, partial(self._mixer, shared))
 
     def _form(self, module: nn.Module, call: Call | None, find: Callable[[nn.Module, Call], T]) -> T:
         """A fused form replaces the module's forward alone, so its own hooks still run."""
@@ -131,8 +86,10 @@ class Forms:
             raise Unfused(form)
         return form
 
-    def _mixer(self, module: nn.Module, call: Call) -> MixerForm:
-        traced = cache(lambda: self._trace(module, call, {}))
+    def _mixer(self, shared: Shared | None, module: nn.Module, call: Call) -> MixerForm:
+        if call.side:
+            raise Mismatch("it takes a second input")
+        traced = cache(lambda: self._trace(module, call, shared, {}))
         mismatches = []
         for kind in *kinds_of(TokenMixer), *kinds_of(ChannelMixer):
             try:
@@ -142,39 +99,54 @@ class Forms:
                 mismatches.append(str(mismatch))
         raise Mismatch(mismatches[0] if mismatches else "it is no kind of mixer that patchkit has")
 
-    def _layer(self, layer: nn.Module, call: Call) -> LayerOf:
+    def _layer(self, shared: Shared | None, layer: nn.Module, call: Call) -> LayerOf:
         def mix(module: nn.Module, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
             with trace.paused():
-                own, (x, mask, angles) = call_of(args, kwargs)
-                form = self.mixer(module, own)
+                own, (x, mask, angles, _, passed) = call_of(args, kwargs)
+                form = self.mixer(module, own, passed)
+            if passed is not None and passed is not trace.shared:
+                raise Mismatch("it changes the keys and values that pass between layers")
             if mask not in (None, trace.mask) or any(a is not b for a, b in zip(angles, trace.angles, strict=False)):
                 raise Mismatch("it changes its mask or its rotary angles")
             return form.as_returned(trace.note("mixer", (x,), form, x.shape))
 
-        trace = self._trace(layer, call, {module: partial(mix, module) for module in self.mixers_in(layer)})
+        trace = self._trace(layer, call, shared, {module: partial(mix, module) for module in self.mixers_in(layer)})
         blocks: list[tuple[NormOf | None, Sequence[Recipe], float]] = []
-        stream, kinds = trace.output, []
+        stream, factor, forms = trace.output, None, list[MixerForm]()
+        if trace.source(stream).kind == "factor":
+            node = trace.made_by("factor", stream)
+            (stream,), factor = node.inputs, node.detail
         while trace.source(stream).kind != "input" or not torch.equal(stream, trace.input):
             stream, branch, gain = _residual(trace, stream)
             branch, after = trace.optional_norm(branch)
-            mixer = trace.made_by("mixer", branch)
-            given, before = trace.optional_norm(mixer.inputs[0])
+            if call.side and trace.source(branch).kind == "linear":
+                form, given = SideGate.behind(trace, branch)
+            else:
+                node = trace.made_by("mixer", branch)
+                form, (given,) = node.detail, node.inputs
+            given, before = trace.optional_norm(given)
             if not torch.equal(given, stream) or any(norm and norm.width != call.width for norm in (before, after)):
                 raise Mismatch("a mixer does not read the residual stream, or one norm of it")
-            blocks.insert(0, (before, [*mixer.detail.recipes, *([after] if after else [])], gain))
-            kinds.append(issubclass(mixer.detail.kind, TokenMixer))
-        if trace.returns or sum(kinds) != 1:
+            blocks.insert(0, (before, [*form.recipes, *([after] if after else [])], gain))
+            forms.append(form)
+        token_mixers = [form for form in forms if issubclass(form.kind, TokenMixer)]
+        if trace.lent or sum(form.kind is SideGate for form in forms) > 1:
+            raise Mismatch("it leaves values of its own for later layers, or reads its second input twice")
+        if trace.returns or len(token_mixers) != 1:
             raise Mismatch("it returns more than its hidden states, or has not just one token mixer")
-        return LayerOf(blocks)
+        return LayerOf(blocks, factor, token_mixers[0].only_reads)
 
-    def _trace(self, module: nn.Module, call: Call, mixers: Mapping[nn.Module, Callable[..., Any]]) -> Trace:
+    def _trace(
+        self, module: nn.Module, call: Call, shared: Shared | None, mixers: Mapping[nn.Module, Callable[..., Any]]
+    ) -> Trace:
         """No projection runs. In place of each of the `mixers` its function does, which first takes the trace."""
-        trace, linears = Trace(call.width, call.rotated, self._others(module)), self._linears(module)
+        trace, linears = Trace(call.width, call.rotated, self._others(module), call.side, shared), self._linears(module)
         stubs = {each: nn.Module() for each in (*linears, *mixers)}
         for each, stub in stubs.items():
             stub.forward = partial(mixers[each], trace) if each in mixers else partial(trace.linear, each)
-        args, kwargs = call.arguments(trace.input, trace.mask, trace.angles)
+        args, kwargs = call.arguments(trace.input, trace.mask, trace.angles, trace.side, trace.shared)
         with twins_of(module, stubs, training=True) as twins, context.using(trace=trace), torch.no_grad(), trace:
+            trace.know_buffers(twins)
             result = attempt(lambda: twins[module].forward(*args, **kwargs))
         if isinstance(result, Exception):
             raise Mismatch(f"it cannot be traced: {result}")

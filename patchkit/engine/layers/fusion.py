@@ -6,7 +6,7 @@ is called: then FSDP has gathered its weights, and the GPU has the layer before 
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import Function, unwrapped, wrapped
-from patchkit.engine.layers.forms import Given, call_of
+from patchkit.engine.layers.calls import Call, Given, call_of
+from patchkit.engine.layers.exchange import Exchange
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import Recipe, Unfused
+from patchkit.engine.layers.parts import Links, Reading, Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.layers.runner import Runner
+from patchkit.engine.layers.tail import Tail
 from patchkit.engine.model.describe import Model
 from patchkit.engine.provenance.origins import home_of
 from patchkit.engine.reasons import Reason, Why
@@ -33,13 +35,17 @@ _CHECKPOINT = "_gradient_checkpointing_func"
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
 _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 
-Run = Callable[[Tensor, Sequence[Tensor]], Tensor]  # takes the hidden states and the rotary angles
+SKIPPED = "last layers on the scored tokens alone"
+
+Run = Callable[[Tensor, Given], Tensor]  # takes its input, and what its module was given
 
 
 class Fusion:
     def __init__(self, model: Model, tokens: PackedTokens, caller: Caller, runner: Runner | None = None) -> None:
         self._readings, self._runner, self._record = Readings(model), runner or Runner(tokens), caller.record
-        self._forms = self._readings.forms
+        self._forms, self._tokens = self._readings.forms, tokens
+        self._exchange, self._layers = Exchange(tokens, self._readings.is_steady), list[Any]()
+        self._tail: Tail | None = None
         self._outcomes: dict[Reason | str, None] = {}
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
@@ -52,37 +58,70 @@ class Fusion:
         if any("checkpoint_fn" in vars(module) for module in modules) or not all(map(_checkpoints_plainly, layers)):
             layers, self._outcomes[Why.CHECKPOINTING()] = [], None
         checkpoint = self._put_off_checkpoint if _CALL_CHECKPOINTS else self._checkpoint
+        self._layers = layers
         with contextlib.ExitStack() as stack:
+            stack.callback(self._forget)
             for layer in layers:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer), Swap.LAYER))
                 if layer.gradient_checkpointing:
                     stack.enter_context(wrapped(layer, _CHECKPOINT, partial(checkpoint, layer), Swap.CHECKPOINT))
             yield
-        self._runner.finish()
+            runners = [self._runner, *([self._tail.runner] if self._tail else [])]
+        for runner in runners:
+            runner.finish()
         for outcome in self._outcomes:
-            is_replayed = outcome == "fused layer" and self._runner.has_replayed
+            is_replayed = outcome == "fused layer" and any(runner.has_replayed for runner in runners)
             self._record("layers", f"{outcome}, as a CUDA graph" if is_replayed else outcome)
 
-    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given, recompute: bool = False) -> Run:
-        reading = self._readings.of(key, recipe, given)
+    def _forget(self) -> None:
+        """A checkpoint holds on to this object, which must not hold the graph in turn."""
+        self._tail = None
+        self._exchange.finish()
+
+    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
+        reading, links = self._readings.linked(key, recipe, given)
         if any(each.requires_grad for each in given.angles) and not isinstance(reading.part, Projection):
             raise Unfused(Why.TRAINED_ANGLES())
-        return partial(self._runner, reading, recompute)
+        return reading, links
+
+    def _run(
+        self, reading: Reading, links: Links, x: Tensor, given: Given, recompute: bool = False, cuts: bool = False
+    ) -> Tensor:
+        """If it `cuts`, what it lends has no gradient."""
+        out, *lent = self._runner(self._exchange.filled(reading, links, given), recompute, x, given.angles, links)
+        self._exchange.lend(links, given, [each.detach() for each in lent] if cuts else lent)
+        return out
+
+    def _tail_at(self, layer: nn.Module, links: Links, call: Call | None, given: Given) -> Tail | None:
+        if self._tail is None and links.borrowed and self._readings.is_steady:
+            rest = self._layers[self._layers.index(layer) :]
+            self._tail = Tail.starting(rest, self._tokens, self._forms, call, given)
+        if self._tail:
+            self._tail.admit(layer, links)
+            self._outcomes[SKIPPED] = None
+        return self._tail
 
     def _layer(self, layer: Any, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         (call, given), checkpoint = call_of(args, kwargs), self._put_off.pop(layer, None)
         try:
             recompute = layer.gradient_checkpointing and layer.training
-            run = self._read((layer, call), lambda: self._forms.layer(layer, call), given, recompute)
-            if recompute and _cuts_the_graph(layer, given.x):
+            reading, links = self._read((layer, call), lambda: self._forms.layer(layer, call, given.shared), given)
+            # A reentrant checkpoint trains nothing unless its input requires a gradient, and only through its output.
+            is_reentrant = recompute and _is_reentrant(layer)
+            if is_reentrant and torch.is_grad_enabled() and not given.x.requires_grad:
                 raise Unfused(Why.CHECKPOINTING())
         except Unfused as unfused:
             self._outcomes[unfused.reason] = None
         else:
-            self._outcomes["fused layer"] = None
+            self._outcomes["fused layer"], tail = None, self._tail_at(layer, links, call, given)
             offloads = recompute and not given.x.is_cpu and _offloads(unwrapped(layer, _CHECKPOINT))
             with torch.autograd.graph.save_on_cpu(True, given.x.device.type) if offloads else contextlib.nullcontext():
-                return run(given.x, given.angles)
+                if tail is None:
+                    return self._run(reading, links, given.x, given, recompute, cuts=is_reentrant)
+                out = tail.run(reading, links, recompute, given, self._exchange)
+            return tail.widened(given.x, out)
+        if self._tail:
+            self._tail.admit(layer, None)
         if checkpoint:
             return self._checkpoint(layer, checkpoint, partial(stock, **kwargs), *args)
         with self._fused_mixers(layer):
@@ -106,7 +145,7 @@ class Fusion:
         call, given = call_of(args, kwargs)
         if (key := (module, call, given.mask and given.mask.window)) not in self._mixers:
             try:
-                form = self._forms.mixer(module, call)
+                form = self._forms.mixer(module, call, given.shared)
                 runs = [self._part(each, given, each is form.recipes[-1]) for each in form.recipes]
                 self._mixers[key], self._outcomes[f"fused {form.kind.name}"] = (form, runs), None
             except Unfused as unfused:
@@ -115,12 +154,12 @@ class Fusion:
             return stock(*args, **kwargs)
         x = given.x
         for run in fused[1]:
-            x = run(x, given.angles)
+            x = run(x, given)
         return fused[0].as_returned(x)
 
     def _part(self, recipe: Recipe, given: Given, is_last: bool) -> Run:
         try:
-            return self._read(id(recipe), lambda: recipe, given)
+            return partial(self._run, *self._read(id(recipe), lambda: recipe, given))
         except Unfused as unfused:
             if not isinstance(recipe, ProjectionOf):
                 raise
@@ -129,10 +168,8 @@ class Fusion:
         return lambda x, _: modules[0](x) if is_last else torch.cat([module(x) for module in modules], -1)
 
 
-def _cuts_the_graph(layer: nn.Module, x: Tensor) -> bool:
-    """A reentrant checkpoint trains nothing unless its input requires a gradient."""
-    is_reentrant = unwrapped(layer, _CHECKPOINT).keywords.get("use_reentrant") is not False
-    return is_reentrant and torch.is_grad_enabled() and not x.requires_grad
+def _is_reentrant(layer: nn.Module) -> bool:
+    return unwrapped(layer, _CHECKPOINT).keywords.get("use_reentrant") is not False
 
 
 def _checkpoints_plainly(layer: Any) -> bool:

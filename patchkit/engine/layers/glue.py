@@ -1,4 +1,7 @@
-"""The glue that makes mixers a decoder layer. For each block in turn: stream += gain * [norm] mixer([norm] stream)."""
+"""The glue that makes mixers a decoder layer. For each block in turn: stream += gain * [norm] mixer([norm] stream).
+
+Last, the stream may be multiplied by a number that lies on the device.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -18,13 +21,14 @@ from patchkit.kernels.tape import pop
 class RMSNorm(Part):
     """Over the last dimension of [tokens, width] or [tokens, groups, width]."""
 
-    weight: int
+    weight: int | None
     width: int
     eps: float
     offset: float
 
     def settings(self, frame: Frame | DecodeFrame) -> norm.Norm:
-        return norm.Norm(frame.tensors[self.weight].contiguous(), None, self.eps, self.offset)
+        weight = None if self.weight is None else frame.tensors[self.weight].contiguous()
+        return norm.Norm(weight, None, self.eps, self.offset)
 
     def of_sum(
         self, x: Tensor, frame: Frame, dtype: torch.dtype, stream: Tensor | None = None, gain: float = 1.0
@@ -43,22 +47,24 @@ class RMSNorm(Part):
     def backward(self, grad: Tensor, frame: Frame, added: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         trained = self.weight in frame.gradients
         out, sums = norm.backward(grad, pop(frame.tape), self.settings(frame), trained, added, out)
-        if trained:
+        if trained and self.weight is not None:
             frame.gradients[self.weight] = sums[0]
         return out
 
 
 @dataclass(frozen=True)
 class NormOf:
-    """The recipe, for the module that holds the weight under that name."""
+    """The recipe, for the module that holds the weight under that name, if there is a weight."""
 
-    module: nn.Module
+    module: nn.Module | None
     name: str
     width: int
     eps: float
     offset: float
 
     def __call__(self, reader: Reader) -> RMSNorm:
+        if self.module is None:
+            return RMSNorm(None, self.width, self.eps, self.offset)
         weight = self.module._parameters.get(self.name)
         if weight is None or not (reader.is_whole(weight) and weight.shape == (self.width,)):
             raise Unfused(Why.UNFUSED_WEIGHT(module=type(self.module).__name__))
@@ -74,6 +80,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class Layer(Part):
     blocks: tuple[Block, ...]
+    factor: int | None = None  # the slot of that number
 
     def __hash__(self) -> int:
         return self._hash
@@ -88,7 +95,8 @@ class Layer(Part):
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         stream, branch = self._up_to_the_last_part(x, frame)
-        return torch.add(stream, self.leaves[-1].forward(branch, frame), alpha=self.blocks[-1].gain)
+        out = torch.add(stream, self.leaves[-1].forward(branch, frame), alpha=self.blocks[-1].gain)
+        return out if self.factor is None else out.mul_(frame.tensors[self.factor])
 
     def record(self, x: Tensor, frame: Frame) -> None:
         self.leaves[-1].record(self._up_to_the_last_part(x, frame)[1], frame)
@@ -107,6 +115,8 @@ class Layer(Part):
         return stream, x
 
     def backward(self, grad: Tensor, frame: Frame) -> Tensor:
+        if self.factor is not None:
+            grad = torch.mul(grad, frame.tensors[self.factor], out=torch.empty_like(grad))
         for block in reversed(self.blocks):
             branch = grad if block.gain == 1 else grad * block.gain
             for part in reversed(block.parts):
@@ -120,9 +130,15 @@ class LayerOf:
     """The recipe."""
 
     blocks: Sequence[tuple[NormOf | None, Sequence[Recipe], float]]
+    factor: tuple[nn.Module, str] | None = None  # a buffer, by its module and name
+    only_reads: bool = False  # as its token mixer
 
     def __call__(self, reader: Reader) -> Layer:
         def block(before: NormOf | None, recipes: Sequence[Recipe], gain: float) -> Block:
             return Block(before(reader) if before else None, tuple(recipe(reader) for recipe in recipes), gain)
 
-        return Layer(tuple(block(*each) for each in self.blocks))
+        blocks = tuple(block(*each) for each in self.blocks)
+        if self.factor is None:
+            return Layer(blocks)
+        reader.links.buffers.append((slot := reader.open_slot(), *self.factor))
+        return Layer(blocks, slot)

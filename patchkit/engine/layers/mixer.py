@@ -17,6 +17,7 @@ class MixerForm(NamedTuple):
     kind: "type[Mixer]"
     recipes: Sequence[Recipe]
     returns: int  # as in a `Trace`
+    only_reads: bool = False  # it sees other tokens through an earlier layer, and no other token sees it
 
     def as_returned(self, output: Tensor) -> Any:
         return (output, *[None] * (self.returns - 1)) if self.returns else output
@@ -38,6 +39,10 @@ class Mixer(Part):
     def decodes(self, first: Projection) -> bool:
         """Whether it has a `decode` that can follow that projection."""
         return False
+
+    def fits(self, frame: DecodeFrame) -> bool:
+        """Whether that step's kernels fit the device, in the frame's dtype."""
+        return True
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
         """One step, from the input of the projection before it to that of the one after."""

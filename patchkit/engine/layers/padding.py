@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchkit.engine.layers.parts import Reading
+from patchkit.engine.layers.parts import Links, Reading
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.layers.work import Work
 from patchkit.engine.reasons import Why
@@ -30,18 +30,21 @@ class SparingRunner(Runner):
         self._both = tokens, replace(tokens, padding=None, _prepared={})
         self._works: dict[Hashable, list[Work]] = {}  # for each kind of layer: on all the tokens, and on the real ones
 
-    def __call__(self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor], links: Links
+    ) -> list[Tensor]:
         (part, own, _), dtype = reading, reading.dtype or x.dtype
         has_backward = torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in own))
-        if not (recompute and has_backward) or any(each.draws for each in part.leaves):  # noise goes by the shape
-            return super().__call__(reading, recompute, x, angles)
+        draws = any(each.draws for each in part.leaves)  # noise goes by the shape
+        if not (recompute and has_backward) or draws or links.by_token or links.lends is not None:
+            return super().__call__(reading, recompute, x, angles, links)
         angles = [each.contiguous() for each in angles]
         kind = part, dtype, len(angles), *[(each.shape, each.dtype, each.requires_grad) for each in own]
         with torch.cuda.device_of(x):
             if (works := self._works.get(kind)) is None:
                 works = self._works[kind] = [Work(part, each, dtype, len(angles), own) for each in self._both]
                 works[1].compile([*(each[:, : self.first] for each in (x, *angles)), *own], kind)
-            return _Layer.apply(x, self, works, angles, own, *[own[slot] for slot in works[0].trained])
+            return [_Layer.apply(x, self, works, angles, own, *[own[slot] for slot in works[0].trained])]
 
     def watch(self, states: Tensor, caller: Caller) -> None:
         """`states` are the backbone's last, [1, tokens, size]. Each backward pass waits for the device there, once."""

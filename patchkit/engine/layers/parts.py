@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,6 +46,8 @@ class Frame:
     handed_over: list[Tensor] | None = None  # if the next pass needs its state, a token mixer adds that here
     gradients: dict[int, Tensor | None] = field(default_factory=dict)  # its keys are the slots that are trained
     overwrites: bool = False  # backward may spoil the tape
+    lent: list[Tensor] = field(default_factory=list)  # a token mixer adds here what later layers read of it
+    lent_gradients: Sequence[Tensor] = ()  # theirs, in the backward pass
 
 
 @dataclass
@@ -57,6 +59,8 @@ class DecodeFrame:
     dtype: torch.dtype  # of the products
     angles: Sequence[Tensor]
     kept: dict[Any, Any]  # by this layer, from step to step of one call
+    lent: list[Tensor] = field(default_factory=list)  # as in a `Frame`
+    written: set[Any] = field(default_factory=set)  # caches that an earlier layer has given this step's tokens
 
 
 class Footprint(NamedTuple):
@@ -97,6 +101,24 @@ class Part(ABC):
 
 
 @dataclass
+class Links:
+    """The slots that each call fills anew, and the keys and values that pass between layers under a name.
+
+    All but the buffers are [1, tokens, ...], and get a gradient as a weight does.
+    """
+
+    side: int | None = None  # the layer's second input
+    borrowed: Sequence[int] = ()  # an earlier layer's keys and values
+    borrows: Hashable | None = None
+    lends: Hashable | None = None
+    buffers: list[tuple[int, nn.Module, str]] = field(default_factory=list)  # each is one number, and may be replaced
+
+    @property
+    def by_token(self) -> Sequence[int]:
+        return self.borrowed if self.side is None else (self.side, *self.borrowed)
+
+
+@dataclass
 class Reader:
     """Gives live tensors their slots. This runs for every layer in every pass."""
 
@@ -108,6 +130,7 @@ class Reader:
     dtype: torch.dtype | None = None  # of the weights
     tensors: list[Tensor] = field(default_factory=list)
     lasts: bool = True  # the reading holds until a parameter or an attribute that is no tensor changes
+    links: Links = field(default_factory=Links)
 
     def is_whole(self, weight: object) -> bool:
         """Not quantised, sharded, offloaded or computed."""
@@ -116,6 +139,10 @@ class Reader:
     def slot(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def open_slot(self) -> int:
+        """For one of the `links`."""
+        return self.slot(torch.empty(0))
 
 
 class Reading(NamedTuple):

@@ -3,12 +3,16 @@
 import operator
 from collections.abc import Callable, Hashable
 
-from patchkit.engine.layers.forms import Forms, Given
-from patchkit.engine.layers.parts import Reader, Reading, Recipe
+from torch import Tensor
+
+from patchkit.engine.layers.calls import Given
+from patchkit.engine.layers.forms import Forms
+from patchkit.engine.layers.parts import Links, Reader, Reading, Recipe, Unfused
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.rows import adapter_switches
-from patchkit.kernels.backend import autocast_dtype
+from patchkit.engine.reasons import Why
+from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 
 
 class Readings:
@@ -17,15 +21,32 @@ class Readings:
     def __init__(self, model: Model) -> None:
         self.forms, self._device = Forms(model.description), model.device
         switches = adapter_switches(model), *map(operator.attrgetter("training"), model.description.survey.modules)
-        is_steady = not (is_sharded(model.root) or model.has_foreign_code)  # FSDP changes it in every pass; a hook may
-        self._kept = model.description.of_weights.setdefault(switches, {}) if is_steady else {}
+        # FSDP changes the model in every pass, and a hook may. Both also see what passes between its layers.
+        self.is_steady = not (is_sharded(model.root) or model.has_foreign_code)
+        self._kept = model.description.of_weights.setdefault(switches, {}) if self.is_steady else {}
 
     def of(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> Reading:
         """Raises Unfused."""
+        return self.linked(key, recipe, given)[0]
+
+    def linked(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
+        """Also the slots that the caller must fill. The buffers' are filled."""
+        reading, links = self._read(key, recipe, given)
+        if links.buffers:
+            reading = reading._replace(tensors=reading.tensors.copy())
+        for slot, module, name in links.buffers:
+            buffer = module._buffers.get(name)
+            is_plain = type(buffer) is Tensor and buffer.dtype in FLOAT_DTYPES and buffer.device == self._device
+            if buffer is None or not is_plain or buffer.requires_grad or buffer.numel() != 1:
+                raise Unfused(Why.UNFUSED_WEIGHT(module=type(module).__name__))
+            reading.tensors[slot] = buffer.view(1)
+        return reading, links
+
+    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
         window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
-        if reading := self._kept.get(key := (key, window, autocast, given.x.dtype)):
-            return reading
+        if found := self._kept.get(key := (key, window, autocast, given.x.dtype)):
+            return found
         reader = Reader(self._device, autocast, given.x.dtype, window, self.forms.require_plain)
         part = self._kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
-        reading = Reading(part, reader.tensors, autocast or reader.dtype)
-        return self._kept.setdefault(key, reading) if reader.lasts else reading
+        found = Reading(part, reader.tensors, autocast or reader.dtype), reader.links
+        return self._kept.setdefault(key, found) if reader.lasts else found

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from patchkit.engine.layers.glue import Layer
-from patchkit.engine.layers.parts import Reading
+from patchkit.engine.layers.parts import Links, Reading
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.work import Work
 from patchkit.engine.model.rows import random_state, set_random_state
@@ -48,7 +48,8 @@ class _Graphs:
             return None
         results = graphs.keep(self.forward_graph(tensors))
         if self._size and not self._examples:
-            self._examples = self.work.examples([tensors[0], *self.saved(tensors[0], results), *tensors[1:]])
+            rest = self.work.after_input(tensors[1:], results[1 : 1 + self.work.lent])
+            self._examples = self.work.examples([tensors[0], *self.saved(tensors[0], results), *rest])
         return results
 
     def _capture(self, tensors: list[Tensor], has_backward: bool) -> None:
@@ -87,27 +88,34 @@ class Runner:
     def __init__(self, tokens: PackedTokens) -> None:
         self._tokens, self._graphs, self.has_replayed = tokens, dict[Hashable, _Graphs](), False
 
-    def __call__(self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor]) -> Tensor:
+    def __call__(
+        self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor], links: Links
+    ) -> list[Tensor]:
+        """The output, and what the part lends. Its linked slots are filled."""
         (part, own, _), dtype, tokens = reading, reading.dtype or x.dtype, self._tokens
         x = x if isinstance(part, Layer | Projection) else x.to(dtype)
         angles = [] if isinstance(part, Projection) else [each.contiguous() for each in angles]
-        forms = *[(t.shape[2], t.dtype) for t in (x, *angles)], *[(t.shape, t.dtype, t.requires_grad) for t in own]
+        weights = [(t.shape, t.dtype, t.requires_grad) for t in own]
+        for slot in links.by_token:
+            weights[slot] = own[slot].shape[2:], *weights[slot][1:]
+        forms = *[(t.shape[2], t.dtype) for t in (x, *angles)], *weights
         has_backward = torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in own))
         is_taped = has_backward and not recompute
         with torch.cuda.device_of(x):
             same = self._graphs.get(kind := (part, x.device, dtype, forms, is_taped))
             work = same.work if same else Work(part, tokens, dtype, len(angles), own)
-            tensors = [x, *angles, *(tokens.take_prefix() if work.token_mixer else ()), *own]
+            has_state = work.token_mixer and not links.borrowed
+            tensors = [x, *angles, *(tokens.take_prefix() if has_state else ()), *own]
             if same is None:
                 same = self._graphs[kind] = _Graphs(work, kind, is_taped)
                 work.compile(tensors, (kind, tokens.backend, torch.is_grad_enabled()))
             if has_backward:
-                out, *state = _Function.apply(x, same, tensors, *[own[slot] for slot in work.trained])
+                results = _Function.apply(x, same, tensors, *[own[slot] for slot in work.trained])
             else:
-                out, *state = same.replay(tensors, has_backward=False) or work.forward(tensors)
+                results = same.replay(tensors, has_backward=False) or work.forward(tensors)
         if work.token_mixer:
-            tokens.hand_over(type(work.token_mixer).state(state))
-        return out
+            tokens.hand_over(type(work.token_mixer).state(results[1 + work.lent :]))
+        return list(results[: 1 + work.lent])
 
     def finish(self) -> None:
         """Call it after the pass's last launch, so that the GPU has work while the backward graphs are captured."""
@@ -141,24 +149,26 @@ class _Function(torch.autograd.Function):
         if not ctx.has_own_tape:
             tape = same.saved(x, results)
             results = results[: -len(tape)] if same.is_taped else results
-        out, *state = results
+        count = 1 + same.work.lent
         ctx.save_for_backward(*tape)
-        ctx.mark_non_differentiable(*state)
+        ctx.mark_non_differentiable(*results[count:])
         ctx.set_materialize_grads(False)
-        return out, *state
+        ctx.outputs = [(each.shape, each.dtype) for each in results[:count]]
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (some := next((each for each in grads if each is not None), None)) is None:
             return (None,) * len(ctx.needs_input_grad)
-        grad, *found = _gradients(ctx, grad)
+        pairs = zip(grads, ctx.outputs, strict=False)
+        grad, *found = _gradients(ctx, *[some.new_zeros(n, dtype=d) if x is None else x for x, (n, d) in pairs])
         return grad, None, None, *found
 
 
 @first_order_only
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tape = list(ctx.saved_tensors)
+def _gradients(ctx: Any, grad: Tensor, *lent: Tensor) -> tuple[Tensor | None, ...]:
+    tape, rest = list(ctx.saved_tensors), ctx.same.work.after_input(ctx.rest, lent)
     with _drawing_from(ctx.random_state, grad.device):
         if ctx.has_own_tape:
-            return tuple(ctx.same.work.backward([grad, *ctx.rest], tape))
-        return tuple(ctx.same.backward([grad, *tape, *ctx.rest]))
+            return tuple(ctx.same.work.backward([grad, *rest], tape))
+        return tuple(ctx.same.backward([grad, *tape, *rest]))

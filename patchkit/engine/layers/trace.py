@@ -7,8 +7,9 @@ description of its own.
 
 import bisect
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import UserDict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ _MOVES = {"__get__", "__getitem__", "chunk", "contiguous", "dim", "flatten", "pe
 _MOVES |= {"transpose", "unflatten", "view"}
 _ELEMENTWISE = {name: name for name in ("add", "mul", "sigmoid", "silu", "tanh")}
 _ELEMENTWISE |= {f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")}
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_ACTIVATIONS = {"silu", *_GELUS.values()}
+
+Shared = Mapping[Hashable, Sequence[Tensor]]  # keys and values that pass between layers, [1, heads, tokens, size]
 
 
 class Mismatch(Exception):
@@ -45,8 +50,10 @@ class Trace(TorchFunctionMode):
     output: Tensor
     returns: int = 0  # if the output came first in a tuple, whose others are None, that tuple's length
 
-    def __init__(self, width: int, rotated: int, modules: Sequence[nn.Module]) -> None:
-        """`modules` hold the weights of any norms."""
+    def __init__(
+        self, width: int, rotated: int, modules: Sequence[nn.Module], side: int = 0, shared: Shared | None = None
+    ) -> None:
+        """`modules` hold the weights of any norms. `side` is a second input's width, and `shared` an example."""
         super().__init__()
         self._nodes: list[Node] = []
         self._starts, self._is_paused = [0], False
@@ -54,12 +61,25 @@ class Trace(TorchFunctionMode):
         self.input = self.note("input", (), None, (1, _TOKENS, width))
         self.angles = tuple(self.note("angles", (), None, (1, _TOKENS, rotated)) for _ in range(2))
         self.mask = Mask(self._attend, {})
+        self.side = self.note("second input", (), None, (1, _TOKENS, side))
+        self._earlier = {
+            name: tuple(self.note("earlier layer", (), name, (1, x.shape[1], _TOKENS, x.shape[3])) for x in pair)
+            for name, pair in (shared or {}).items()
+        }
+        self.shared = UserDict[Hashable, Any](self._earlier)
+        self._buffers: dict[int, tuple[nn.Module, str]] = {}
+
+    def know_buffers(self, twins: Mapping[nn.Module, nn.Module]) -> None:
+        """A twin has copies of them."""
+        self._buffers = {id(x): (m, name) for m, twin in twins.items() for name, x in twin._buffers.items()}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self._is_paused = True
-        yield
-        self._is_paused = False
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
 
     def note(self, kind: str, inputs: tuple[Tensor, ...], detail: Any, shape: Sequence[int]) -> Tensor:
         with self.paused():
@@ -77,26 +97,59 @@ class Trace(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "dropout" and not (kwargs["p"] and kwargs["training"]):
             return args[0]
+        if name == "to" and args[1:] == (torch.device("cpu"),) and not kwargs and ours:
+            return args[0]
+        if name == "gelu" and ours:
+            return self.note(_GELUS[kwargs.get("approximate", "none")], tensors, [], tensors[0].shape)
+        if not kwargs and len(tensors) == len(args) and (found := self._with_held_tensor(name, *tensors)) is not None:
+            return found
         is_plain = kwargs in ({}, {"inplace": False})
         if ours and name in _ELEMENTWISE and is_plain and tensors[0].shape == tensors[-1].shape:
             numbers = [arg for arg in args if not isinstance(arg, Tensor)]
             return self.note(_ELEMENTWISE[name], tensors, numbers, tensors[0].shape)
         raise Mismatch(f"it calls {name.strip('_')} outside the operations that patchkit fuses")
 
+    def _with_held_tensor(self, name: str, *given: Tensor) -> Tensor | None:
+        """The steps by which a module's own weight or buffer comes to multiply its values."""
+        with self.paused():
+            match name, given:
+                case "float", (weight,) if id(weight) in self._owners:
+                    return self.note("weight", (), self._owners[id(weight)], weight.shape)
+                case "mul_" | "__imul__", (x, factor) if id(factor) in self._buffers and factor.shape in ((), (1,)):
+                    if x is (last := self._nodes[-1]).output:
+                        self._nodes[-1] = last = replace(last, output=x.clone())
+                        return x.copy_(self.note("factor", (last.output,), self._buffers[id(factor)], x.shape))
+                case _ if not all(each.dtype == torch.float64 and each.is_cpu and each.numel() for each in given):
+                    pass
+                case "float", (x,):
+                    return self.note("float", (x,), None, x.shape)
+                case "mul" | "__mul__", (x, weight) if self.source(weight).kind == "weight":
+                    (owner, attribute), unit = self.made_by("weight", weight).detail, self.made_by("norm", x)
+                    if unit.detail.module is None and weight.shape == x.shape[-1:]:
+                        return self.note(
+                            "norm", unit.inputs, replace(unit.detail, module=owner, name=attribute), x.shape
+                        )
+                case "type_as", (x, like):
+                    norm = self.made_by("norm", x)
+                    if self.made_by("float", norm.inputs[0]).inputs[0] is like:
+                        return self.note("norm", (like,), norm.detail, x.shape)
+        return None
+
     # What the rewritten modeling files, the twin's projections and the attention back end call.
 
     def linear(self, module: Any, x: Tensor) -> Tensor:
         return self.note("linear", (x,), module, (*x.shape[:-1], module.out_features))
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        if id(weight) not in self._owners or weight.shape != x.shape[-1:] or x.shape[-1] > WIDEST_NORM:
+    def norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+        owner = (None, "") if weight is None else self._owners.get(id(weight))
+        if owner is None or (weight is not None and weight.shape != x.shape[-1:]) or x.shape[-1] > WIDEST_NORM:
             raise Mismatch("a norm's weight is computed, or does not span one row")
-        return self.note("norm", (x,), NormOf(*self._owners[id(weight)], x.shape[-1], float(eps), offset), x.shape)
+        return self.note("norm", (x,), NormOf(*owner, x.shape[-1], float(eps), offset), x.shape)
 
-    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_at: int) -> tuple[Tensor, Tensor]:
-        if cos is not self.angles[0] or sin is not self.angles[1] or heads_at != 1:
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, heads_at: int) -> Tensor:
+        if cos is not self.angles[0] or sin is not self.angles[1] or heads_at not in (1, 2):
             raise Mismatch("it changes its rotary angles")
-        return self.note("rope", (q,), None, q.shape), self.note("rope", (k,), None, k.shape)
+        return self.note("rope", (x,), heads_at, x.shape)
 
     def glu(self, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         if gate.shape != up.shape:
@@ -119,6 +172,50 @@ class Trace(TorchFunctionMode):
         if node.kind != kind or not torch.equal(values, node.output.flatten(2) if kind == "attention" else node.output):
             raise Mismatch(f"where the fused form has `{kind}`, it has `{node.kind}` or a part of that")
         return node
+
+    def optional_rope(self, heads: Tensor) -> tuple[Tensor, bool]:
+        """From attention's [1, heads, tokens, size], the values before any rotation, and whether there is one."""
+        heads, node = heads.transpose(1, 2), self.source(heads)
+        if node.kind != "rope":
+            return heads.flatten(2), False
+        if node.detail == 2:
+            return self.made_by("rope", heads).inputs[0].flatten(2), True
+        return self.made_by("rope", heads.transpose(1, 2)).inputs[0].transpose(1, 2).flatten(2), True
+
+    def factors(self, product: Tensor, kinds: Collection[str]) -> tuple[Node, Tensor]:
+        """For f(a) * b, where f is of one of those kinds: f's node, and b."""
+        terms = self.made_by("mul", product).inputs
+        for first, second in (terms, terms[::-1]) if len(terms) == 2 else ():
+            if (kind := self.source(first).kind) in kinds:
+                return self.made_by(kind, first), second
+        raise Mismatch("it has a product that is no gate")
+
+    @property
+    def has_gate(self) -> bool:
+        return any(map(self.has, ("gated activation", *_ACTIVATIONS)))
+
+    def gated(self, product: Tensor) -> tuple[Tensor, Tensor, str]:
+        """For activation(gate) * up, the gate, up and the activation's name."""
+        if self.source(product).kind == "mul":
+            node, up = self.factors(product, _ACTIVATIONS)
+            return node.inputs[0], up, node.kind
+        node = self.made_by("gated activation", product)
+        return node.inputs[0], node.inputs[1], node.detail
+
+    def borrowed(self, keys: Tensor, values: Tensor) -> Hashable | None:
+        """The name under which an earlier layer left them, if one did."""
+        if (node := self.source(keys)).kind != "earlier layer":
+            return None
+        if not all(map(torch.equal, (keys, values), self._earlier[node.detail])):
+            raise Mismatch("it changes an earlier layer's keys or values")
+        return node.detail
+
+    @property
+    def lent(self) -> dict[Hashable, Any]:
+        """What it has left for later layers."""
+        if self._earlier.keys() - self.shared.keys():
+            raise Mismatch("it takes away an earlier layer's keys")
+        return {name: pair for name, pair in self.shared.items() if pair is not self._earlier.get(name)}
 
     def optional_norm(self, values: Tensor) -> tuple[Tensor, NormOf | None]:
         """What was normalised, in the same layout, and the norm. It may span each run of that many features."""

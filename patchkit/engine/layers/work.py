@@ -27,13 +27,17 @@ _COMPILED: set[Hashable] = set()
 
 
 class Work:
-    """The arguments are [1, tokens, width] hidden states, then that many `angles`, any prefix, and the part's own."""
+    """The arguments are [1, tokens, width] hidden states, then that many `angles`, any prefix, and the part's own.
+
+    In the backward pass, the gradients of what the part has lent stand in the prefix's place.
+    """
 
     def __init__(self, part: Part, tokens: PackedTokens, dtype: torch.dtype, angles: int, own: list[Tensor]) -> None:
         self.part, self.tokens, self.dtype, self._angles, self._own = part, tokens, dtype, angles, len(own)
         self.trained = [slot for slot, tensor in enumerate(own) if tensor.requires_grad]
         self.draws = any(each.draws for each in part.leaves)
         self.token_mixer = next((each for each in part.leaves if isinstance(each, TokenMixer)), None)
+        self.lent = 2 if self.token_mixer and self.token_mixer.lends else 0
         self.footprint = Footprint(*map(sum, zip(*(each.prepare(tokens, dtype) for each in part.leaves), strict=True)))
         projections = [each for each in part.leaves if isinstance(each, Projection)]
         self._bundles = [bundle for each in projections for bundle in each.bundles(tokens, dtype)]
@@ -49,11 +53,12 @@ class Work:
             yield frame
 
     def forward(self, tensors: Sequence[Tensor], tape: Tape | None = None) -> list[Tensor]:
-        """The output, and then any state for the next pass."""
+        """The output, what it lends, and then any state for the next pass."""
         x, *rest = tensors
         with self._frame(x, rest, deque(maxlen=0) if tape is None else tape) as frame:
             frame.handed_over = []
-            return [self.part.forward(x[0].contiguous(), frame).unsqueeze(0).detach(), *frame.handed_over]
+            out = self.part.forward(x[0].contiguous(), frame)
+            return [*(each.unsqueeze(0).detach() for each in (out, *frame.lent)), *frame.handed_over]
 
     def backward(self, tensors: Sequence[Tensor], tape: Tape | None = None, is_copy: bool = False) -> list[Any]:
         """The gradients of the input and of the trained slots. Takes the output's, and without a tape the input too."""
@@ -61,11 +66,16 @@ class Work:
         x = rest.pop(0) if tape is None else grad
         with self._frame(x, rest, tape or []) as frame:
             frame.gradients, frame.overwrites = dict.fromkeys(self.trained), tape is None or is_copy
+            frame.prefix, frame.lent_gradients = (), frame.prefix
             if tape is None:
                 self.part.record(x[0].contiguous(), frame)
             grad = self.part.backward(grad[0].contiguous(), frame)
             lora.collect(self._bundles, frame)
             return [grad.unsqueeze(0), *frame.gradients.values()]
+
+    def after_input(self, rest: Sequence[Tensor], lent_gradients: Sequence[Tensor]) -> list[Tensor]:
+        """The last arguments of `backward`, from those of a `forward` without a prefix."""
+        return [*rest[: self._angles], *lent_gradients, *rest[self._angles :]]
 
     def taped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The results of `forward`, and then the buffers that its tape lies in."""
@@ -113,6 +123,6 @@ class Work:
             return
         _COMPILED.add(case)
         with precompiling(), separate_random_state(tensors[0].device):
-            out = self.forward(tensors)[0]
+            out, *lent = self.forward(tensors)[: 1 + self.lent]
             if torch.is_grad_enabled() and len(tensors) == 1 + self._angles + self._own:
-                self.backward([out, *tensors])
+                self.backward([out, tensors[0], *self.after_input(tensors[1:], lent)])

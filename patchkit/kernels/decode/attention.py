@@ -4,6 +4,8 @@ A group's queries read their prompt together, and each row reads its own tokens 
 that a few rows still fill the GPU. Each run gives a mean of values and the log of its total weight.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,18 +15,28 @@ from patchkit.kernels import card
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.decode.cache import PAGE, LayerCache, Rows
 from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
-from patchkit.kernels.decode.products import stages
+from patchkit.kernels.decode.products import WIDE_BYTES, add_up, stages
 from patchkit.kernels.decode.store import Heads, head_block, page_at, store
 from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import LOG2_E, dot, tanh
 
 MOST_RUNS = 16  # of a prompt, and of a row's own tokens
-RESIDENT = 5  # programs that a multiprocessor holds at once. A second wave would take as long as the first.
 MOST_STAGES = 5  # which leaves two for the keys, after the loads that find them
 PROMPT_RUN = 64  # keys, at least
-WARPS, TILE_BYTES = 2, 2**14
 MOST_BYTES = 2048  # of a key and its value, so that sixteen fit in any GPU's shared memory
+
+
+class Tile(NamedTuple):
+    resident: int  # programs that a multiprocessor holds at once. A second wave would take as long as the first.
+    warps: int
+    queries: int  # at most
+    bytes: int  # of its keys and values
+
+
+USUAL = Tile(5, 2, 32, 2**14)
+WIDE = Tile(2, 4, 32, 2**15)  # for queries that two warps' registers cannot hold
+WIDEST = Tile(2, 4, 16, 2**15)  # for heads beyond 256
 
 _PAGE, _MOST_RUNS = tl.constexpr(PAGE), tl.constexpr(MOST_RUNS)
 
@@ -207,16 +219,22 @@ def merge_kernel(
     room: tl.tensor,
     runs: tl.tensor,
     prompt_runs: tl.tensor,
+    gates_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """A row that has ended gets zeros."""
+    """A row that has ended gets zeros. The gates are [SPLITS, rows, WIDTH], with each head's after its queries."""
     admit_next(OVERLAPS)
     query, wide = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.arange(0, VALUE_BLOCK)
     used = prompt_runs + _own_runs(rows_ptr, ends_ptr, count, tl.load(step_ptr).to(tl.int32) + 1, room)
     used = tl.where(tl.load(ends_ptr + tl.load(rows_ptr + tl.program_id(0))) == 0, used, 0)
     wait(OVERLAPS)
+    if gates_ptr is not None:
+        gates = gates_ptr + tl.program_id(0).to(tl.int64) * WIDTH + (2 * tl.program_id(1) + 1) * VALUE_SIZE + wide
+        gate = add_up(gates, tl.num_programs(0).to(tl.int64) * WIDTH, wide < VALUE_SIZE, SPLITS)
     peak, total, out = -1e30, 0.0, tl.zeros((VALUE_BLOCK,), tl.float32)
     for start in range(0, used, 8):
         run = start + tl.arange(0, 8)[:, None]
@@ -226,38 +244,57 @@ def merge_kernel(
         weights, decay = tl.exp2(logs - higher), tl.exp2(peak - higher)
         peak, total, out = higher, total * decay + tl.sum(weights), out * decay + tl.sum(means * weights, 0)
     out /= tl.maximum(total, 1.0)
+    if gates_ptr is not None:
+        out = tl.where(used > 0, out * tl.sigmoid(gate), 0.0)
     tl.store(out_ptr + query * VALUE_SIZE + wide, out.to(out_ptr.dtype.element_ty), wide < VALUE_SIZE)
 
 
 def supports(layer: LayerCache) -> bool:
-    found = card.describe(layer.keys.device)
+    return fits(layer.keys.shape[2] + layer.values.shape[2], layer.keys.dtype, layer.keys.device)
+
+
+def fits(elements: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether it takes a head's key and value that have that many together."""
+    found = card.describe(device)
     is_widened = found.platform == "cuda" and not found.is_cuda_from(8)  # Triton multiplies in float32 there
-    key_bytes = (layer.keys.shape[2] + layer.values.shape[2]) * (4 if is_widened else layer.keys.itemsize)
-    return layer.keys.dtype in FLOAT_DTYPES and key_bytes <= MOST_BYTES
+    return dtype in FLOAT_DTYPES and elements * (4 if is_widened else dtype.itemsize) <= MOST_BYTES
+
+
+def _tile(block: int, shared: int, device: torch.device) -> Tile:
+    if block * min(head_block(8 * shared), USUAL.queries) <= 2**12:
+        return USUAL
+    tile = WIDE if block <= 256 else WIDEST
+    return tile if card.describe(device).shared_memory >= WIDE_BYTES else tile._replace(bytes=USUAL.bytes)
 
 
 def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: float, softcap: float | None) -> Tensor:
     """[rows, heads, size], from queries, keys and values side by side: [splits, rows, width], to be added up."""
     q, cache = store(joined, heads, layer, rows), rows.cache
-    (_, key_heads, size), value_size, shared = layer.keys.shape, layer.values.shape[2], q.shape[1] // heads.counts[1]
-    resident, queries = RESIDENT * multiprocessors(q.device) // key_heads, min(head_block(8 * shared), 32)
+    (_, key_heads, size), value_size = layer.keys.shape, layer.values.shape[2]
+    shared, blocks = q.shape[1] // key_heads, (head_block(size), head_block(value_size))
+    tile = _tile(max(blocks), shared, q.device)
+    resident, queries = (
+        tile.resident * multiprocessors(q.device) // key_heads,
+        min(head_block(8 * shared), tile.queries),
+    )
     own_tiles, tiles = ceil_div(shared, 16), ceil_div(rows.largest_group * shared, queries)
     spare = max(resident - len(rows) * own_tiles, resident // 3) // (len(rows.groups) * tiles)
     prompt_runs = max(min(spare, rows.longest_prompt // PROMPT_RUN, MOST_RUNS), 1)
-    prompt_programs, blocks = len(rows.groups) * tiles * prompt_runs, (head_block(size), head_block(value_size))
+    prompt_programs = len(rows.groups) * tiles * prompt_runs
     room = min(max((resident - prompt_programs) // own_tiles, len(rows)), len(rows) * MOST_RUNS)
     logs = q.new_empty(*q.shape[:2], prompt_runs + min(room, MOST_RUNS), dtype=torch.float32)
     means, out = logs.new_empty(*logs.shape, value_size), q.new_empty(*q.shape[:2], value_size)
     key_bytes = sum(blocks) * q.itemsize
-    keys = 1 << min(max(TILE_BYTES // key_bytes, 16), PAGE).bit_length() - 1
+    keys = 1 << min(max(tile.bytes // key_bytes, 16), PAGE).bit_length() - 1
     shares = rows.rows, cache.ends, rows.step, len(rows), room, logs.shape[2], prompt_runs
     overlapping(decode_attend_kernel, (prompt_programs + room * own_tiles) * key_heads)(
         *(q, means, logs, layer.keys, layer.values, cache.tokens, rows.groups),
         *(layer.addresses, cache.slots, len(cache.ends), cache.capacity, *shares, prompt_programs, tiles),
         *(float(scale), softcap and float(softcap), layer.window, shared, key_heads, size, value_size),
         *(*blocks, keys, queries),
-        num_warps=WARPS,
+        num_warps=tile.warps,
         num_stages=stages(q.device, keys * key_bytes, MOST_STAGES),
     )
-    overlapping(merge_kernel, *q.shape[:2])(means, logs, out, *shares, value_size, blocks[1], num_warps=1)
+    gates = (joined, len(joined), joined.shape[2]) if heads.gated else (None, 0, 0)
+    overlapping(merge_kernel, *q.shape[:2])(means, logs, out, *shares, *gates, value_size, blocks[1], num_warps=1)
     return out

@@ -17,11 +17,15 @@ _PAGE = tl.constexpr(PAGE)
 
 
 class Heads(NamedTuple):
-    """What is done to queries and keys first. A norm spans one head or all, and the angles are [1, rows, rotated]."""
+    """What is done to the heads first. A norm spans one head or all, and the angles are [1, rows, rotated]."""
 
-    counts: Sequence[int]  # of queries and of keys
+    counts: Sequence[int]  # of queries and of keys. With no keys, the cache already has this step's.
     norms: Sequence[Norm | None] = (None, None)
     angles: Sequence[Tensor] = ()
+    value_norm: Norm | None = None  # of each head, perhaps without a weight
+    gated: bool = False  # each head's queries are followed by a gate, whose sigmoid multiplies that head's output
+    values_from_keys: bool = False  # as those are before their norm
+    copy: Tensor | None = None  # [rows, key heads, key size + value size]: gets what the cache does, or else zeros
 
 
 @triton.jit
@@ -42,6 +46,7 @@ def _prepared(
     column: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PITCH: tl.constexpr,
     NORMED: tl.constexpr,
     HALF: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -56,9 +61,9 @@ def _prepared(
         other_gain = tl.load(weights + partner, inside & turned, 0.0).to(tl.float32) + offset
     wait(OVERLAPS)
     admit_next(OVERLAPS)
-    x = add_up(source + head * SIZE + column, stride, inside, SPLITS)
+    x = add_up(source + head * PITCH + column, stride, inside, SPLITS)
     if HALF:
-        other = add_up(source + head * SIZE + partner, stride, inside & turned, SPLITS)
+        other = add_up(source + head * PITCH + partner, stride, inside & turned, SPLITS)
         angle = tl.program_id(0) * 2 * HALF + column
         cos, sin = tl.load(cos_ptr + angle, turned, 1.0), tl.load(sin_ptr + angle, turned, 0.0)
     if NORMED:
@@ -74,6 +79,17 @@ def _prepared(
     return x
 
 
+@triton.jit
+def _copy(
+    copy_ptr: tl.tensor, k: tl.tensor, v: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr
+) -> None:
+    head, dtype = tl.arange(0, k.shape[0])[:, None], copy_ptr.dtype.element_ty
+    column, wide = tl.arange(0, k.shape[1])[None, :], tl.arange(0, v.shape[1])[None, :]
+    target = copy_ptr + (tl.program_id(0).to(tl.int64) * HEADS + head) * (SIZE + VALUE_SIZE)
+    tl.store(target + column, k.to(dtype), (head < HEADS) & (column < SIZE))
+    tl.store(target + SIZE + wide, v.to(dtype), (head < HEADS) & (wide < VALUE_SIZE))
+
+
 @triton.jit(do_not_specialize=["all_rows", "capacity"], do_not_specialize_on_alignment=["addresses_ptr"])
 def store_kernel(
     joined_ptr: tl.tensor,
@@ -84,6 +100,10 @@ def store_kernel(
     k_weight_ptr: tl.tensor,
     k_eps: tl.float32,
     k_offset: tl.float32,
+    v_weight_ptr: tl.tensor,
+    v_eps: tl.float32,
+    v_offset: tl.float32,
+    copy_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
     addresses_ptr: tl.tensor,
@@ -95,6 +115,10 @@ def store_kernel(
     capacity: tl.tensor,
     Q_NORMED: tl.constexpr,
     K_NORMED: tl.constexpr,
+    V_NORMED: tl.constexpr,
+    PITCH: tl.constexpr,
+    VALUES_AT: tl.constexpr,
+    WIDTH: tl.constexpr,
     HALF: tl.constexpr,
     SPLITS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -107,8 +131,7 @@ def store_kernel(
     VALUE_BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """One program takes a row's queries, and another its keys and values."""
-    WIDTH: tl.constexpr = (HEADS + KEY_HEADS) * SIZE + KEY_HEADS * VALUE_SIZE
+    """One program takes a row's queries, and another its keys and values. The queries' heads are PITCH apart."""
     place, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     dtype = q_ptr.dtype.element_ty
     source, stride = joined_ptr + place * WIDTH, tl.num_programs(0).to(tl.int64) * WIDTH
@@ -118,7 +141,7 @@ def store_kernel(
         own = tl.arange(0, HEADS_BLOCK)[:, None]
         q = _prepared(
             source, stride, q_weight_ptr, q_eps, q_offset, cos_ptr, sin_ptr, own, column,
-            HEADS, SIZE, Q_NORMED, HALF, SPLITS, OVERLAPS,
+            HEADS, SIZE, PITCH, Q_NORMED, HALF, SPLITS, OVERLAPS,
         )
         tl.store(q_ptr + (place * HEADS + own) * SIZE + column, q.to(dtype), (own < HEADS) & (column < SIZE))
     elif tl.load(ends_ptr + row) == 0:
@@ -127,13 +150,23 @@ def store_kernel(
         target = page_at(addresses_ptr, step // _PAGE, q_ptr)
         target += ((slot * KEY_HEADS + head) * capacity + step % _PAGE) * (SIZE + VALUE_SIZE)
         k = _prepared(
-            source + HEADS * SIZE, stride, k_weight_ptr, k_eps, k_offset, cos_ptr, sin_ptr, head, column,
-            KEY_HEADS, SIZE, K_NORMED, HALF, SPLITS, OVERLAPS,
+            source + HEADS * PITCH, stride, k_weight_ptr, k_eps, k_offset, cos_ptr, sin_ptr, head, column,
+            KEY_HEADS, SIZE, SIZE, K_NORMED, HALF, SPLITS, OVERLAPS,
         )
         has_value = (head < KEY_HEADS) & (wide < VALUE_SIZE)
-        v = add_up(source + (HEADS + KEY_HEADS) * SIZE + head * VALUE_SIZE + wide, stride, has_value, SPLITS)
+        v = add_up(source + VALUES_AT + head * VALUE_SIZE + wide, stride, has_value, SPLITS)
+        if V_NORMED:
+            v *= tl.rsqrt(tl.sum(v * v, 1, keep_dims=True) / VALUE_SIZE + v_eps)
+        if v_weight_ptr is not None:
+            v *= tl.load(v_weight_ptr + wide, wide < VALUE_SIZE, 0.0).to(tl.float32) + v_offset
         tl.store(target + column, k.to(dtype), (head < KEY_HEADS) & (column < SIZE))
         tl.store(target + SIZE + wide, v.to(dtype), has_value)
+        if copy_ptr is not None:
+            _copy(copy_ptr, k, v, KEY_HEADS, SIZE, VALUE_SIZE)
+    elif copy_ptr is not None:
+        wait(OVERLAPS)
+        no_key, no_value = tl.zeros((KEY_HEADS_BLOCK, BLOCK), dtype), tl.zeros((KEY_HEADS_BLOCK, VALUE_BLOCK), dtype)
+        _copy(copy_ptr, no_key, no_value, KEY_HEADS, SIZE, VALUE_SIZE)
     # fmt: on
 
 
@@ -143,16 +176,19 @@ def head_block(size: int) -> int:
 
 def store(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows) -> Tensor:
     """Returns the queries. `joined` is as for `attend`."""
-    cache, size, value_size = rows.cache, layer.keys.shape[2], layer.values.shape[2]
-    q = layer.keys.new_empty(len(rows), heads.counts[0], size)
-    norms = [each for norm in heads.norms for each in norm_arguments(norm)]
-    blocks = [triton.next_power_of_2(count) for count in heads.counts]
-    overlapping(store_kernel, len(rows), 2)(
-        *(joined, q, *norms, *(heads.angles or (None, None))),
+    cache, (_, key_heads, size), value_size = rows.cache, layer.keys.shape, layer.values.shape[2]
+    count, pitch = heads.counts[0], size * (1 + heads.gated)
+    q, values_at = layer.keys.new_empty(len(rows), count, size), count * pitch
+    values_at += 0 if heads.values_from_keys else key_heads * size
+    norms = [each for norm in (*heads.norms, heads.value_norm) for each in norm_arguments(norm)]
+    blocks = [triton.next_power_of_2(each) for each in (count, key_heads)]
+    overlapping(store_kernel, len(rows), 2 if heads.counts[1] else 1)(
+        *(joined, q, *norms, heads.copy, *(heads.angles or (None, None))),
         *(layer.addresses, cache.slots, rows.rows, cache.ends, rows.step, len(cache.ends), cache.capacity),
-        *(len(norm.weight) if norm else 0 for norm in heads.norms),
+        *(len(norm.weight) if norm and norm.weight is not None else 0 for norm in heads.norms),
+        *(heads.value_norm is not None, pitch, values_at, joined.shape[2]),
         *(heads.angles[0].shape[-1] // 2 if heads.angles else 0, len(joined)),
-        *(*heads.counts, size, value_size, *blocks, head_block(size), head_block(value_size)),
+        *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size)),
         num_warps=min(max(blocks[0] * head_block(size) // 256, 4), 16),
     )
     return q

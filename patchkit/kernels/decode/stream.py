@@ -19,6 +19,7 @@ class Stream(NamedTuple):
     branch: Tensor | None = None  # [splits, rows, width]
     norm: Norm | None = None
     gain: float = 1.0
+    factor: Tensor | None = None  # one number, which multiplies the sum
 
 
 @triton.jit
@@ -39,6 +40,7 @@ def settle_kernel(
     before_eps: tl.float32,
     before_offset: tl.float32,
     gain: tl.float32,
+    factor_ptr: tl.tensor,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,6 +53,8 @@ def settle_kernel(
         after = _weight(after_ptr, after_offset, column, WIDTH)
     if before_ptr is not None:
         before = _weight(before_ptr, before_offset, column, WIDTH)
+    if factor_ptr is not None:
+        factor = tl.load(factor_ptr).to(tl.float32)
     wait(OVERLAPS)
     x = tl.load(stream_ptr + own, inside, 0.0).to(tl.float32)
     if branch_ptr is not None:
@@ -58,6 +62,8 @@ def settle_kernel(
         if after_ptr is not None:
             branch *= tl.rsqrt(tl.sum(branch * branch) / WIDTH + after_eps) * after
         x += gain * branch
+        if factor_ptr is not None:
+            x *= factor
         tl.store(total_ptr + own, x.to(total_ptr.dtype.element_ty), inside)
     if out_ptr is not None:
         if before_ptr is not None:
@@ -77,7 +83,7 @@ def settle(stream: Stream, norm: Norm | None = None, dtype: torch.dtype | None =
     block = triton.next_power_of_2(x.shape[1])
     overlapping(settle_kernel, len(x))(
         *(x, branch, total, out, *norm_arguments(stream.norm), *norm_arguments(norm), float(stream.gain)),
-        *(0 if branch is None else len(branch), x.shape[1], block),
+        *(stream.factor, 0 if branch is None else len(branch), x.shape[1], block),
         num_warps=min(max(block // 256, 1), 16),
     )
     return total, total if out is None else out

@@ -69,6 +69,11 @@ def rms_norm(
     return _norm(x, None, weight, None, dtype, eps, offset, centred=False)[0]
 
 
+def unweighted_rms_norm(x: Tensor, eps: float) -> Tensor:
+    """For a caller that has checked that `x` suits the kernel."""
+    return _triton("norm")(x, None, x.dtype, None, None, float(eps), 0.0, False)[0]
+
+
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -131,6 +136,11 @@ def rope(
     if _on_triton(q) and not (cos.requires_grad or sin.requires_grad):
         return _triton("rope")(q, k, cos, sin, (dtype or q.dtype, dtype or k.dtype))
     return formulas.rotated(q, cos, sin, dtype or q.dtype), formulas.rotated(k, cos, sin, dtype or k.dtype)
+
+
+def rope_of_one(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a caller that has checked that `x` suits the kernel, as `rope`'s queries."""
+    return _triton("rope")(x, x.new_empty(len(x), 0, *x.shape[2:]), cos, sin, (dtype, dtype))[0]
 
 
 def _by_axis(angles: Tensor, sections: Sequence[int]) -> Tensor:

@@ -15,11 +15,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def norm(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, eps: float, offset: float, centred: bool
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, eps: float, offset: float, centred: bool
 ) -> Tensor:
     wide = x.float()
     wide = wide - wide.mean(-1, keepdim=True) if centred else wide
-    out = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
+    out = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    out = out if weight is None else out * (weight.float() + offset)
     return (out if bias is None else out + bias).to(dtype)
 
 

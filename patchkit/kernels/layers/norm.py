@@ -20,7 +20,7 @@ BACKWARD_WAVES = 2  # programs for each multiprocessor; each sums the parameters
 class Norm(NamedTuple):
     """normalise(x) * (offset + weight) + bias"""
 
-    weight: Tensor
+    weight: Tensor | None  # without one, there is no factor
     bias: Tensor | None
     eps: float
     offset: float = 0.0
@@ -29,10 +29,10 @@ class Norm(NamedTuple):
 
 @triton.jit
 def _places(
-    row: tl.tensor, column: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, GROUP: tl.constexpr
+    row: tl.tensor, column: tl.tensor, stride: tl.tensor, PITCH: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """Rows lie side by side in groups, as a token's heads do, and the groups are `stride` apart."""
-    return (row // GROUP).to(tl.int64) * stride + (row % GROUP) * WIDTH + column
+    """Rows lie PITCH apart in groups, as a token's heads do, and the groups are `stride` apart."""
+    return (row // GROUP).to(tl.int64) * stride + (row % GROUP) * PITCH + column
 
 
 @triton.jit
@@ -43,6 +43,15 @@ def _normalised(
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
     return x * scale, scale
+
+
+@triton.jit
+def _factor(weight_ptr: tl.tensor, offset: tl.float32, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    if weight_ptr is None:
+        factor = tl.full(column.shape, 1.0, tl.float32)
+    else:
+        factor = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    return factor
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -60,18 +69,19 @@ def norm_forward_kernel(
     gain: tl.float32,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    PITCH: tl.constexpr,
     CENTRED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside, dense = (row < rows) & (column < WIDTH), row.to(tl.int64) * WIDTH + column
-    x = tl.load(x_ptr + _places(row, column, x_stride, WIDTH, GROUP), inside, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + _places(row, column, x_stride, PITCH, GROUP), inside, 0.0).to(tl.float32)
     if residual_ptr is not None:
         total = (x * gain + tl.load(residual_ptr + dense, inside, 0.0).to(tl.float32)).to(total_ptr.dtype.element_ty)
         tl.store(total_ptr + dense, total, inside)
         x = total.to(tl.float32)  # as backward will read it
-    weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    weight = _factor(weight_ptr, offset, column, WIDTH)
     unit, _ = _normalised(x, inside, eps, WIDTH, CENTRED)
     out = unit * weight
     if bias_ptr is not None:
@@ -94,19 +104,21 @@ def norm_backward_kernel(
     offset: tl.float32,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    PITCH: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     CENTRED: tl.constexpr,
     SUMS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)[None, :]
-    weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    weight = _factor(weight_ptr, offset, column, WIDTH)
     weight_sum, bias_sum = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     # Each turn loads the next tile before it works on its own, so that memory stays busy through the reductions.
     first, step = tl.program_id(0) * ROWS, tl.num_programs(0) * ROWS
     row = first + tl.arange(0, ROWS)[:, None]
     ahead = (row < rows) & (column < WIDTH)
-    next_x = tl.load(x_ptr + _places(row, column, x_stride, WIDTH, GROUP), ahead, 0.0)
+    next_x = tl.load(x_ptr + _places(row, column, x_stride, PITCH, GROUP), ahead, 0.0)
     next_grad = tl.load(grad_ptr + row.to(tl.int64) * WIDTH + column, ahead, 0.0)
     while first < rows:
         row = first + tl.arange(0, ROWS)[:, None]
@@ -115,7 +127,7 @@ def norm_backward_kernel(
         if carried_ptr is not None:
             carried = tl.load(carried_ptr + dense, inside, 0.0)
         later = (row + step < rows) & (column < WIDTH)
-        next_x = tl.load(x_ptr + _places(row + step, column, x_stride, WIDTH, GROUP), later, 0.0)
+        next_x = tl.load(x_ptr + _places(row + step, column, x_stride, PITCH, GROUP), later, 0.0)
         next_grad = tl.load(grad_ptr + (row + step).to(tl.int64) * WIDTH + column, later, 0.0)
 
         unit, scale = _normalised(x, inside, eps, WIDTH, CENTRED)
@@ -128,7 +140,7 @@ def norm_backward_kernel(
         out *= scale
         if carried_ptr is not None:
             out += carried.to(tl.float32)
-        tl.store(out_ptr + _places(row, column, out_stride, WIDTH, GROUP), out.to(out_ptr.dtype.element_ty), inside)
+        tl.store(out_ptr + _places(row, column, out_stride, OUT_PITCH, GROUP), out.to(out_ptr.dtype.element_ty), inside)
         if SUMS > 0:
             weight_sum += grad * unit
         if SUMS > 1:
@@ -147,12 +159,16 @@ def _forward_tile(width: int, centred: bool) -> dict[str, int]:
     return row_tile(width, min(max(triton.next_power_of_2(width) * (1 if centred else 2), 2048), 8192), 16)
 
 
+def _pitch(x: Tensor) -> int:
+    return x.stride(1) if x.ndim == 3 and x.shape[1] > 1 else x.shape[-1]
+
+
 def forward(
     x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None, gain: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """The result, and what was normalised: x, or residual + gain * x.
 
-    `x` is [tokens, width] or [tokens, heads, width], and only its first stride is free.
+    `x` is [tokens, width] or [tokens, heads, width], and each row's elements are adjacent.
     """
     width, group = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
     out = x.new_empty(x.shape, dtype=dtype)
@@ -160,7 +176,7 @@ def forward(
     rows, tile = x.shape[0] * group, _forward_tile(width, norm.centred)
     pointers = x, x.stride(0), residual, total, norm.weight, norm.bias, out
     launcher(norm_forward_kernel, ceil_div(rows, tile["ROWS"]))(
-        *pointers, rows, norm.eps, norm.offset, gain, width, group, norm.centred, **tile
+        *pointers, rows, norm.eps, norm.offset, gain, width, group, _pitch(x), norm.centred, **tile
     )
     return out, x if total is None else total
 
@@ -178,7 +194,7 @@ def backward(
     sums = x.new_empty(programs, count, width, dtype=torch.float32) if trained else None
     pointers = grad, x, x.stride(0), norm.weight, carried, out, out.stride(0), sums
     launcher(norm_backward_kernel, programs)(
-        *pointers, rows, norm.eps, norm.offset, width, group, norm.centred, count, **tile
+        *pointers, rows, norm.eps, norm.offset, width, group, _pitch(x), _pitch(out), norm.centred, count, **tile
     )
     if sums is not None:
         finish_sums(sums, found)
@@ -210,7 +226,7 @@ class Function(torch.autograd.Function):
         norm = Norm(weight, bias, *ctx.rest)
         if torch.is_grad_enabled():
 
-            def formula(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
                 return formulas.norm(x, weight, bias, grad.dtype, *ctx.rest)
 
             out, *parameters = by_formula(formula, (total, weight, bias), [grad])

@@ -87,7 +87,7 @@ def rope_kernel(
             program, q_ptr, q_strides, q_out_ptr, q_out_strides, cos_ptr, sin_ptr, angle_stride, tokens, length,
             Q_HEADS, SIZE, HALF, REST, BACKWARD, ROWS, BLOCK,
         )
-    else:
+    elif K_HEADS:
         _rotate(
             program - for_queries, k_ptr, k_strides, k_out_ptr, k_out_strides, cos_ptr, sin_ptr, angle_stride, tokens,
             length, K_HEADS, SIZE, HALF, REST, BACKWARD, ROWS, BLOCK,
@@ -100,11 +100,15 @@ def _strides(x: Tensor) -> tuple[int, ...]:
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor, backward: bool) -> None:
-    """`q` and `k` are [batch, tokens, heads, size], or that without the batch. `cos` and `sin` are contiguous."""
+    """`q` and `k` are [batch, tokens, heads, size], or that without the batch. `cos` and `sin` are contiguous.
+
+    `k` may have no heads.
+    """
     length, q_heads, size = q.shape[-3:]
     k_heads, half, tokens = k.shape[-2], cos.shape[-1] // 2, length * (q.shape[0] if q.ndim == 4 else 1)
     tile, rest = row_tile(half, **TILE), 1 << max(size - 2 * half - 1, 0).bit_length()
     programs = ceil_div(tokens * q_heads, tile["ROWS"]) + ceil_div(tokens * k_heads, tile["ROWS"])
+    k, k_out = (k, k_out) if k_heads else (q, q_out)
     launcher(rope_kernel, programs)(
         *(q, _strides(q), q_out, _strides(q_out), k, _strides(k), k_out, _strides(k_out)),
         *(cos, sin, length * 2 * half if cos.shape[0] > 1 else 0, tokens, length),

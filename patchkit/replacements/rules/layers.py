@@ -95,6 +95,11 @@ class Norm:
     def forward(self, h):
         return (self.unit(h.float()) * (1.0 + self.weight.float())).type_as(h)
 """
+_BARE_NORM_CASE = """
+def unit(self, y):
+    square = y.pow(2).mean(-1, keepdim=True) + self.tiny
+    return y * torch.pow(square, -0.5)
+"""
 _CENTRED_CASE = """
 def forward(self, h):
     wide = h.to(torch.float32)
@@ -119,6 +124,7 @@ def embed(a, b, c, s, axis=1):
     c, s = c.unsqueeze(axis), s.unsqueeze(axis)
     return a * c + turn(a) * s, b * c + turn(b) * s
 """
+_SINGLE_ROPE_CASE = _ROPE_CASE.replace("a, b, c", "a, c").replace(", b * c + turn(b) * s", "")
 _GATED_CASE = """
 def forward(self, h):
     return self.down(self.act_fn(self.gate(h)) * self.up(h))
@@ -147,8 +153,12 @@ RULES = (
             f"- return ($weight.to(torch.float32) * {_unit(_WIDE)}).to($x.dtype)": f"{_RMS})",
             f"- return ({_unit('$x.float()')} * $weight.float()).type_as($x)": f"{_RMS})",
             f"- return ({_unit('$x.float()')} * (1.0 + $weight.float())).type_as($x)": f"{_RMS}, offset=1.0)",  # Gemma
+            # The helper of a norm whose weight is optional.
+            "- return $x * torch.pow($x.pow(2).mean(-1, keepdim=True) + $eps, -0.5)": (
+                'patchkit_fused("fused_rms_norm", $x, None, $eps)'
+            ),
         },
-        (_NORM_CASE, _HELPED_NORM_CASE),
+        (_NORM_CASE, _HELPED_NORM_CASE, _BARE_NORM_CASE),
         (
             _NORM_CASE.replace("mean(-1", "mean(-2"),
             _NORM_CASE.replace("self.weight", "self.weight.exp()"),
@@ -156,6 +166,7 @@ RULES = (
             _NORM_CASE.replace("        square =", "        if self.gated: h = h * 2\n        square ="),
             _HELPED_NORM_CASE.replace("pow(2)", "abs()"),
             _HELPED_NORM_CASE.replace("1.0 +", "2.0 +"),
+            _BARE_NORM_CASE.replace("-0.5", "0.5"),
         ),
     ),
     _sweep(
@@ -176,18 +187,20 @@ RULES = (
             _both(_rotated("$x")): f"{_ROPE}, $dim, promoted=True)",
             _both(f"{_rotated('$x')}.to($x.dtype)"): f"{_ROPE}, $dim)",  # OLMo
             _both(_partly_rotated("$x")): f"{_ROPE}, $dim, promoted=True, partial=True)",
+            f"- return {_rotated('$q')}": 'patchkit_fused("fused_rope", $q, None, $cos, $sin, $dim, promoted=True)',
             # Vision towers: no batch, and in float32.
             _both(
                 f"{_rotated('$x.float()', '$cos.unsqueeze(-2).float()', '$sin.unsqueeze(-2).float()')}.to($x.dtype)"
             ): (f"{_ROPE}, -2)"),
         },
-        (_ROPE_CASE,),
+        (_ROPE_CASE, _SINGLE_ROPE_CASE),
         (
             _ROPE_CASE.replace("(-high, low)", "(high, -low)"),
             _ROPE_CASE.replace(": x.shape[-1] // 2]", "::2]"),
             _ROPE_CASE.replace("turn(b)", "turn(a)"),
             _ROPE_CASE.replace("def turn", "@cached\ndef turn"),
             _ROPE_CASE + "turn = other",
+            _SINGLE_ROPE_CASE.replace("turn(a) * s", "turn(a) * c"),
         ),
     ),
     _GATED,

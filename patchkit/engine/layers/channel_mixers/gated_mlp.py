@@ -24,11 +24,11 @@ class GatedMLP(ChannelMixer):
 
     @classmethod
     def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
-        if not (trace := traced()).has("gated activation"):
+        if not (trace := traced()).has_gate:
             return None
         down, product = trace.projection_behind([trace.output])
-        gated = trace.made_by("gated activation", product)
-        recipes = trace.projection_of_input(gated.inputs), lambda _: cls(gated.detail), down
+        gate, up, activation = trace.gated(product)
+        recipes = trace.projection_of_input((gate, up)), lambda _: cls(activation), down
         return MixerForm(cls, recipes, trace.returns)
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:

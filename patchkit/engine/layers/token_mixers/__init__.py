@@ -16,6 +16,7 @@ class TokenMixer(Mixer):
     """It reads the sequences from `frame.tokens`, starts from `frame.prefix`, and fills `frame.handed_over`."""
 
     state: ClassVar[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = tuple  # what that is handed over as
+    lends = False  # it adds its keys and values to `frame.lent`
 
 
 class Recurrent(TokenMixer):

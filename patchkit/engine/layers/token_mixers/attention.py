@@ -1,7 +1,8 @@
-"""o(softmax attention([rope] [norm] q(x), [rope] [norm] k(x), v(x)))"""
+"""o([gate] softmax attention([rope] [norm] q(x), [rope] [norm] k(x), [norm] v(x)))"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,24 @@ from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
-from patchkit.engine.layers.trace import Mismatch, Trace
+from patchkit.engine.layers.token_mixers.attention_form import attention_form
+from patchkit.engine.layers.trace import Trace
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from patchkit.kernels.attention.padding_by_hand import PaddedKernels
 from patchkit.kernels.decode import attention as decode_kernels
-from patchkit.kernels.decode.store import Heads
-from patchkit.kernels.layers import rope
+from patchkit.kernels.decode.store import Heads, store
+from patchkit.kernels.layers import output_gate, rope
+from patchkit.kernels.tape import pop
+
+
+class _Columns(NamedTuple):
+    """Of the first projection's output, each [tokens, heads, size]. What it lacks has no heads."""
+
+    q: Tensor
+    gate: Tensor
+    k: Tensor
+    v: Tensor
 
 
 @dataclass(frozen=True)
@@ -29,32 +41,30 @@ class Attention(TokenMixer):
     size: int
     query_norm: RMSNorm | None
     key_norm: RMSNorm | None
+    value_norm: RMSNorm | None
     rotary: bool
     scale: float
     window: int | None
     softcap: float | None
+    gated: bool = False  # each head's queries are followed by a gate, whose sigmoid multiplies that head's output
+    values_from_keys: bool = False  # as those are before their norm
+    borrowed: tuple[int, ...] = ()  # the slots of an earlier layer's keys and values, with any prefix. It has no state.
+    lends: bool = False
 
     @classmethod
     def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
         if not (trace := traced()).has("attention"):
             return None
-        out, mixed = trace.projection_behind([trace.output])
-        attention = trace.made_by("attention", mixed)
-        (q, k, v), options = attention.inputs, attention.detail
-        heads, size = tuple(each.shape[1] for each in (q, k, v)), q.shape[3]
-        if options.get("dropout") or {k.shape[3], v.shape[3]} != {size}:
-            raise Mismatch("it has attention dropout, or heads of several sizes")
-        if rotary := trace.source(q).kind == "rope":
-            (q,), (k,) = trace.made_by("rope", q).inputs, trace.made_by("rope", k).inputs
-        q, k, v = (each.transpose(1, 2).flatten(2) for each in (q, k, v))
-        (q, query_norm), (k, key_norm) = trace.optional_norm(q), trace.optional_norm(k)
-        scale = size**-0.5 if options.get("scaling") is None else options["scaling"]
+        form = attention_form(trace)
 
         def read(reader: Reader) -> Attention:
-            first, second = (norm(reader) if norm else None for norm in (query_norm, key_norm))
-            return cls(heads, size, first, second, rotary, scale, reader.window, options.get("softcap"))
+            links, (query_norm, key_norm, value_norm) = reader.links, (x(reader) if x else None for x in form.norms)
+            links.borrows, links.lends = form.borrows, form.lends
+            borrowed = links.borrowed = () if form.borrows is None else (reader.open_slot(), reader.open_slot())
+            usual = form.heads, form.size, query_norm, key_norm, value_norm, form.rotary, form.scale, reader.window
+            return cls(*usual, form.softcap, form.gated, form.values_from_keys, borrowed, form.lends is not None)
 
-        return MixerForm(cls, (trace.projection_of_input((q, k, v)), read, out), trace.returns)
+        return MixerForm(cls, (form.first, read, form.last), trace.returns, only_reads=form.borrows is not None)
 
     def _kernels(self, tokens: PackedTokens, dtype: torch.dtype) -> AttentionKernels:
         softcap = self.softcap if tokens.applies_softcap else None
@@ -76,33 +86,67 @@ class Attention(TokenMixer):
     def prepare_backward(self, tokens: PackedTokens, dtype: torch.dtype) -> None:
         self._kernels(tokens, dtype).ready_backward()
 
-    def _split(self, joined: Tensor) -> tuple[Tensor, ...]:
-        return joined.view(joined.shape[0], -1, self.size).split_with_sizes(self.heads, 1)
+    @property
+    def _projected(self) -> tuple[int, int, int]:
+        """The heads of queries with their gates, of keys and of values."""
+        queries, keys, values = self.heads
+        has_values = not (self.borrowed or self.values_from_keys)
+        return queries * (1 + self.gated), 0 if self.borrowed else keys, values * has_values
+
+    def _split(self, joined: Tensor) -> _Columns:
+        q, k, v = joined.view(joined.shape[0], -1, self.size).split_with_sizes(self._projected, 1)
+        return _Columns(q[:, ::2], q[:, 1::2], k, v) if self.gated else _Columns(q, q[:, :0], k, v)
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        q, k, v = self._split(x)
-        q, k = (
+        q, gate, k, v = self._split(x)
+        pairs = (q, self.query_norm), (k, self.key_norm), (k if self.values_from_keys else v, self.value_norm)
+        q, k, v = (
             norm.of_sum(_rows(each, norm), frame, frame.dtype)[0].view(each.shape) if norm else each
-            for each, norm in ((q, self.query_norm), (k, self.key_norm))
+            for each, norm in pairs
         )
+        q = q.contiguous() if self.gated else q
         if self.rotary:  # in place: backward needs neither input
             rope.rotate(q, k, frame.angles[0], frame.angles[1], q, k, backward=False)
-        if frame.handed_over is not None and (tokens := frame.tokens.handed_over) is not None:
+        if self.lends:
+            frame.lent += k.contiguous(), v.contiguous()
+        if self.borrowed:
+            k, v = (frame.tensors[slot][0].to(frame.dtype).contiguous() for slot in self.borrowed)
+        elif frame.handed_over is not None and (tokens := frame.tokens.handed_over) is not None:
             frame.handed_over += k.index_select(0, tokens), v.index_select(0, tokens)
         if frame.prefix:
             k, v = (torch.cat([own, old.to(own.dtype)]) for own, old in zip((k, v), frame.prefix, strict=True))
-        return self._kernels(frame.tokens, frame.dtype).forward(q, k, v, frame.tape).flatten(1)
+        mixed = self._kernels(frame.tokens, frame.dtype).forward(q, k, v, frame.tape)
+        if self.gated:
+            frame.tape += (mixed := mixed.contiguous()), gate
+            mixed = output_gate.launch(mixed, gate)
+        return mixed.flatten(1)
 
     def backward(self, grad: Tensor, frame: Frame) -> Tensor:
-        joined = grad.new_empty(grad.shape[0], sum(self.heads) * self.size)
-        q_out, k_out, v_out = self._split(joined)
-        q, k = self._kernels(frame.tokens, frame.dtype).backward(grad.view(q_out.shape), frame.tape, v_out)
+        joined = grad.new_empty(grad.shape[0], sum(self._projected) * self.size)
+        q_out, gate_out, k_out, v_out = self._split(joined)
+        grad, v = grad.view(q_out.shape), v_out
+        if self.gated:
+            gate, mixed = pop(frame.tape), pop(frame.tape)
+            grad = output_gate.launch(mixed, gate, grad, gate_out)
+        if self.borrowed or self.value_norm or self.values_from_keys:
+            tokens = frame.tensors[self.borrowed[0]].shape[1] if self.borrowed else len(grad)
+            v = grad.new_empty(tokens, self.heads[2], self.size)
+        q, k = self._kernels(frame.tokens, frame.dtype).backward(grad, frame.tape, v)
+        for own, later in zip((k, v), frame.lent_gradients, strict=False):
+            own.add_(later[0])
+        if self.borrowed:
+            found = zip(self.borrowed, (k, v), strict=True)
+            frame.gradients |= {slot: each[None] for slot, each in found if slot in frame.gradients}
+            k = k_out
+        if norm := self.value_norm:
+            v = norm.backward(_rows(v, norm), frame, out=None if self.values_from_keys else _rows(v_out, norm))
         if self.rotary:
             targets = q if self.query_norm else q_out, k if self.key_norm else k_out
             rope.rotate(q, k, frame.angles[0], frame.angles[1], *targets, backward=True)
-        for each, norm, out in (k, self.key_norm, k_out), (q, self.query_norm, q_out):
+        through_values = v if self.values_from_keys else None
+        for each, norm, out, added in (k, self.key_norm, k_out, through_values), (q, self.query_norm, q_out, None):
             if norm:
-                norm.backward(_rows(each, norm), frame, out=_rows(out, norm))
+                norm.backward(_rows(each, norm), frame, added, _rows(out, norm))
             elif not self.rotary:
                 out.copy_(each)
         return joined
@@ -110,14 +154,31 @@ class Attention(TokenMixer):
     def decodes(self, first: Projection) -> bool:
         """Not for a subclass, which computes something else."""
         norms = zip((self.query_norm, self.key_norm), self.heads, strict=False)
-        has_plain_norms = all(norm.width in (self.size, count * self.size) for norm, count in norms if norm)
-        is_plain = type(self) is Attention and len(first.pieces) == 1
-        return is_plain and has_plain_norms and 8 * self.size <= decode_kernels.MOST_BYTES
+        has_plain_norms = all(
+            norm.weight is not None and norm.width in (self.size, count * self.size) for norm, count in norms if norm
+        )
+        has_plain_norms &= self.value_norm is None or self.value_norm.width == self.size
+        return type(self) is Attention and len(first.pieces) == 1 and has_plain_norms
+
+    def fits(self, frame: DecodeFrame) -> bool:
+        return decode_kernels.fits(2 * self.size, frame.dtype, frame.tokens.rows.cache.device)
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
-        tokens, norms = frame.tokens, [x.settings(frame) if x else None for x in (self.query_norm, self.key_norm)]
-        heads = Heads(self.heads[:2], norms, frame.angles if self.rotary else ())
-        layer, softcap = tokens.take_state(self.window), self.softcap if tokens.applies_softcap else None
+        tokens, layer = frame.tokens, frame.tokens.take_state(self.window)
+        if self.borrowed and layer not in frame.written:
+            k, v = (frame.tensors[slot].flatten(2) for slot in self.borrowed)
+            store(torch.cat([k, k, v], 2), Heads(self.heads[1:]), layer, tokens.rows)  # with queries that nobody reads
+        frame.written.add(layer)
+        lent = None
+        if self.lends:
+            lent = x.new_empty(len(x), self.heads[1], 2 * self.size)
+            frame.lent += lent.chunk(2, 2)
+        *norms, value_norm = (
+            x.settings(frame) if x else None for x in (self.query_norm, self.key_norm, self.value_norm)
+        )
+        counts, angles = (self.heads[0], self._projected[1]), frame.angles if self.rotary else ()
+        heads = Heads(counts, norms, angles, value_norm, self.gated, self.values_from_keys, lent)
+        softcap = self.softcap if tokens.applies_softcap else None
         return decode_kernels.attend(first.decode(x, frame), heads, layer, tokens.rows, self.scale, softcap).flatten(1)
 
 
