@@ -109,7 +109,7 @@ def test_the_fused_layer(options, journal):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["gated", "sharing"])
-@pytest.mark.parametrize("seed", [1, 2, 13])
+@pytest.mark.parametrize("seed", [0, 7, 13])
 def test_other_batches(name, seed, journal):
     assert_like_stock(build(name), seeds=[seed])
     assert "fused layer" in str(details(journal))
@@ -201,9 +201,9 @@ def test_the_single_kernels_in_a_vision_tower(journal):
     assert details(journal) == {"rope"}
 
 
-def in_half_precision(model):
+def in_half_precision(model, dtype=torch.bfloat16):
     for label, parameter in model.named_parameters():
-        parameter.data = parameter.data if "lora_" in label else parameter.data.bfloat16()
+        parameter.data = parameter.data if "lora_" in label else parameter.data.to(dtype)
     return model
 
 
@@ -216,26 +216,24 @@ REAL_HEADS = {
 @pytest.mark.parametrize(
     ("name", "weights", "changes"),
     [
-        extended("gated", torch.bfloat16, {}),
-        extended("sharing", torch.bfloat16, {"lora": {}, "head_dim": 16}),
-        extended("sharing", torch.float32, {"head_dim": 16}),
-        *(
-            pytest.param(name, torch.bfloat16, x | {"lora": {}}, marks=pytest.mark.gpu)
-            for name, x in REAL_HEADS.items()
-        ),
+        extended("gated", "half", {}),
+        extended("sharing", "half", {"lora": {}, "head_dim": 16}),
+        extended("sharing", "float32", {"head_dim": 16}),
+        *(pytest.param(name, "half", x | {"lora": {}}, marks=pytest.mark.gpu) for name, x in REAL_HEADS.items()),
     ],
     ids=str,
 )
 def test_under_autocast_the_error_is_no_more_than_stocks(name, weights, changes, journal, monkeypatch):
+    half = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # the interpreter's attention takes only the first
     if DEVICE == "cpu":
         monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
     model, (inputs, targets, idle) = build(name, **changes).bfloat16().float(), completions()
     with stock_code():
         truth = gradients(model, padded(model, inputs, targets), idle)
-    model, errors = in_half_precision(model) if weights == torch.bfloat16 else model, []
+    model, errors = in_half_precision(model, half) if weights == "half" else model, []
     for context, run in (contextlib.nullcontext, functools.partial(planned, idle=idle)), (stock_code, padded):
         with context():
-            with torch.autocast(DEVICE, torch.bfloat16):
+            with torch.autocast(DEVICE, half):
                 scores = run(model, inputs, targets)
             found = gradients(model, scores, idle)
         errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))

@@ -92,7 +92,7 @@ def test_a_replay_gives_the_same_results(options, count, replays, monkeypatch, j
 @pytest.mark.parametrize(
     ("options", "count"),  # in the live pass, the idle one, and backward
     [
-        ({"name": "sharing"} | variants.ONE_SOURCE, 2 + 3 + 3),
+        ({"name": "sharing"} | variants.ONE_SOURCE, 2 + 2 + 3),
         extended({"name": "sharing", "checkpointing": False, "lora": {}} | variants.ONE_SOURCE, 2 + 2 + 2),
         extended({"name": "gated", "layer_types": [variants.FULL] * 3}, 2 + 3 + 3),
         extended({"name": "gated", "layer_types": [variants.FULL] * 3, "checkpointing": False}, 2 + 2 + 2),

@@ -101,8 +101,8 @@ def store_kernel(
     k_eps: tl.float32,
     k_offset: tl.float32,
     v_weight_ptr: tl.tensor,
-    v_eps: tl.float32,
-    v_offset: tl.float32,
+    v_eps: tl.tensor,
+    v_offset: tl.tensor,
     copy_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
@@ -115,7 +115,6 @@ def store_kernel(
     capacity: tl.tensor,
     Q_NORMED: tl.constexpr,
     K_NORMED: tl.constexpr,
-    V_NORMED: tl.constexpr,
     PITCH: tl.constexpr,
     VALUES_AT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -155,7 +154,7 @@ def store_kernel(
         )
         has_value = (head < KEY_HEADS) & (wide < VALUE_SIZE)
         v = add_up(source + VALUES_AT + head * VALUE_SIZE + wide, stride, has_value, SPLITS)
-        if V_NORMED:
+        if v_eps is not None:
             v *= tl.rsqrt(tl.sum(v * v, 1, keep_dims=True) / VALUE_SIZE + v_eps)
         if v_weight_ptr is not None:
             v *= tl.load(v_weight_ptr + wide, wide < VALUE_SIZE, 0.0).to(tl.float32) + v_offset
@@ -180,13 +179,14 @@ def store(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows) -> Tensor
     count, pitch = heads.counts[0], size * (1 + heads.gated)
     q, values_at = layer.keys.new_empty(len(rows), count, size), count * pitch
     values_at += 0 if heads.values_from_keys else key_heads * size
-    norms = [each for norm in (*heads.norms, heads.value_norm) for each in norm_arguments(norm)]
+    norms: list[object] = [each for norm in heads.norms for each in norm_arguments(norm)]
+    norms += norm_arguments(heads.value_norm) if heads.value_norm else (None, None, None)
     blocks = [triton.next_power_of_2(each) for each in (count, key_heads)]
     overlapping(store_kernel, len(rows), 2 if heads.counts[1] else 1)(
         *(joined, q, *norms, heads.copy, *(heads.angles or (None, None))),
         *(layer.addresses, cache.slots, rows.rows, cache.ends, rows.step, len(cache.ends), cache.capacity),
         *(len(norm.weight) if norm and norm.weight is not None else 0 for norm in heads.norms),
-        *(heads.value_norm is not None, pitch, values_at, joined.shape[2]),
+        *(pitch, values_at, joined.shape[2]),
         *(heads.angles[0].shape[-1] // 2 if heads.angles else 0, len(joined)),
         *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size)),
         num_warps=min(max(blocks[0] * head_block(size) // 256, 4), 16),
