@@ -272,6 +272,11 @@ def _programs(rows: int, width: int, tile: dict[str, int]) -> int:
     return ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
 
 
+def summers(rows: int, width: int) -> int:
+    """How many partial sums backward makes of each parameter's gradient."""
+    return ceil_div(rows, row_tile(width, **SUMMING_TILE)["ROWS"] * SUMMED_TILES)
+
+
 def forward(x: Tensor, conv: Filter, reach: Reach, given: Tensor | None) -> Tensor:
     """`x` is [tokens, its channels and any others], and `given` is what `last_inputs` gave in the pass before."""
     (width, _, taps), rows = conv.weight.shape, x.shape[0]

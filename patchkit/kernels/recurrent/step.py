@@ -143,10 +143,11 @@ def delta_step_kernel(
         wait(OVERLAPS)
         tl.store(out + flat, 0.0, flat < GROUP * VALUE_SIZE)
     else:
-        keys = state_ptr + ((home * HEADS + first) * KEY_SIZE + element) * VALUE_SIZE
+        own = state_ptr + (home * HEADS + first) * (KEY_SIZE * VALUE_SIZE)
+        square = element[:, None] * VALUE_SIZE + element[None, :]
         is_value, is_member = element < VALUE_SIZE, member < GROUP
         in_state = (element < KEY_SIZE)[:, None] & is_value[None, :]
-        state = tl.load(keys[:, None] + element[None, :], in_state, 0.0, eviction_policy="evict_first")
+        state = tl.load(own + square, in_state, 0.0, eviction_policy="evict_first")
         line, column = flat // BLOCK, flat % BLOCK
         of_values = (first + line - 2 + tl.where(line < 2 + GROUP, 0, HEADS - GROUP)) * VALUE_SIZE
         start = tl.where(line < 2, (line * KEY_HEADS + key_head) * KEY_SIZE, 2 * KEY_HEADS * KEY_SIZE + of_values)
@@ -175,23 +176,22 @@ def delta_step_kernel(
         tl.debug_barrier()
         _remember(history, earlier, new, is_convolved, WIDTH, TAPS)
 
-        for head in range(GROUP):
+        for head in tl.static_range(GROUP):
+            # Read anew, so that no registers hold the addresses of the load until the store.
+            own = state_ptr + (tl.load(homes_ptr + row) * HEADS + first + head) * (KEY_SIZE * VALUE_SIZE)
             if head + 1 < GROUP:
-                prefetch(keys + (head + 1) * (KEY_SIZE * VALUE_SIZE), VALUE_SIZE, OVERLAPS)
+                prefetch(own + (KEY_SIZE + element) * VALUE_SIZE, VALUE_SIZE, OVERLAPS)
             value = tl.load(lines + (2 + head) * BLOCK + element)
             opening = tl.load(lines + (2 + GROUP + head) * BLOCK + element)
             decay, strength = tl.load(numbers + head), tl.load(numbers + LINES + head)
             key = tl.load(lines + BLOCK + element)[:, None]
             change = (value - decay * key_scale * tl.sum(state * key, 0)) * strength
             state = decay * state + key * (key_scale * change)[None, :]
-            query = tl.load(lines + element)[:, None]
-            states = keys[:, None] + head * (KEY_SIZE * VALUE_SIZE) + element[None, :]
             tl.debug_barrier()  # several threads may have read an element
-            tl.store(states, state, in_state, eviction_policy="evict_first")
-            read = tl.sum(state * query, 0) * query_scale
-            if GROUP > 1:
-                states += KEY_SIZE * VALUE_SIZE
-                state = tl.load(states, in_state & (head + 1 < GROUP), 0.0, eviction_policy="evict_first")
+            tl.store(own + square, state, in_state, eviction_policy="evict_first")
+            read = tl.sum(state * tl.load(lines + element)[:, None], 0) * query_scale
+            if head + 1 < GROUP:
+                state = tl.load(own + KEY_SIZE * VALUE_SIZE + square, in_state, 0.0, eviction_policy="evict_first")
             read *= tl.rsqrt(tl.sum(read * read) / VALUE_SIZE + eps) * gain * opening
             tl.store(out + head * VALUE_SIZE + element, read.to(out_ptr.dtype.element_ty), is_value)
 
