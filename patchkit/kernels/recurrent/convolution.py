@@ -60,7 +60,7 @@ def _input(
     if GATED:
         x = (x * tl.load(own + 2 * WIDTH, is_token, 0.0).to(tl.float32)).to(x_ptr.dtype.element_ty).to(tl.float32)
     if given_ptr is not None:
-        line = (_GIVEN - source).to(tl.int64)
+        line = (-source + _GIVEN).to(tl.int64)
         x += tl.load(given_ptr + line * WIDTH + column, inside & (line >= 0), 0.0).to(tl.float32)
     return x
 

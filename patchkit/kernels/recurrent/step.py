@@ -176,6 +176,7 @@ def delta_step_kernel(
         tl.debug_barrier()
         _remember(history, earlier, new, is_convolved, WIDTH, TAPS)
 
+        query, key = tl.load(lines + element)[:, None], tl.load(lines + BLOCK + element)[:, None]
         for head in tl.static_range(GROUP):
             # Read anew, so that no registers hold the addresses of the load until the store.
             own = state_ptr + (tl.load(homes_ptr + row) * HEADS + first + head) * (KEY_SIZE * VALUE_SIZE)
@@ -184,12 +185,11 @@ def delta_step_kernel(
             value = tl.load(lines + (2 + head) * BLOCK + element)
             opening = tl.load(lines + (2 + GROUP + head) * BLOCK + element)
             decay, strength = tl.load(numbers + head), tl.load(numbers + LINES + head)
-            key = tl.load(lines + BLOCK + element)[:, None]
             change = (value - decay * key_scale * tl.sum(state * key, 0)) * strength
             state = decay * state + key * (key_scale * change)[None, :]
             tl.debug_barrier()  # several threads may have read an element
             tl.store(own + square, state, in_state, eviction_policy="evict_first")
-            read = tl.sum(state * tl.load(lines + element)[:, None], 0) * query_scale
+            read = tl.sum(state * query, 0) * query_scale
             if head + 1 < GROUP:
                 state = tl.load(own + KEY_SIZE * VALUE_SIZE + square, in_state, 0.0, eviction_policy="evict_first")
             read *= tl.rsqrt(tl.sum(read * read) / VALUE_SIZE + eps) * gain * opening
