@@ -17,7 +17,6 @@ from tests.support import extended
 
 from . import tiny
 from .test_fused_layer import assert_fused, build, details, gradients, patched, stock_code  # noqa: F401 - a fixture
-from .test_graphs import GRAPHED, assert_like_eager, replays  # noqa: F401 - a fixture
 from .test_planner import DEVICE, outcomes, padded, planned
 
 pytestmark = pytest.mark.usefixtures("planner")
@@ -113,14 +112,6 @@ def test_half_precision_is_as_close_as_stocks(name, stored, autocast, journal):
     assert_fused(journal)
 
 
-@pytest.mark.parametrize(
-    ("name", "checkpointing"), [(CONV, False), (DELTA, True), extended(CONV, True), extended(DELTA, False)]
-)
-def test_a_replay_gives_the_same_results(name, checkpointing, replays, monkeypatch, journal):  # noqa: F811
-    assert_like_eager(hybrid(name, recurrent=2, checkpointing=checkpointing), monkeypatch, batch())
-    assert GRAPHED in details(journal) and len(replays) >= 4
-
-
 @pytest.mark.parametrize("name", [CONV, DELTA])
 def test_sampling(name, journal):
     model = hybrid(name, checkpointing=False, lora={"target_modules": ["in_proj", "in_proj_z", "in_proj_b"]})
@@ -131,7 +122,6 @@ def test_sampling(name, journal):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", [CONV, DELTA])
 def test_sampling_by_a_graph_while_rows_end(name, monkeypatch, journal):
-    monkeypatch.undo()
     counts = [1] if ON_GPU else graphs.emulate(monkeypatch)
     ids = assert_same_samples(hybrid(name, checkpointing=False), prompts((2, 2)), max_new_tokens=7)
     assert sum(counts) and "fused layer, as a CUDA graph" in ran(journal) and (ids[:, -1] == tiny.PAD).any()

@@ -86,7 +86,7 @@ def convolution_step_kernel(
 ) -> None:
     place, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows_ptr + place)
-    inside = (channel < WIDTH) & (tl.load(ends_ptr + row) == 0)
+    inside = channel < tl.where(tl.load(ends_ptr + row) == 0, WIDTH, 0)
     history = history_ptr + tl.load(homes_ptr + row) * ((TAPS - 1) * WIDTH) + channel
     total, weight, earlier = _recalled(history, weight_ptr, bias_ptr, channel, inside, WIDTH, TAPS)
     wait(OVERLAPS)
