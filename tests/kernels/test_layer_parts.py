@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 from patchkit.engine.layers.channel_mixers.gated_mlp import GatedMLP
 from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.lora import Lora
-from patchkit.engine.layers.parts import Reading
+from patchkit.engine.layers.parts import Links, Reading
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.layers.token_mixers.attention import Attention
@@ -70,7 +70,7 @@ def build(dtype=torch.float32, intermediate=48):
     first, query, key, second = map(slots.norm, (HIDDEN, HEAD_SIZE, HEAD_SIZE, HIDDEN))
     attending = (
         slots.projection(HIDDEN, [count * HEAD_SIZE for count in HEADS]),
-        Attention(HEADS, HEAD_SIZE, query, key, True, 0.3, None, None),
+        Attention(HEADS, HEAD_SIZE, query, key, None, True, 0.3, None, None),
         slots.projection(HEADS[0] * HEAD_SIZE, [HIDDEN]),
     )
     mlp = (
@@ -88,7 +88,8 @@ def states(layout, dtype=torch.float32):
 
 
 def run(part, tensors, layout, x, angles=(), recompute=False):
-    return Runner(PackedTokens(layout, False, None, None))(Reading(part, tensors, None), recompute, x, angles)
+    runner = Runner(PackedTokens(layout, False, None, None))
+    return runner(Reading(part, tensors, None), recompute, x, angles, Links())[0]
 
 
 def fused(layer, layout, x, cos, sin, recompute):

@@ -56,7 +56,7 @@ class Exchange:
         whole = side._base
         if not (self._is_steady and side.grad_fn and whole is not None and whole.ndim == 4 and whole.is_contiguous()):
             return side
-        index, rest = divmod(side.storage_offset() - whole.storage_offset(), whole.shape[3])
+        index, rest = divmod(int(side.storage_offset() - whole.storage_offset()), whole.shape[3])
         is_piece = side.shape == (*whole.shape[:2], whole.shape[3]) and side.stride()[1:] == (whole.stride(1), 1)
         if not is_piece or rest or not 0 <= index < whole.shape[2] or side.dtype != whole.dtype:
             return side

@@ -144,7 +144,7 @@ class Trace(TorchFunctionMode):
         owner = (None, "") if weight is None else self._owners.get(id(weight))
         if owner is None or (weight is not None and weight.shape != x.shape[-1:]) or x.shape[-1] > WIDEST_NORM:
             raise Mismatch("a norm's weight is computed, or does not span one row")
-        return self.note("norm", (x,), NormOf(*owner, x.shape[-1], float(eps), offset), x.shape)
+        return self.note("norm", (x,), NormOf(owner[0], owner[1], x.shape[-1], float(eps), offset), x.shape)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, heads_at: int) -> Tensor:
         if cos is not self.angles[0] or sin is not self.angles[1] or heads_at not in (1, 2):
