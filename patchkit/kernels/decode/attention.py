@@ -257,14 +257,16 @@ def fits(elements: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether it takes a head's key and value that have that many together."""
     found = card.describe(device)
     is_widened = found.platform == "cuda" and not found.is_cuda_from(8)  # Triton multiplies in float32 there
-    return dtype in FLOAT_DTYPES and elements * (4 if is_widened else dtype.itemsize) <= MOST_BYTES
+    has_room = dtype == torch.float32 and found.shared_memory >= WIDE_BYTES  # for the heads that 16 bits always take
+    return dtype in FLOAT_DTYPES and elements * (4 if is_widened else dtype.itemsize) <= MOST_BYTES * (1 + has_room)
 
 
-def _tile(block: int, shared: int, device: torch.device) -> Tile:
+def _tile(block: int, shared: int, q: Tensor) -> Tile:
     if block * min(head_block(8 * shared), USUAL.queries) <= 2**12:
         return USUAL
     tile = WIDE if block <= 256 else WIDEST
-    return tile if card.describe(device).shared_memory >= WIDE_BYTES else tile._replace(bytes=USUAL.bytes)
+    tile = tile._replace(warps=8) if q.itemsize == 4 else tile
+    return tile if card.describe(q.device).shared_memory >= WIDE_BYTES else tile._replace(bytes=USUAL.bytes)
 
 
 def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: float, softcap: float | None) -> Tensor:
@@ -272,7 +274,7 @@ def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: f
     q, cache = store(joined, heads, layer, rows), rows.cache
     (_, key_heads, size), value_size = layer.keys.shape, layer.values.shape[2]
     shared, blocks = q.shape[1] // key_heads, (head_block(size), head_block(value_size))
-    tile = _tile(max(blocks), shared, q.device)
+    tile = _tile(max(blocks), shared, q)
     resident, queries = (
         tile.resident * multiprocessors(q.device) // key_heads,
         min(head_block(8 * shared), tile.queries),

@@ -83,7 +83,8 @@ def _prepared(
 def _copy(
     copy_ptr: tl.tensor, k: tl.tensor, v: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr
 ) -> None:
-    head, dtype = tl.arange(0, k.shape[0])[:, None], copy_ptr.dtype.element_ty
+    dtype = copy_ptr.dtype.element_ty
+    head = tl.arange(0, k.shape[0])[:, None]
     column, wide = tl.arange(0, k.shape[1])[None, :], tl.arange(0, v.shape[1])[None, :]
     target = copy_ptr + (tl.program_id(0).to(tl.int64) * HEADS + head) * (SIZE + VALUE_SIZE)
     tl.store(target + column, k.to(dtype), (head < HEADS) & (column < SIZE))
