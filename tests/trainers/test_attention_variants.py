@@ -13,7 +13,7 @@ from patchkit.engine.layers import fusion, runner
 from patchkit.kernels.attention import tiled
 from tests.support import extended
 
-from . import tiny
+from . import test_states, tiny
 from .test_fused_layer import (  # noqa: F401 - a fixture
     ATTENTION,
     DORA,
@@ -153,6 +153,37 @@ def test_an_unknown_adapter_among_the_layers_that_skip(index, journal):
 def test_beside_experts_the_attention_and_the_mlp_are_fused(journal):
     assert_same_gradients(build("sharing", **EXPERTS), *completions())
     assert details(journal) - KERNELS == {"unfused-form", ATTENTION, MLP}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_through_the_class_with_a_tower(name, journal):
+    assert_same_gradients(tiny.with_tower(name).to(DEVICE).train(), *completions())
+    assert_fused(journal)
+    assert (fusion.SKIPPED in details(journal)) == (name == "gemma4")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gated", "sharing"])
+def test_four_bit_weights(name, journal, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    wider = {"hidden_size": 64, "intermediate_size": 64, "hidden_size_per_layer_input": 64, "head_dim": 16}
+    build(name, False, **wider, layer_types=[FULL] * 2, num_kv_shared_layers=1).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    assert_same_gradients(model.train(), *completions())
+    assert_fused(journal)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gated", "sharing"])
+def test_a_pass_that_also_runs_its_padding(name, journal):
+    """As for a loss that reads every logit."""
+    test_states.assert_like_stock(build(name), test_states.batch("right"))
+    assert_fused(journal)
 
 
 def test_a_layers_factor_is_read_in_each_pass(journal):
