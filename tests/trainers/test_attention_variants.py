@@ -93,9 +93,9 @@ def assert_same_gradients(model, inputs, targets, idle):
     "options",
     [
         {"name": "gated"},
-        {"name": "gated", "checkpointing": False, "lora": {}, "attention_bias": True},
-        {"name": "spelt-out", "lora": {}},
-        {"name": "sharing"},
+        extended({"name": "gated", "checkpointing": False, "lora": {}, "attention_bias": True}),
+        {"name": "spelt-out"},
+        extended({"name": "sharing"}),
         {"name": "sharing", "checkpointing": False, "lora": {}} | KEYS_AS_VALUES,
         extended({"name": "sharing", "lora": DORA}),
         extended({"name": "sharing", "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0} | KEYS_AS_VALUES),
@@ -131,7 +131,12 @@ def hook(module):
 
 @pytest.mark.parametrize(
     ("index", "part"),
-    [(1, "self_attn.k_norm"), (2, "self_attn.q_norm"), extended(0, "mlp.act_fn"), extended(3, "input_layernorm")],
+    [
+        (1, "self_attn.k_norm"),
+        extended(2, "self_attn.q_norm"),
+        extended(0, "mlp.act_fn"),
+        extended(3, "input_layernorm"),
+    ],
 )
 @pytest.mark.parametrize("checkpointing", [True, extended(False), extended("reentrant")])
 def test_fused_layers_and_others_share_keys(index, part, checkpointing, journal):
@@ -182,7 +187,13 @@ def test_four_bit_weights(name, journal, tmp_path):
 @pytest.mark.parametrize("name", ["gated", "sharing"])
 def test_a_pass_that_also_runs_its_padding(name, journal):
     """As for a loss that reads every logit."""
-    test_states.assert_like_stock(build(name), test_states.batch("right"))
+    model, inputs, found = build(name, sliding_window=8), test_states.batch("right"), []
+    del inputs["labels"]
+    for context in test_states.packing(model), stock_code():
+        with context:
+            states = model.model(**inputs).last_hidden_state
+            found.append((states, torch.autograd.grad(states.sin().mean(), list(model.model.parameters()))))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
     assert_fused(journal)
 
 
