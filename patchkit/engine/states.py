@@ -85,6 +85,8 @@ def _packed(module: nn.Module, backbone: context.Function, inputs: dict[str, Any
         return model
     model, ids = read_by(caller.reader, model), inputs["input_ids"]
     inputs = {name: value for name, value in inputs.items() if name not in _FOR_THE_LOSS}
+    if type(kept := inputs.get("logits_to_keep")) is int and not kept:  # all, in Gemma 4's backbone
+        del inputs["logits_to_keep"]
     limits = limits_of(model, inputs, ids.shape, caller)
     if not isinstance(limits.decoder, Decoder):
         return limits.decoder

@@ -110,6 +110,15 @@ def test_logits_at_the_padding_are_stocks(journal):
     assert outcomes(journal, "packing") == {("not-needed", "recurrent-padding")}
 
 
+@pytest.mark.parametrize("masks", [LEFT, RIGHT], ids=["left", "right"])
+def test_real_logits_with_heads_of_two_sizes(masks, journal):
+    model, (inputs, _) = model_for("gemma4"), rows(*masks)
+    expected = model(**inputs, use_cache=False).logits
+    with packing_calls(model, lambda: Caller(name="test", stage="training", features={"packing"})):
+        torch.testing.assert_close(model(**inputs, use_cache=False).logits, expected, rtol=1e-4, atol=1e-4)
+    assert outcomes(journal, "packing") == {("ran", "")}
+
+
 @pytest.mark.parametrize("name", ["qwen3.5", "granite4"])
 def test_waves_give_the_same_tokens(name, journal, monkeypatch):
     counts = short_of_memory(monkeypatch, lambda rows, step: rows * step < 12)

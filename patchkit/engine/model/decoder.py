@@ -44,6 +44,7 @@ class Decoder:
     length_dependent: bool  # RoPE's scaling depends on the batch's last position
     separates_packed: bool  # stock starts a new sequence where the positions jump
     windows: tuple[int | None, ...]  # for each call of attention
+    head_sizes: frozenset[int] = frozenset()
     recurrent: int = 0  # how many of its token mixers are
     feels_padding: bool = False  # one of those may have a state before its row's first token
 
@@ -194,6 +195,7 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
         length_dependent="dynamic" in rope_types or "longrope" in rope_types,
         separates_packed=all("packed_sequence_mask_function" in m.terms for m, *_ in end_to_end(columns).calls),
         windows=tuple(mask.window for mask, *_ in padded.calls),
+        head_sizes=frozenset(shape[2] for shape in padded.shapes),
         recurrent=len(switches.recurrent),
         feels_padding=any(map(leaves_a_state_after_padding, switches.recurrent)),
     )

@@ -40,7 +40,7 @@ def plan_everywhere(model: Model, batch: Batch, limits: Limits) -> Plan | Reason
     # Flash attention takes the padding out, and puts zeros in its place.
     keys = [row[:0] if decoder.flash_backend else row[~hidden] for row, hidden in zip(sources, masked, strict=True)]
     padding = Padding(real.layout, keys, [*map(np.flatnonzero, masked)])
-    if sum(map(len, padding.sees(decoder.narrowest_window))) < len(places) and not _gives_zeros(model):
+    if sum(map(len, padding.sees(decoder.narrowest_window))) < len(places) and not _gives_zeros(model, decoder):
         return Why.BLIND_PADDING(backend=model.config._attn_implementation)
     places = np.append(real.places, places)
     plan.passes[0] = replace(
@@ -57,15 +57,14 @@ def plan_everywhere(model: Model, batch: Batch, limits: Limits) -> Plan | Reason
     return plan
 
 
-def _gives_zeros(model: Model) -> bool:
+def _gives_zeros(model: Model, decoder: Decoder) -> bool:
     """Whether stock's attention does, for a query that sees no key. Eager attention spreads it over the whole row."""
     config, cuda = model.config, torch.backends.cuda
     if config._attn_implementation != "sdpa":
         return config._attn_implementation != "eager"
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     dtype = autocast_dtype(model.device.type) or model.inner.dtype
     kernels = cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.flash_sdp_enabled()
-    return _sdpa_gives_zeros(model.device, dtype, size, torch.is_grad_enabled(), kernels)
+    return all(_sdpa_gives_zeros(model.device, dtype, n, torch.is_grad_enabled(), kernels) for n in decoder.head_sizes)
 
 
 @functools.cache

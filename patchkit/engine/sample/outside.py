@@ -39,7 +39,7 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
         given, made = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in ((args, kwargs), result))
-        self.used += given
+        self.used += () if operation.is_view else given  # a use of the view counts
         devices = {each.device for each in given + made}
         if self._device in devices:
             is_upload = operation is torch.ops.aten.lift_fresh.default and self._device.type != "cpu"
@@ -62,7 +62,6 @@ def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
             vars(layer)["get_merged_weights"] = lambda _, weight=layer.base_layer.weight: weight
         with torch.inference_mode(False), torch.no_grad(), watcher:  # which hides the operations inside others
             twin.inner(input_ids=ids, use_cache=False, **inputs)
-    passed = list(map(id, watcher.outputs[:-1]))
-    return Outside(
-        watcher.waits, passed == list(map(id, watcher.inputs[1:])) and {*passed}.isdisjoint(map(id, watcher.used))
-    )
+    passed, used = watcher.outputs[:-1], {id(x if x._base is None else x._base) for x in watcher.used}
+    is_chain = all(map(Tensor.is_set_to, passed, watcher.inputs[1:])) and used.isdisjoint(map(id, passed))
+    return Outside(watcher.waits, is_chain)
