@@ -9,10 +9,12 @@ import contextlib
 import itertools
 import re
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,6 +23,12 @@ import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # the tests import this file from outside
+
+from compile_attention_parts import launch_attention_parts
+from compile_delta import launch_delta
+from compile_recurrent import launch_recurrent
 
 from patchkit import kernels
 from patchkit.kernels.attention import Layout, tiled
@@ -122,7 +130,8 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     gain = dora.Gain(weight, dora.row_squares(new(1152, 64), new(8, 64), new(1152, 8), 2.0), bias, None if plain else x)
     dora.forward(x, gain, x)
     dora.backward(x, x, gain, x)
-    launch_decoding(dtype, plain)
+    for more in launch_decoding, launch_attention_parts, launch_delta, launch_recurrent:
+        more(dtype, plain)
 
 
 def launch_attention(dtype: torch.dtype, size: int = 128, group: int = 2, window: int | None = None) -> None:

@@ -75,10 +75,10 @@ class Attention(TokenMixer):
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
         """Each sequence has its own gradient of shared keys. Flash attention also copies those keys."""
-        tokens.backend = self._kernels(tokens, dtype).backend
+        tokens.backend = (kernels := self._kernels(tokens, dtype)).backend
         if tokens.padding:
             return Footprint(uncapturable=True)
-        queries, keys, _ = (2 * count * self.size * sum(map(len, tokens.layout.keys)) for count in self.heads)
+        queries, keys, _ = (2 * count * self.size * kernels.key_copies for count in self.heads)
         if tokens.backend == "flash":  # which has a gradient for each query head
             return Footprint(kept=keys, made=queries + keys)
         return Footprint(made=keys, uncapturable=tokens.backend == "dense")
