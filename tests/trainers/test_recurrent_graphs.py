@@ -12,8 +12,8 @@ pytestmark = pytest.mark.usefixtures("planner")
 
 
 @pytest.mark.parametrize(
-    ("name", "checkpointing"), [(CONV, False), (DELTA, True), extended(CONV, True), extended(DELTA, False)]
+    ("name", "checkpointing"), [(CONV, False), extended(DELTA, True), extended(CONV, True), extended(DELTA, False)]
 )
 def test_a_replay_gives_the_same_results(name, checkpointing, replays, monkeypatch, journal):  # noqa: F811
     assert_like_eager(hybrid(name, recurrent=2, checkpointing=checkpointing), monkeypatch, batch())
-    assert GRAPHED in details(journal) and len(replays) >= 4
+    assert GRAPHED in details(journal) and len(replays) == (1 + 2 + 2 if checkpointing else 1 + 1 + 1)

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from transformers.models.qwen3_5 import modeling_qwen3_5
+import transformers
 
 from patchkit.engine.layers.token_mixers.convolution import ShortConvolution
 from patchkit.engine.layers.token_mixers.delta_net import DeltaNet
 from patchkit.engine.layers.trace import Mismatch
+from patchkit.engine.provenance.origins import functions_of
 from patchkit.engine.request import IGNORED, next_tokens
 from tests.sampler import graphs
 from tests.sampler.support import FUSED, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
@@ -19,6 +20,7 @@ from . import tiny
 from .test_fused_layer import assert_fused, build, details, gradients, patched, stock_code  # noqa: F401 - a fixture
 from .test_planner import DEVICE, outcomes, padded, planned
 
+modeling_qwen3_5 = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
 pytestmark = pytest.mark.usefixtures("planner")
 CONV, DELTA = "convolutional", "qwen3.5"
 SMALL = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}  # the interpreter takes each head in turn
@@ -84,7 +86,7 @@ def test_the_fused_layer(options, journal):
 
 @pytest.mark.parametrize(
     ("name", "trained"),
-    [("biased-convolutional", "conv.conv.bias"), (DELTA, "dt_bias"), extended(DELTA, "linear_attn.norm")],
+    [("biased-convolutional", "conv.conv.bias"), extended(DELTA, "dt_bias"), extended(DELTA, "linear_attn.norm")],
 )
 def test_only_some_parameters_are_trained(name, trained, journal):
     model = hybrid(name, checkpointing=False)
@@ -110,6 +112,16 @@ def test_half_precision_is_as_close_as_stocks(name, stored, autocast, journal):
         ours, theirs = map(flat, both_ways(model))
     assert 0 < (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
     assert_fused(journal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [16, 32])
+def test_heads_of_the_real_size(values, journal):
+    sizes = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = hybrid(DELTA, linear_num_value_heads=values, initializer_range=0.05, **sizes)
+    assert_like_stock(model)
+    assert_same_logits(model.eval(), (2, 1), **SHORT)
+    assert ran(journal) == {FUSED, PROCESSORS}
 
 
 @pytest.mark.parametrize("name", [CONV, DELTA])
@@ -155,6 +167,25 @@ def test_beside_experts_the_mixer_alone_is_fused(name, model_type, changes, part
     assert MODULES in ran(journal)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "model_type", "changes"),
+    [
+        (DELTA, "qwen3_next", {"mlp_only_layers": [0, 1], "rope_parameters": None}),
+        (CONV, "lfm3", {"use_sandwich_norm": True}),
+    ],
+)
+def test_a_relative(name, model_type, changes, monkeypatch, journal):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    monkeypatch.setitem(tiny.MODELS, name, (model_type, tiny.MODELS[name][1] | changes))
+    model = hybrid(name, **{"linear_num_key_heads": 2, "linear_num_value_heads": 4} if name == DELTA else {})
+    assert_like_stock(model)
+    assert_fused(journal)
+    assert_same_logits(model.eval(), (2, 1), **SHORT)
+    assert ran(journal) == {FUSED, PROCESSORS}
+
+
 def mixer_of(name):
     layer = hybrid(name).model.layers[0]
     return (DeltaNet, layer.linear_attn) if name == DELTA else (ShortConvolution, layer.conv)
@@ -162,7 +193,7 @@ def mixer_of(name):
 
 def wrapped(monkeypatch, name, change):
     """The function of that name gets changed arguments."""
-    stock = getattr(modeling_qwen3_5, name)
+    stock = next(each for each in functions_of(getattr(modeling_qwen3_5, name)) if each.__code__.co_name == name)
     monkeypatch.setattr(modeling_qwen3_5, name, lambda *args, **given: stock(*args, **given | change(given)))
 
 

@@ -4,7 +4,7 @@ It runs on a twin, on the CPU, through its library's torch code alone. It is kno
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from patchkit.engine import context
+from patchkit.engine.layers.projection import is_linear
 from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.model.probe import attempt
 from patchkit.engine.model.rows import separate_random_state
@@ -22,13 +23,21 @@ from patchkit.engine.provenance.origins import functions_of, names_in
 
 # Of each token's projections. An epsilon shows in the first, and a clamp in the largest.
 _SIZES = 1e-4, 1e-3, 1.0, 0.3, 1.0, 3.0, 1.0, 30.0, 1.0, 0.3, 1.0, 1.0
-_TOLERANCE = 1e-3  # of each token's result
+_TOLERANCE = 1e-4  # of each token's result
 _CPU = torch.device("cpu")
 
 Formula = Callable[[Mapping[str, Tensor]], Tensor]
 
 
-def confirm(module: nn.Module, first: list[str], last: str, shapes: Mapping[str, torch.Size], formula: Formula) -> None:
+def outputs_of(projection: Any) -> int:
+    if not (is_linear(projection) and hasattr(projection, "out_features")):
+        raise Mismatch(f"it has a {type(projection).__name__} for a projection")
+    return projection.out_features
+
+
+def confirm(
+    module: nn.Module, first: Sequence[str], last: str, shapes: Mapping[str, torch.Size], formula: Formula
+) -> None:
     """Raises a Mismatch unless the module is `last(formula)`. Those are the names of its projections.
 
     The formula gets, by name, each of the `first`'s [tokens, outputs] for the module's input, and a parameter for
@@ -39,9 +48,9 @@ def confirm(module: nn.Module, first: list[str], last: str, shapes: Mapping[str,
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device=_CPU)
 
-    x = noise(1, len(_SIZES), modules[first[0]].in_features)
+    x = noise(1, len(_SIZES), outputs_of(modules[last]))
     sizes, output, inputs = x.new_tensor(_SIZES)[:, None], noise(*x.shape), dict[str, list[Tensor]]()
-    values = {name: noise(len(_SIZES), modules[name].out_features) * sizes for name in first}
+    values = {name: noise(len(_SIZES), outputs_of(modules[name])) * sizes for name in first}
     values |= {name: noise(*shape) for name, shape in shapes.items()}
 
     def project(name: str, given: Tensor) -> Tensor:

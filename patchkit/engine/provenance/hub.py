@@ -1,6 +1,7 @@
 """The Hub kernels that transformers puts into a model on a GPU, as it loads it.
 
-Its own choice for a norm, an activation or RoPE computes what the class does. So it is no obstacle to a fused layer.
+Its own choice for a norm, an activation, RoPE, a convolution or the delta rule computes what the source does. So it is
+no obstacle to a fused layer.
 """
 
 import sys
@@ -14,6 +15,8 @@ from patchkit.engine.provenance.origins import kernel_of
 
 _INTEGRATION = "transformers.integrations.hub_kernels"
 _FORMULAS = frozenset({"RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "rotary_pos_emb"})
+_FORMULAS |= {"RMSNormGated", "RMSNormZeroCentered", "causal_conv1d_fn", "causal_conv1d_update"}
+_FORMULAS |= {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
 
 
 def kernel_functions(module: nn.Module) -> dict[str, nn.Module]:

@@ -20,7 +20,7 @@ from patchkit.patcher.graft import nested_code
 
 # These patch other libraries by design, so wherever their code is bound is where they bound it.
 COMPANIONS = frozenset({"bitsandbytes", "deepspeed", "fla", "liger_kernel"})
-KNOWN = COMPANIONS | {"accelerate", "kernels", "patchkit", "peft", "torch", "transformers", "trl"}
+KNOWN = COMPANIONS | {"accelerate", "causal_conv1d", "kernels", "patchkit", "peft", "torch", "transformers", "trl"}
 # The layers that GPT-QModel trains with, which round only their weights. Some of its others round their input, or
 # repack themselves when a probe runs them.
 _WEIGHT_ONLY = "", ".torch", ".tritonv2", ".torch_awq", ".gemm_awq", ".gemm_awq_triton"

@@ -176,7 +176,9 @@ def delta_scan_kernel(
             scores = load(pairs_ptr + row * 2 * CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             inverse = load(pairs_ptr + row * 2 * CHUNK + CHUNK, count, 0, HEADS * 2 * CHUNK, CHUNK, CHUNK, CHUNK)
             decay, rounded = whole_decay(gates_ptr, place, CHUNK), state.to(k.dtype)
-            store(states_ptr + (place * SIZE + first) * KEY_SIZE, (SIZE - first) * keeps, 0, KEY_SIZE, KEY_SIZE, rounded)
+            store(
+                states_ptr + (place * SIZE + first) * KEY_SIZE, (SIZE - first) * keeps, 0, KEY_SIZE, KEY_SIZE, rounded
+            )
             recalled = product(rounded, k.T) * -tl.load(gate(gates_ptr, place, RECALL, CHUNK))[None, :]
             recalled = recalled.to(k.dtype)
             out = product(rounded, q.T) * tl.load(gate(gates_ptr, place, READ, CHUNK))[None, :]

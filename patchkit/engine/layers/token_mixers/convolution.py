@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader, Unfused
-from patchkit.engine.layers.projection import ProjectionOf, is_linear
-from patchkit.engine.layers.rehearsal import confirm
+from patchkit.engine.layers.projection import ProjectionOf
+from patchkit.engine.layers.rehearsal import confirm, outputs_of
 from patchkit.engine.layers.token_mixers import Recurrent
 from patchkit.engine.layers.trace import Mismatch, Trace
 from patchkit.engine.reasons import Why
@@ -94,7 +94,7 @@ class ShortConvolution(Recurrent):
         if module._modules.keys() != {"in_proj", "conv", "out_proj"} or module._parameters:
             return None
         shapes, first, last = shapes_of(module, "conv"), module.in_proj, module.out_proj
-        if not (is_linear(first) and is_linear(last) and first.out_features == 3 * module.conv.groups):
+        if outputs_of(first) != 3 * module.conv.groups:
             raise Mismatch("its projection does not give two gates and the convolution's input")
 
         def formula(named: Mapping[str, Tensor]) -> Tensor:

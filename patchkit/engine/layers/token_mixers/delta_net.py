@@ -1,16 +1,17 @@
 """out(norm(gated delta rule(silu(conv(q, k, v)), b, a)) * silu(z))"""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader, Unfused
-from patchkit.engine.layers.projection import ProjectionOf, is_linear
-from patchkit.engine.layers.rehearsal import confirm
+from patchkit.engine.layers.projection import ProjectionOf
+from patchkit.engine.layers.rehearsal import confirm, outputs_of
 from patchkit.engine.layers.token_mixers import Recurrent
 from patchkit.engine.layers.token_mixers.convolution import Convolution, shapes_of, slot_of
 from patchkit.engine.layers.trace import Mismatch, Trace
@@ -22,12 +23,12 @@ from patchkit.kernels.recurrent.delta import DeltaRule, Heads
 from patchkit.kernels.recurrent.step import WIDEST_HEAD, Rule, delta_step
 from patchkit.kernels.tape import pop
 
-_FIRST = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"]
 _HEADS = "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"
 _RULE = "A_log", "dt_bias", "norm.weight"
 
 
-def _widths(heads: Heads) -> list[int]:
+def widths_of(heads: Heads) -> list[int]:
+    """Of q, k and v together, and of z, b and a."""
     values = heads.values * heads.value_size
     return [2 * heads.keys * heads.key_size + values, values, heads.values, heads.values]
 
@@ -37,6 +38,7 @@ class DeltaNet(Recurrent):
     """Takes q, k, v, z, b and a side by side. Its state is the convolution's, and then the rule's."""
 
     name = "gated delta rule"
+    projections: ClassVar[Sequence[str]] = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
     heads: Heads
     conv: Convolution
     log_rate: int
@@ -46,17 +48,16 @@ class DeltaNet(Recurrent):
 
     @classmethod
     def recognise(cls, module: Any, traced: Callable[[], Trace]) -> MixerForm | None:
-        if module._modules.keys() != {*_FIRST, "conv1d", "norm", "out_proj"}:
+        if module._modules.keys() != {*cls.projections, "conv1d", "norm", "out_proj"}:
             return None
-        heads, eps = (
-            Heads(*(getattr(module, name, 0) for name in _HEADS)),
-            getattr(module.norm, "variance_epsilon", None),
-        )
-        shapes, first = shapes_of(module, "conv1d"), [module._modules[name] for name in _FIRST]
-        has_parameters = module._parameters.keys() == {*_RULE[:2]} and module.norm._parameters.keys() == {"weight"}
-        if not (has_parameters and all(heads) and eps is not None and all(map(is_linear, [*first, module.out_proj]))):
+        heads, norm = Heads(*(getattr(module, name, 0) for name in _HEADS)), module.norm
+        shapes, first = shapes_of(module, "conv1d"), [module._modules[name] for name in cls.projections]
+        has_parameters = module._parameters.keys() == {*_RULE[:2]} and norm._parameters.keys() == {"weight"}
+        if not (has_parameters and all(heads) and hasattr(norm, "variance_epsilon")):
             raise Mismatch("it lacks the parameters or the settings of a gated delta rule, or has others")
-        if [each.out_features for each in first] != _widths(heads) or module.conv1d.groups != _widths(heads)[0]:
+        widths, eps = widths_of(heads), float(norm.variance_epsilon)
+        ends = [*itertools.accumulate(map(outputs_of, first))]
+        if ends[-1] != sum(widths) or ends[len(ends) // 2 - 1] != sum(widths[:2]) or module.conv1d.groups != widths[0]:
             raise Mismatch("its projections and its convolution do not have the widths of its heads")
         if heads.values % heads.keys or max(heads[2:]) > WIDEST_HEAD:
             raise Mismatch(f"its heads are wider than {WIDEST_HEAD}, or its values do not divide among its keys")
@@ -64,8 +65,9 @@ class DeltaNet(Recurrent):
         shapes |= {name: torch.Size([size]) for name, size in zip(_RULE, sizes, strict=True)}
 
         def formula(named: Mapping[str, Tensor]) -> Tensor:
+            x = cls.arranged(torch.cat([named[name] for name in cls.projections], 1), heads)
+            (qkv, z, b, a), (log_rate, bias, weight) = x.split_with_sizes(widths, 1), [named[name] for name in _RULE]
             conv = Filter(named["conv1d.weight"], named.get("conv1d.bias"), False)
-            (qkv, z, b, a), (log_rate, bias, weight) = ([named[name] for name in names] for names in (_FIRST, _RULE))
             return formulas.delta_net(qkv, z, b, a, conv, Rule(log_rate, bias, weight, eps), heads)
 
         def read(reader: Reader) -> DeltaNet:
@@ -73,11 +75,16 @@ class DeltaNet(Recurrent):
                 raise Unfused(Why.UNFUSED_FORM(module=type(module).__name__, detail="its kernels need a newer GPU"))
             conv = Convolution.read(module.conv1d, False, reader)
             log_rate, bias = (slot_of(module, name, (heads.values,), reader) for name in _RULE[:2])
-            weight = slot_of(module.norm, "weight", (heads.value_size,), reader)
-            return cls(heads, conv, log_rate, bias, weight, float(eps))
+            weight = slot_of(norm, "weight", (heads.value_size,), reader)
+            return cls(heads, conv, log_rate, bias, weight, eps)
 
-        confirm(module, _FIRST, "out_proj", shapes, formula)
+        confirm(module, cls.projections, "out_proj", shapes, formula)
         return MixerForm(cls, (ProjectionOf(first), read, ProjectionOf([module.out_proj])), 0)
+
+    @staticmethod
+    def arranged(x: Tensor, heads: Heads) -> Tensor:
+        """The projections' outputs in this class's order."""
+        return x
 
     def _kernels(self, tokens: PackedTokens, dtype: torch.dtype) -> DeltaRule:
         return tokens.once((DeltaRule, self.heads, dtype), lambda: DeltaRule(tokens.tree, self.heads, dtype))
@@ -88,14 +95,14 @@ class DeltaNet(Recurrent):
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
         """Besides the rule's own: its output before and after the norm, and the states that are handed over."""
-        rule, tree, (channels, values, *_) = self._kernels(tokens, dtype), tokens.tree, _widths(self.heads)
+        rule, tree, (channels, values, *_) = self._kernels(tokens, dtype), tokens.tree, widths_of(self.heads)
         state = (self.conv.taps - 1) * channels + values * self.heads.key_size * 4 // dtype.itemsize
         outputs = 2 * len(tree.previous) * values
         kept = rule.kept + outputs + len(tree.wanted) * state
         return Footprint(kept=kept, made=rule.made + outputs + self.conv.made(tokens, dtype))
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
-        (_, z, b, a), rule = x.split_with_sizes(_widths(self.heads), 1), self._rule(frame)
+        (_, z, b, a), rule = x.split_with_sizes(widths_of(self.heads), 1), self._rule(frame)
         qkv, given = self.conv.forward(x, frame), frame.prefix[1] if frame.prefix else None
         kernels = self._kernels(frame.tokens, frame.dtype)
         read, ends = kernels.forward(qkv, a, b, rule.log_rate, rule.bias, given, frame.tape)
@@ -107,7 +114,7 @@ class DeltaNet(Recurrent):
     def backward(self, grad: Tensor, frame: Frame) -> Tensor:
         read, x, rule, wanted = pop(frame.tape), pop(frame.tape), self._rule(frame), frame.gradients
         out = x if frame.overwrites else torch.empty_like(x)
-        (_, z, _, _), (_, z_out, b_out, a_out) = (each.split_with_sizes(_widths(self.heads), 1) for each in (x, out))
+        (_, z, _, _), (_, z_out, b_out, a_out) = (each.split_with_sizes(widths_of(self.heads), 1) for each in (x, out))
         grad, of_norm = gated_norm.backward(
             grad, read, z, rule.norm_weight, rule.eps, z_out, self.norm_weight in wanted
         )
