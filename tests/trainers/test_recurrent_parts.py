@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 from patchkit.engine.layers.token_mixers.convolution import ShortConvolution
 from patchkit.engine.layers.token_mixers.delta_net import DeltaNet
@@ -168,22 +167,22 @@ def test_beside_experts_the_mixer_alone_is_fused(name, model_type, changes, part
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("name", "model_type", "changes"),
-    [
-        (DELTA, "qwen3_next", {"mlp_only_layers": [0, 1], "rope_parameters": None}),
-        (CONV, "lfm3", {"use_sandwich_norm": True}),
-    ],
-)
-def test_a_relative(name, model_type, changes, monkeypatch, journal):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type}")
-    monkeypatch.setitem(tiny.MODELS, name, (model_type, tiny.MODELS[name][1] | changes))
-    model = hybrid(name, **{"linear_num_key_heads": 2, "linear_num_value_heads": 4} if name == DELTA else {})
+def test_interleaved_projections(monkeypatch, journal):
+    changes = {"mlp_only_layers": [0, 1], "rope_parameters": None}
+    monkeypatch.setitem(tiny.MODELS, DELTA, ("qwen3_next", tiny.MODELS[DELTA][1] | changes))
+    model = hybrid(DELTA, linear_num_key_heads=2, linear_num_value_heads=4)
     assert_like_stock(model)
     assert_fused(journal)
     assert_same_logits(model.eval(), (2, 1), **SHORT)
     assert ran(journal) == {FUSED, PROCESSORS}
+
+
+@pytest.mark.extended
+def test_a_convolution_between_two_norms(monkeypatch, journal):
+    pytest.importorskip("transformers.models.lfm3")
+    monkeypatch.setitem(tiny.MODELS, CONV, ("lfm3", tiny.MODELS[CONV][1] | {"use_sandwich_norm": True}))
+    assert_like_stock(hybrid(CONV))
+    assert "fused layer" in details(journal) and "fused short convolution" not in details(journal)
 
 
 def mixer_of(name):

@@ -82,7 +82,8 @@ def _convolved(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The value, and each tap's input."""
     inside = (row < rows) & (column < WIDTH)
-    own, inputs = _input(x_ptr, stride, None, row, column, inside, WIDTH, GATED), ()
+    own = _input(x_ptr, stride, None, row, column, inside, WIDTH, GATED)
+    inputs: tl.tuple = ()
     for tap in tl.static_range(TAPS - 1):
         source = tl.load(sources_ptr + row * (TAPS - 1) + tap, row < rows, 0)
         inputs += (_input(x_ptr, stride, given_ptr, source, column, inside, WIDTH, GATED),)
@@ -171,7 +172,7 @@ def convolved_gradient_kernel(
 ) -> None:
     """That goes to `inner_ptr`, and any gate's to `out_ptr`. The sums are for each tap, and then for a bias."""
     down, column = _tile(WIDTH, BLOCK)
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(TAPS + 1):
         sums += (tl.zeros((ROWS, BLOCK), tl.float32),)
     for tile in range(TILES):
@@ -191,7 +192,7 @@ def convolved_gradient_kernel(
         inner = grad.to(tl.float32) * slope
         tl.store(inner_ptr + dense, inner.to(inner_ptr.dtype.element_ty), inside)
         if sums_ptr is not None:
-            added = ()
+            added: tl.tuple = ()
             for tap in tl.static_range(TAPS):
                 added += (sums[tap] + inner * inputs[tap],)
             sums = added + (sums[TAPS] + inner,)  # noqa: RUF005 - Triton 3.6 has no star expressions

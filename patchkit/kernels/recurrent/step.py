@@ -49,7 +49,8 @@ def _recalled(
     TAPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The convolution without the new input, that input's weight (1 outside), and the earlier inputs."""
-    total, earlier = tl.zeros(channel.shape, tl.float32), ()
+    total = tl.zeros(channel.shape, tl.float32)
+    earlier: tl.tuple = ()
     if bias_ptr is not None:
         total += tl.load(bias_ptr + channel, inside, 0.0).to(tl.float32)
     for tap in tl.static_range(TAPS - 1):
@@ -60,7 +61,7 @@ def _recalled(
 
 @triton.jit
 def _remember(
-    history: tl.tensor, earlier: tl.tensor, new: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr
+    history: tl.tensor, earlier: tl.tuple, new: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr
 ) -> None:
     """After a barrier, since several threads may have read an element."""
     for tap in tl.static_range(1, TAPS - 1):
