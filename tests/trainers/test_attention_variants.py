@@ -13,7 +13,7 @@ from patchkit.engine.layers import fusion, runner
 from patchkit.kernels.attention import tiled
 from tests.support import extended
 
-from . import tiny
+from . import test_states, tiny
 from .test_fused_layer import (  # noqa: F401 - a fixture
     ATTENTION,
     DORA,
@@ -93,9 +93,9 @@ def assert_same_gradients(model, inputs, targets, idle):
     "options",
     [
         {"name": "gated"},
-        {"name": "gated", "checkpointing": False, "lora": {}, "attention_bias": True},
-        {"name": "spelt-out", "lora": {}},
-        {"name": "sharing"},
+        extended({"name": "gated", "checkpointing": False, "lora": {}, "attention_bias": True}),
+        {"name": "spelt-out"},
+        extended({"name": "sharing"}),
         {"name": "sharing", "checkpointing": False, "lora": {}} | KEYS_AS_VALUES,
         extended({"name": "sharing", "lora": DORA}),
         extended({"name": "sharing", "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0} | KEYS_AS_VALUES),
@@ -131,7 +131,12 @@ def hook(module):
 
 @pytest.mark.parametrize(
     ("index", "part"),
-    [(1, "self_attn.k_norm"), (2, "self_attn.q_norm"), extended(0, "mlp.act_fn"), extended(3, "input_layernorm")],
+    [
+        (1, "self_attn.k_norm"),
+        extended(2, "self_attn.q_norm"),
+        extended(0, "mlp.act_fn"),
+        extended(3, "input_layernorm"),
+    ],
 )
 @pytest.mark.parametrize("checkpointing", [True, extended(False), extended("reentrant")])
 def test_fused_layers_and_others_share_keys(index, part, checkpointing, journal):
@@ -153,6 +158,43 @@ def test_an_unknown_adapter_among_the_layers_that_skip(index, journal):
 def test_beside_experts_the_attention_and_the_mlp_are_fused(journal):
     assert_same_gradients(build("sharing", **EXPERTS), *completions())
     assert details(journal) - KERNELS == {"unfused-form", ATTENTION, MLP}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_through_the_class_with_a_tower(name, journal):
+    assert_same_gradients(tiny.with_tower(name).to(DEVICE).train(), *completions())
+    assert_fused(journal)
+    assert (fusion.SKIPPED in details(journal)) == (name == "gemma4")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gated", "sharing"])
+def test_four_bit_weights(name, journal, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    wider = {"hidden_size": 64, "intermediate_size": 64, "hidden_size_per_layer_input": 64, "head_dim": 16}
+    build(name, False, **wider, layer_types=[FULL] * 2, num_kv_shared_layers=1).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    assert_same_gradients(model.train(), *completions())
+    assert_fused(journal)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gated", "sharing"])
+def test_a_pass_that_also_runs_its_padding(name, journal):
+    """As for a loss that reads every logit."""
+    model, inputs, found = build(name, sliding_window=8), test_states.batch("right"), []
+    del inputs["labels"]
+    for context in test_states.packing(model), stock_code():
+        with context:
+            states = model.model(**inputs).last_hidden_state
+            found.append((states, torch.autograd.grad(states.sin().mean(), list(model.model.parameters()))))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    assert_fused(journal)
 
 
 def test_a_layers_factor_is_read_in_each_pass(journal):
