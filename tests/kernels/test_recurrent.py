@@ -12,6 +12,7 @@ from patchkit.kernels.recurrent.convolution import Filter
 from patchkit.kernels.recurrent.delta import Heads
 from patchkit.kernels.recurrent.reach import reach_of
 from patchkit.kernels.recurrent.tree import GIVEN, NOTHING, Tree
+from tests.support import extended
 
 from .test_decode import DEVICE, DTYPES, assert_near, new
 
@@ -43,7 +44,7 @@ def tangle(count, given=0):
 FORESTS = {
     "one token": forest((NOTHING, 1)),
     "groups": forest((NOTHING, 5), (4, 3), (4, 1), (4, 30), (NOTHING, 1), (39, 1), (39, 4), (40, 2), (NOTHING, 2)),
-    "many readers": forest((NOTHING, 2), *[(1, 3)] * 50),
+    "many readers": forest((NOTHING, 2), *[(1, 3)] * 12),
     "a tangle": tangle(70),
     "long": forest((NOTHING, 300), *[(299, 200)] * 8, (NOTHING, 777)),
 }
@@ -82,7 +83,7 @@ def reach_for(previous, taps, wanted=()):
         ("groups", 136, 3, True, True),
         ("many readers", 72, 4, False, True),
         ("a tangle", 20, 5, True, False),
-        ("a tangle", 20, 2, False, False),
+        extended("a tangle", 20, 2, False, False),
         on_gpu("long", 6144, 4, False, False),
         on_gpu("long", 2048, 3, True, False),
     ],

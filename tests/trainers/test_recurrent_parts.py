@@ -70,7 +70,13 @@ def assert_like_stock(model, left=0):
         {"name": CONV},
         {"name": "biased-convolutional", "checkpointing": False, "conv_L_cache": 4},
         {"name": DELTA},
-        {"name": DELTA, "checkpointing": False, "lora": {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"]}},
+        extended(
+            {
+                "name": DELTA,
+                "checkpointing": False,
+                "lora": {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"]},
+            }
+        ),
         extended({"name": CONV, "lora": {"target_modules": "all-linear"}}),
         extended({"name": DELTA, "lora": {"target_modules": "all-linear", "use_dora": True}}),
         extended({"name": DELTA, "checkpointing": False, "linear_num_key_heads": 2, "linear_key_head_dim": 24}),
@@ -217,6 +223,7 @@ def test_a_look_alike_is_declined(change, monkeypatch):
         kind.recognise(module, None)
 
 
+@pytest.mark.extended
 def test_a_look_alike_runs_itself(journal):
     model = hybrid(DELTA)
     model.model.layers[0].linear_attn.norm.activation = "sigmoid"
