@@ -140,7 +140,8 @@ def test_sampling(name, journal):
 @pytest.mark.parametrize("name", [CONV, DELTA])
 def test_sampling_by_a_graph_while_rows_end(name, monkeypatch, journal):
     counts = [1] if ON_GPU else graphs.emulate(monkeypatch)
-    ids = assert_same_samples(hybrid(name, checkpointing=False), prompts((2, 2)), max_new_tokens=7)
+    sizes, steps = ((40, 30), 40) if ON_GPU else ((2, 2), 7)
+    ids = assert_same_samples(hybrid(name, checkpointing=False), prompts(sizes), max_new_tokens=steps)
     assert sum(counts) and "fused layer, as a CUDA graph" in ran(journal) and (ids[:, -1] == tiny.PAD).any()
 
 
