@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from patchkit.engine.layers.token_mixers.convolution import ShortConvolution
 from patchkit.engine.layers.token_mixers.delta_net import DeltaNet
 from patchkit.engine.layers.trace import Mismatch
+from patchkit.engine.provenance.origins import functions_of
 from patchkit.engine.request import IGNORED, next_tokens
 from tests.sampler import graphs
 from tests.sampler.support import FUSED, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
@@ -19,6 +19,7 @@ from . import tiny
 from .test_fused_layer import assert_fused, build, details, gradients, patched, stock_code  # noqa: F401 - a fixture
 from .test_planner import DEVICE, outcomes, padded, planned
 
+modeling_qwen3_5 = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
 pytestmark = pytest.mark.usefixtures("planner")
 CONV, DELTA = "convolutional", "qwen3.5"
 SMALL = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}  # the interpreter takes each head in turn
@@ -69,7 +70,13 @@ def assert_like_stock(model, left=0):
         {"name": CONV},
         {"name": "biased-convolutional", "checkpointing": False, "conv_L_cache": 4},
         {"name": DELTA},
-        {"name": DELTA, "checkpointing": False, "lora": {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"]}},
+        extended(
+            {
+                "name": DELTA,
+                "checkpointing": False,
+                "lora": {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"]},
+            }
+        ),
         extended({"name": CONV, "lora": {"target_modules": "all-linear"}}),
         extended({"name": DELTA, "lora": {"target_modules": "all-linear", "use_dora": True}}),
         extended({"name": DELTA, "checkpointing": False, "linear_num_key_heads": 2, "linear_key_head_dim": 24}),
@@ -84,7 +91,7 @@ def test_the_fused_layer(options, journal):
 
 @pytest.mark.parametrize(
     ("name", "trained"),
-    [("biased-convolutional", "conv.conv.bias"), (DELTA, "dt_bias"), extended(DELTA, "linear_attn.norm")],
+    [("biased-convolutional", "conv.conv.bias"), extended(DELTA, "dt_bias"), extended(DELTA, "linear_attn.norm")],
 )
 def test_only_some_parameters_are_trained(name, trained, journal):
     model = hybrid(name, checkpointing=False)
@@ -112,6 +119,16 @@ def test_half_precision_is_as_close_as_stocks(name, stored, autocast, journal):
     assert_fused(journal)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [16, 32])
+def test_heads_of_the_real_size(values, journal):
+    sizes = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = hybrid(DELTA, linear_num_value_heads=values, initializer_range=0.05, **sizes)
+    assert_like_stock(model)
+    assert_same_logits(model.eval(), (2, 1), **SHORT)
+    assert ran(journal) == {FUSED, PROCESSORS}
+
+
 @pytest.mark.parametrize("name", [CONV, DELTA])
 def test_sampling(name, journal):
     model = hybrid(name, checkpointing=False, lora={"target_modules": ["in_proj", "in_proj_z", "in_proj_b"]})
@@ -123,7 +140,8 @@ def test_sampling(name, journal):
 @pytest.mark.parametrize("name", [CONV, DELTA])
 def test_sampling_by_a_graph_while_rows_end(name, monkeypatch, journal):
     counts = [1] if ON_GPU else graphs.emulate(monkeypatch)
-    ids = assert_same_samples(hybrid(name, checkpointing=False), prompts((2, 2)), max_new_tokens=7)
+    sizes, steps = ((40, 30), 40) if ON_GPU else ((2, 2), 7)
+    ids = assert_same_samples(hybrid(name, checkpointing=False), prompts(sizes), max_new_tokens=steps)
     assert sum(counts) and "fused layer, as a CUDA graph" in ran(journal) and (ids[:, -1] == tiny.PAD).any()
 
 
@@ -155,6 +173,25 @@ def test_beside_experts_the_mixer_alone_is_fused(name, model_type, changes, part
     assert MODULES in ran(journal)
 
 
+@pytest.mark.extended
+def test_interleaved_projections(monkeypatch, journal):
+    changes = {"mlp_only_layers": [0, 1], "rope_parameters": None}
+    monkeypatch.setitem(tiny.MODELS, DELTA, ("qwen3_next", tiny.MODELS[DELTA][1] | changes))
+    model = hybrid(DELTA, linear_num_key_heads=2, linear_num_value_heads=4)
+    assert_like_stock(model)
+    assert_fused(journal)
+    assert_same_logits(model.eval(), (2, 1), **SHORT)
+    assert ran(journal) == {FUSED, PROCESSORS}
+
+
+@pytest.mark.extended
+def test_a_convolution_between_two_norms(monkeypatch, journal):
+    pytest.importorskip("transformers.models.lfm3")
+    monkeypatch.setitem(tiny.MODELS, CONV, ("lfm3", tiny.MODELS[CONV][1] | {"use_sandwich_norm": True}))
+    assert_like_stock(hybrid(CONV))
+    assert "fused layer" in details(journal) and "fused short convolution" not in details(journal)
+
+
 def mixer_of(name):
     layer = hybrid(name).model.layers[0]
     return (DeltaNet, layer.linear_attn) if name == DELTA else (ShortConvolution, layer.conv)
@@ -162,7 +199,7 @@ def mixer_of(name):
 
 def wrapped(monkeypatch, name, change):
     """The function of that name gets changed arguments."""
-    stock = getattr(modeling_qwen3_5, name)
+    stock = next(each for each in functions_of(getattr(modeling_qwen3_5, name)) if each.__code__.co_name == name)
     monkeypatch.setattr(modeling_qwen3_5, name, lambda *args, **given: stock(*args, **given | change(given)))
 
 
@@ -187,6 +224,7 @@ def test_a_look_alike_is_declined(change, monkeypatch):
         kind.recognise(module, None)
 
 
+@pytest.mark.extended
 def test_a_look_alike_runs_itself(journal):
     model = hybrid(DELTA)
     model.model.layers[0].linear_attn.norm.activation = "sigmoid"
