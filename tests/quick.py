@@ -42,6 +42,7 @@ QUICK = (
     "trainers/test_allow_lists.py",
     "trainers/test_fused_layer.py::test_the_fused_layer",
     "trainers/test_fused_layer.py::test_a_part_with_no_fused_form_*",
+    "trainers/test_hybrids.py::test_changing_one_row_*",
     "trainers/test_packing.py",
     "trainers/test_planner.py",
     "trainers/test_score.py",

@@ -6,13 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.layers.forms import call_of
+from patchkit.engine.layers.calls import call_of
 from patchkit.engine.layers.parts import DecodeFrame
+from patchkit.engine.layers.projection import launches_for
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.layers.token_mixers import Recurrent
 from patchkit.engine.model.describe import Model
 from patchkit.engine.tokens import NextTokens
-from patchkit.kernels.decode.products import MOST_WEIGHTS
 
 
 class RecurrentSteps:
@@ -26,7 +26,6 @@ class RecurrentSteps:
         first, own, last = cast(Any, self._readings.forms.mixer(module, call).recipes)
         part, tensors, dtype = self._readings.of(id(own), lambda: own, given)
         outputs = [each(x) for each in first.modules]
-        size = len(outputs) if len(outputs) <= MOST_WEIGHTS else 2
-        pieces = [torch.cat(outputs[i : i + size], -1).float() for i in range(0, len(outputs), size)]
+        pieces = [torch.cat(outputs[span], -1).float() for span in launches_for(len(outputs))]
         frame = DecodeFrame(tensors, tokens, dtype or outputs[0].dtype, (), self._kept[module])
         return last.modules[0](cast(Recurrent, part).step(pieces, frame)[None])

@@ -27,6 +27,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or "base_layer" in module._modules or is_shaped_so
 
 
+def launches_for(weights: int) -> list[slice]:
+    """A decode step takes that many in one launch if it can, and else in pairs."""
+    return [slice(None)] if weights <= MOST_WEIGHTS else [slice(i, i + 2) for i in range(0, weights, 2)]
+
+
 @dataclass(frozen=True)
 class Projection(Part):
     weights: tuple[Weight, ...]
@@ -42,10 +47,9 @@ class Projection(Part):
 
     @functools.cached_property
     def pieces(self) -> list["Projection"]:
-        """Itself, or if it has more weights than one launch of a decode step takes, its pairs."""
-        if len(self.weights) <= MOST_WEIGHTS:
-            return [self]
-        return [Projection(self.weights[i : i + 2], self.adapters[i : i + 2]) for i in range(0, len(self.weights), 2)]
+        """One for each launch of a decode step."""
+        spans = launches_for(len(self.weights))
+        return [self] if len(spans) == 1 else [Projection(self.weights[x], self.adapters[x]) for x in spans]
 
     @functools.cached_property
     def _gains(self) -> Gains | None:
