@@ -93,6 +93,7 @@ class Why(Reasons):
     # Shared prompts and skipped rows
     PADDED = Expected("the rows stay padded")
     NO_SHARED_PREFIX = Expected("no two rows begin alike")
+    RECURRENT_DROPOUT = Expected("a recurrent module has dropout, and may draw it anew for each row of a prompt")
     NO_IDLE_ROWS = Expected("no row has an advantage of 0")
     PADDING_GRADIENT = Expected("the loss on logits gives the padding a gradient")
     UNSPLITTABLE = Expected("this micro-batch cannot be split by row, and only some rows are at 0")

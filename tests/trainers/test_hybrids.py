@@ -1,5 +1,6 @@
 """Recurrent layers through their own modules, and models that could take images, against their padded forward."""
 
+import peft
 import pytest
 import torch
 
@@ -88,6 +89,24 @@ def steered():
 def test_padding_that_leaves_a_state_stays(build, masks, outcome, journal):
     assert_like_padded(build(), *rows(*masks))
     assert outcomes(journal, "packing") == {outcome}
+
+
+def test_rows_stay_together_in_a_recurrence_that_is_not_known(journal):
+    model = tiny.model("llama").to(DEVICE)
+    model.config.layer_types = ["conv", "full_attention"]
+    with pytest.warns(patchkit.PatchkitWarning, match="layer-types"):
+        assert_like_padded(model, *rows(*LEFT), torch.tensor([True, False]))
+    assert outcomes(journal, "skip-zero") == {("not-needed", "unsplittable")}
+
+
+@pytest.mark.parametrize(
+    ("target", "outcome"), [("in_proj", ("not-needed", "recurrent-dropout")), ("q_proj", ("ran", ""))]
+)
+def test_dropout_in_a_recurrent_module_shares_no_prompt(target, outcome, journal):
+    lora = peft.LoraConfig(target_modules=[target], lora_dropout=0.5)
+    ids = torch.arange(5, 11, device=DEVICE).expand(2, -1)
+    planned(peft.get_peft_model(tiny.model("convolutional").to(DEVICE), lora).train(), {"input_ids": ids}, ids)
+    assert outcomes(journal, "shared-prompt") == {outcome}
 
 
 def test_a_hole_in_the_mask_stays(journal):

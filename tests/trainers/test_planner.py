@@ -86,12 +86,10 @@ def test_scores_and_gradients_are_the_padded_ones(name, attention, holes, journa
     assert 0 < journal.tokens["backward"] < journal.tokens["run"] < journal.tokens["stock"] / 2
 
 
-def test_idle_rows_are_split_off_where_rows_stay_padded(journal):
-    model = tiny.model("llama").to(DEVICE).train()
-    model.config.layer_types = ["conv", "full_attention"]  # though no module is a known recurrent one
-    with pytest.warns(patchkit.PatchkitWarning, match="layer-types]"):
-        for seed in range(20):
-            assert_like_padded(model, *random_batch(seed))
+def test_idle_rows_are_split_off_where_rows_stay_padded(journal, monkeypatch):
+    monkeypatch.setattr("patchkit.replacements.scoring.calls.ACTIVE", {"skip-zero"})
+    for seed in range(20):
+        assert_like_padded(model_for("convolutional"), *random_batch(seed))
     assert 0 < journal.tokens["backward"] < journal.tokens["run"] == journal.tokens["stock"]
 
 

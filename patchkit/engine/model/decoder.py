@@ -67,10 +67,11 @@ def _is_hooked_inside(model: Model) -> bool:
 
 
 def keeps_rows_apart(model: Model) -> bool:
-    """Whether a padded row is known to give the same results whichever rows it runs beside."""
-    kinds = set(getattr(model.config, "layer_types", None) or ())
-    is_hybrid = bool(kinds & _RECURRENT_KINDS) and kinds <= _LAYER_KINDS | _RECURRENT_KINDS
-    return is_hybrid or isinstance(decoder_of(model), Decoder)
+    """Whether a padded row is known to give the same results whichever rows it runs beside.
+
+    In transformers 4, a recurrent layer does not: it ignores the mask of a row that runs alone.
+    """
+    return isinstance(decoder_of(model), Decoder)
 
 
 @once_per_model

@@ -11,6 +11,8 @@ from patchkit.engine.model.probe import once_per_model, ordinary_ids, states_of,
 from patchkit.engine.model.quantisation import quantises_by_batch
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.recurrence import is_recurrent
+from patchkit.engine.walk import walk
 
 # The adapters that treat each token alone. Watching a model cannot tell: they may be disabled then, and some average
 # over the batch for their backward pass only.
@@ -58,6 +60,16 @@ _QUIET = frozenset({nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})  #
 
 def has_dropout(module: nn.Module) -> bool:
     return module.training and any(_drops(each) for each in description_of(module).modules if type(each) not in _QUIET)
+
+
+def has_recurrent_dropout(model: Model) -> bool:
+    return any(map(_drops, _inside_recurrent(model)))
+
+
+@once_per_model
+def _inside_recurrent(model: Model) -> list[nn.Module]:
+    recurrent = filter(is_recurrent, model.description.modules)
+    return [each for module in recurrent for each in walk(module) if type(each) not in _QUIET]
 
 
 def _drops(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from patchkit.engine.model.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
-from patchkit.engine.model.rows import noisy_embedding, pins_rows
+from patchkit.engine.model.rows import has_recurrent_dropout, noisy_embedding, pins_rows
 from patchkit.engine.model.text import without_blank_types
 from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
@@ -28,9 +28,12 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
     if isinstance(idle, Tensor):
         idle = Why.OTHER_ROWS() if len(idle) != shape[0] or routes else _needs_every_row(model) or idle
     noise = None if noisy_embedding(model) is None else Why.NEFTUNE()
+    unshared = noise or (Why.RECURRENT_DROPOUT() if has_recurrent_dropout(model) else None)
     return Limits(
         decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
-        shares=((caller.shares and (noise or caller.shares)) or None) if "shared-prompt" in caller.features else None,
+        shares=((caller.shares and (unshared or caller.shares)) or None)
+        if "shared-prompt" in caller.features
+        else None,
         idle=idle,
         splits_rows=isinstance(idle, Tensor) and not (has_others or noise) and keeps_rows_apart(model),
         may_skip=may_skip and not is_sharded(model.root),
