@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -92,6 +93,7 @@ class Switches:
     configs: list[Any]
     layers: list[nn.Module]  # those that can be checkpointed
     recurrent: list[nn.Module]
+    files: set[ModuleType]  # whose builder of a recurrent mask waits for the device, to find no padding
     swap: Swap | None  # None for a probe's twin
 
     @classmethod
@@ -100,7 +102,8 @@ class Switches:
         configs = {id(config): config for m in modules if (config := vars(m).get("config")) is not None}
         layers = [m for m in modules if hasattr(m, "gradient_checkpointing") or hasattr(m, "checkpoint_fn")]
         switched = [each for each in configs.values() if hasattr(type(each), "_attn_implementation")]
-        return cls(switched, layers, [*filter(recurrence.is_recurrent, modules)], swap)
+        recurrent = [*filter(recurrence.is_recurrent, modules)]
+        return cls(switched, layers, recurrent, recurrence.files_with_a_mask_builder(modules), swap)
 
     @contextlib.contextmanager
     def redirected(self, attend: Attend, recur: Recur) -> Iterator[None]:
@@ -109,7 +112,7 @@ class Switches:
             for layer in self.layers:
                 for name in filter(vars(layer).get, CHECKPOINTERS):
                     stack.enter_context(context.wrapped(layer, name, checkpoint, self.swap and Swap.CHECKPOINT))
-            for file in set(map(recurrence.file_of, self.recurrent)):  # it waits for the device to find no padding
+            for file in self.files:
                 stack.enter_context(context.wrapped(file, recurrence.MASK_BUILDER, lambda *_, **__: None, None))
             yield
 

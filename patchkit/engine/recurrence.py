@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,17 +25,13 @@ Forward = Callable[[Tensor, Tensor | None, Any], Tensor]  # takes hidden states,
 Recur = Callable[[nn.Module, Forward, Tensor], Tensor]  # runs in the place of a module's forward, on its hidden states
 
 
-class _Kind(NamedTuple):
-    file: ModuleType
-    cache: str  # its parameter's name
-
-
-def _kind_of(module: Any) -> _Kind | None:
-    return _kind_of_class(module.__class__)
+def _cache_parameter(module: Any) -> str | None:
+    """Its name, if the module is recurrent."""
+    return _cache_parameter_of(module.__class__)
 
 
 @functools.cache
-def _kind_of_class(cls: type) -> _Kind | None:
+def _cache_parameter_of(cls: type) -> str | None:
     for owner in cls.__mro__:
         forward, file = inspect.unwrap(vars(owner).get("forward", print)), sys.modules.get(owner.__module__)
         if (
@@ -49,24 +45,25 @@ def _kind_of_class(cls: type) -> _Kind | None:
                     [],
                     ["seq_idx"],
                 ):
-                    return _Kind(file, cache)
+                    return cache
     return None
 
 
 def is_recurrent(module: nn.Module) -> bool:
-    return _kind_of(module) is not None
+    return _cache_parameter(module) is not None
 
 
-def file_of(module: nn.Module) -> ModuleType:
-    """That of its model, which has the MASK_BUILDER."""
-    return cast(_Kind, _kind_of(module)).file
+def files_with_a_mask_builder(modules: Sequence[nn.Module]) -> set[ModuleType]:
+    """A hybrid's forward calls it even if every layer attends."""
+    names = {owner.__module__ for kind in set(map(type, modules)) for owner in kind.__mro__}
+    return {sys.modules[name] for name in names if MASK_BUILDER in getattr(sys.modules.get(name), "__dict__", ())}
 
 
 def redirect(recur: Recur, module: nn.Module, _outer: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """In the place of its forward. Under a checkpoint that is swapped twice, so this goes round the outer swap."""
     stock = unwrapped(module, "forward")
-    x, kind = args[0] if args else kwargs["hidden_states"], cast(_Kind, _kind_of(module))
-    return recur(module, lambda rows, mask, cache: stock(rows, attention_mask=mask, **{kind.cache: cache}), x)
+    x, name = args[0] if args else kwargs["hidden_states"], str(_cache_parameter(module))
+    return recur(module, lambda rows, mask, cache: stock(rows, attention_mask=mask, **{name: cache}), x)
 
 
 def leaves_a_state_after_padding(module: nn.Module) -> bool:

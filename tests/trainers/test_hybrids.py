@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import patchkit
+from patchkit.engine.model.describe import describe
 from patchkit.engine.request import IGNORED, Caller, next_tokens
+from patchkit.engine.sample.outside import Outside, outside_of
 from patchkit.engine.states import packing_calls
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.recurrent.tree import GIVEN, NOTHING, Tree
@@ -102,7 +104,8 @@ def test_rows_stay_together_in_a_recurrence_that_is_not_known(journal):
 @pytest.mark.parametrize(
     ("target", "outcome"), [("in_proj", ("not-needed", "recurrent-dropout")), ("q_proj", ("ran", ""))]
 )
-def test_dropout_in_a_recurrent_module_shares_no_prompt(target, outcome, journal):
+def test_dropout_in_a_recurrent_module_shares_no_prompt(target, outcome, journal, monkeypatch):
+    monkeypatch.setattr("patchkit.replacements.scoring.calls.couples_rows", lambda _: False)
     lora = peft.LoraConfig(target_modules=[target], lora_dropout=0.5)
     ids = torch.arange(5, 11, device=DEVICE).expand(2, -1)
     planned(peft.get_peft_model(tiny.model("convolutional").to(DEVICE), lora).train(), {"input_ids": ids}, ids)
@@ -143,6 +146,12 @@ def test_waves_give_the_same_tokens(name, journal, monkeypatch):
     counts = short_of_memory(monkeypatch, lambda rows, step: rows * step < 12)
     assert_same_samples(with_biases(tiny.model(name).to(DEVICE)), min_new_tokens=4)
     assert MODULES in ran(journal) and len(counts) > 12
+
+
+@pytest.mark.parametrize("kinds", [["full_attention"] * 3, ["linear_attention", "full_attention"] * 2], ids=len)
+def test_a_step_never_waits_for_the_device(kinds):
+    model = describe(tiny.model("qwen3.5", layer_types=kinds, num_hidden_layers=len(kinds)).to(DEVICE))
+    assert outside_of(model, model.inner.model.layers) == Outside(waits=False, is_chain=True)
 
 
 def test_padding_that_leaves_a_state_is_sampled_by_stock(journal):
