@@ -24,7 +24,7 @@ def test_the_named_families_match_stock_and_the_docs():
     for name, row in found.items():
         assert row["Head"] and bool(row["Packed"]) == bool(row["Shared"]) == (name not in IMAGES), name
         if name in HYBRIDS:
-            assert row["Checkpoint"] and row["Fused"] and row["Sampled"], name
+            assert row["Checkpoint"] and (row["Fused"], row["Sampled"]) == ("yes", "fused"), name
             continue
         assert {"RMSNorm", "RoPE", "GLU"} <= set(row["Kernels"].split(", ")), name
         assert (row["Fused"] == "yes") == (name in FUSED), name

@@ -93,7 +93,7 @@ def deciding_for(name: str) -> Iterator[None]:
         yield
 
 
-def launch_everything(dtype: torch.dtype, plain: bool) -> None:
+def launch_everything(dtype: torch.dtype, plain: bool, mixers: bool = True) -> None:
     """Forward and backward, with no options or with all of them. Nothing runs, so the values mean nothing."""
 
     def new(*shape: int) -> Tensor:
@@ -130,7 +130,14 @@ def launch_everything(dtype: torch.dtype, plain: bool) -> None:
     gain = dora.Gain(weight, dora.row_squares(new(1152, 64), new(8, 64), new(1152, 8), 2.0), bias, None if plain else x)
     dora.forward(x, gain, x)
     dora.backward(x, x, gain, x)
-    for more in launch_decoding, launch_attention_parts, launch_delta, launch_recurrent:
+    launch_decoding(dtype, plain)
+    if mixers:
+        launch_mixers(dtype, plain)
+
+
+def launch_mixers(dtype: torch.dtype, plain: bool) -> None:
+    """Those of Qwen3.5, Gemma 4 and LFM2, which are slow to compile."""
+    for more in launch_attention_parts, launch_delta, launch_recurrent:
         more(dtype, plain)
 
 
@@ -198,9 +205,11 @@ def launch(part: str, name: str) -> None:
     elif part == "extremes":
         for dtype in half, torch.float32:
             launch_extremes(dtype)
+        for dtype, plain in itertools.product(set(FLOAT_DTYPES) - {half} if name == "sm_90" else (), (True, False)):
+            launch_mixers(dtype, plain)
     else:
         for dtype, plain in itertools.product(FLOAT_DTYPES if name == "sm_90" else [half], (True, False)):
-            launch_everything(dtype, plain)
+            launch_everything(dtype, plain, mixers=dtype == half)
 
 
 def spilled(compiled: Any) -> int:

@@ -9,6 +9,7 @@ from patchkit.engine.model.describe import describe
 from patchkit.engine.request import IGNORED, Caller, next_tokens
 from patchkit.engine.sample.outside import Outside, outside_of
 from patchkit.engine.states import packing_calls
+from patchkit.engine.swaps import Swap
 from patchkit.kernels.attention import Layout
 from patchkit.kernels.recurrent.tree import GIVEN, NOTHING, Tree
 from tests.sampler.support import MODULES, assert_same_samples, prompts, ran, torch_paths
@@ -53,6 +54,7 @@ def test_scores_and_gradients_are_the_padded_ones(name, journal):
     assert outcomes(journal, "packing") == {("ran", "")}
     assert all(("ran", "") in outcomes(journal, feature) for feature in ("shared-prompt", "skip-zero"))
     assert 0 < journal.tokens["backward"] < journal.tokens["run"] < journal.tokens["stock"] / 2
+    assert (Swap.RECURRENCE in dict(journal.swaps)) == (name != "gemma4")
 
 
 @pytest.mark.parametrize("name", [*HYBRIDS, "gemma4"])

@@ -122,7 +122,7 @@ def model(name, attention=None, reward=False, **changes):
 
 def with_tower(name):
     """As the family's checkpoints are: the class for conditional generation, with a vision tower."""
-    text = model(name).config.to_dict()
+    text = (alone := model(name)).config.to_dict()
     tower = {"hidden_size": 16, "intermediate_size": 16}
     if name == "gemma4":
         tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
@@ -131,7 +131,11 @@ def with_tower(name):
         tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
     model_type = MODELS[name][0].removesuffix("_text")
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
-    return transformers.AutoModelForImageTextToText.from_config(config)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(alone.model.state_dict())
+    if name == "gemma4":  # or it would only repeat its input, and a group's gradients would cancel
+        whole.model.language_model.norm.weight.data *= 0.2
+    return whole
 
 
 def tokenizer(last_word=f"w{VOCABULARY - 1}"):
