@@ -100,7 +100,8 @@ def test_half_precision(runs, release, name):
     assert_savings(patched, SCENARIOS[name])
     assert_sampled(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
-    if SCENARIOS[name].model in ("wide-heads", "qwen3.5", "gemma4") and torch.cuda.get_device_capability()[0] in (
+    is_wide = torch.cuda.is_available() and SCENARIOS[name].model in ("wide-heads", "qwen3.5", "gemma4")
+    if is_wide and torch.cuda.get_device_capability()[0] in (
         8,
         9,
         12,
