@@ -34,17 +34,12 @@ def _cache_parameter(module: Any) -> str | None:
 def _cache_parameter_of(cls: type) -> str | None:
     for owner in cls.__mro__:
         forward, file = inspect.unwrap(vars(owner).get("forward", print)), sys.modules.get(owner.__module__)
-        if (
-            file
-            and inspect.isfunction(forward)
-            and _MASKING in forward.__code__.co_names
-            and MASK_BUILDER in vars(file)
-        ):
-            match forward.__code__.co_varnames[1 : forward.__code__.co_argcount]:
-                case ("hidden_states", cache, "attention_mask", *rest) if cache in _CACHES and rest in (
-                    [],
-                    ["seq_idx"],
-                ):
+        if not (file and MASK_BUILDER in vars(file) and inspect.isfunction(forward)):
+            continue
+        code = forward.__code__
+        match code.co_varnames[1 : code.co_argcount]:
+            case ("hidden_states", cache, "attention_mask") | ("hidden_states", cache, "attention_mask", "seq_idx"):
+                if cache in _CACHES and _MASKING in code.co_names:
                     return cache
     return None
 

@@ -51,9 +51,8 @@ class PackedTokens:
     handed_over: Tensor | None  # the tokens that the next pass also attends to
     states: deque[Sequence[Tensor]]  # their keys and values, by layer; or its `Ends`, if it is recurrent
     padding: Padding | None = None  # if that runs too, after the tokens of the layout
-    branches: Indices = field(
-        default_factory=lambda: np.empty(0, np.int64)
-    )  # the tokens that the next pass goes on from
+    # The tokens that the next pass goes on from.
+    branches: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     read: Indices | None = None  # the tokens whose last states are read, in rising order; None for all
     own_states: OwnStates | None = None
     backend: str = ""  # one of the attention kernels that ran

@@ -23,8 +23,6 @@ from patchkit.engine.provenance.description import Description
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
 
-__all__ = ["Forms", "call_of"]
-
 T = TypeVar("T")
 
 

@@ -29,11 +29,10 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
         idle = Why.OTHER_ROWS() if len(idle) != shape[0] or routes else _needs_every_row(model) or idle
     noise = None if noisy_embedding(model) is None else Why.NEFTUNE()
     unshared = noise or (Why.RECURRENT_DROPOUT() if has_recurrent_dropout(model) else None)
+    shares = (caller.shares and (unshared or caller.shares)) or None
     return Limits(
         decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
-        shares=((caller.shares and (unshared or caller.shares)) or None)
-        if "shared-prompt" in caller.features
-        else None,
+        shares=shares if "shared-prompt" in caller.features else None,
         idle=idle,
         splits_rows=isinstance(idle, Tensor) and not (has_others or noise) and keeps_rows_apart(model),
         may_skip=may_skip and not is_sharded(model.root),
