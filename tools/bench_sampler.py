@@ -4,7 +4,8 @@
     python tools/bench_sampler.py --variants products.MOST_STAGES=4 attention.RESIDENT=4,attention.PROMPT_RUN=128
 
 The floor is, at each step until the longest row ends, one read of the weights, of each live group's prompt and of each
-live row's own keys and values, at the rate at which the device copies; plus the prompts' products at 650 TFLOP/s.
+live row's own keys and values, and one read and write of its recurrent states, at the rate at which the device copies;
+plus the prompts' products at 650 TFLOP/s. Keys and values that several layers use count once.
 A variant sets constants in the modules of patchkit.kernels.decode. Without a GPU, use --model tiny.
 """
 
@@ -45,15 +46,28 @@ def copy_rate() -> float:
     return 20 * source.nbytes / min(timed(lambda: [target.copy_(source) for _ in range(10)])[0] for _ in range(3))
 
 
+def history_bytes(layer: Any, prompts: Tensor, is_live: Tensor) -> int:
+    """What one layer must move of the rows' pasts. `is_live` is (groups, rows, steps)."""
+    if delta := getattr(layer, "linear_attn", None):
+        state = 4 * delta.num_v_heads * delta.head_k_dim * delta.head_v_dim
+        return 2 * state * int(is_live.sum())
+    attention, steps = layer.self_attn, torch.arange(is_live.shape[2], device=DEVICE)
+    if getattr(attention, "is_kv_shared_layer", False):
+        return 0
+    window = getattr(attention, "sliding_window", None) or 2**31
+    own = steps.clamp(max=window)
+    tokens = (is_live.any(1) * prompts[:, None].minimum(window - own)).sum() + (is_live * own).sum()
+    return int(tokens) * 2 * attention.k_proj.out_features * DTYPE.itemsize
+
+
 def floor(model: Any, mask: Tensor, sequences: Tensor) -> float:
-    config, ends = model.config, torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
+    ends = torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
     is_end = torch.isin(sequences[:, mask.shape[1] :], ends).long()
     is_live = (is_end.cumsum(1) == is_end).view(-1, workloads.GROUP, is_end.shape[1])
-    prompts = mask.sum(1)[:: workloads.GROUP]
-    tokens = (is_live.any(1).sum(1) * prompts).sum() + (is_live * torch.arange(is_end.shape[1], device=DEVICE)).sum()
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * DTYPE.itemsize
-    weights = model.num_parameters(exclude_embeddings=True)
-    reads = is_end.shape[1] * model.num_parameters() * DTYPE.itemsize + int(tokens) * token_bytes
+    prompts, layers = mask.sum(1)[:: workloads.GROUP], model.get_decoder().layers
+    weights = sum(parameter.numel() for parameter in layers.parameters())
+    reads = is_end.shape[1] * (weights + model.get_output_embeddings().weight.numel()) * DTYPE.itemsize
+    reads += sum(history_bytes(layer, prompts, is_live) for layer in layers)
     return reads / copy_rate() + 2 * weights * int(prompts.sum()) / 650e12
 
 

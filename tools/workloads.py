@@ -6,8 +6,10 @@ import importlib
 import math
 import random
 import tempfile
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -18,14 +20,8 @@ import transformers
 import trl
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
-_SHAPE = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
-MODELS = {
-    "qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936),
-    "qwen3-4b": (36, 2560, 9728, 32, 8, 128, 151936),
-    "llama3.1-8b": (32, 4096, 14336, 32, 8, 128, 128256),
-    "tiny": (2, 64, 128, 4, 2, 16, 1000),
-}
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+MODELS = tomllib.loads(Path(__file__).with_name("shapes.toml").read_text())
+_PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj in_proj_qkv in_proj_z out_proj".split()
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,7 @@ class Example:
     def _tokens(self, median: int, sigma: float, most: int) -> list[int]:
         count = min(max(round(median * math.exp(self._rng.gauss(0, sigma))), 16), most)
         count = max(count // 16, 2) if self._model == "tiny" else count
-        return [self._rng.randrange(FIRST_WORD, MODELS[self._model][-1]) for _ in range(count)]
+        return [self._rng.randrange(FIRST_WORD, MODELS[self._model]["vocab_size"]) for _ in range(count)]
 
 
 def text(ids: list[int]) -> str:
@@ -104,12 +100,10 @@ def tokenizer(size: int) -> Any:
 
 def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The weights are exact in bfloat16, whatever the dtype."""
-    shape = dict(zip(_SHAPE.split(), MODELS[name], strict=True))
-    shape |= {"pad_token_id": PAD, "eos_token_id": EOS}
-    if name.startswith("llama"):
-        config = transformers.LlamaConfig(**shape, max_position_embeddings=2**17)
-    else:
-        config = transformers.Qwen3Config(**shape, tie_word_embeddings=True)
+    shape = copy.deepcopy(MODELS[name]) | {"pad_token_id": PAD, "eos_token_id": EOS}
+    if period := shape.get("layer_types"):
+        shape["layer_types"] = period * (shape["num_hidden_layers"] // len(period))
+    config = transformers.AutoConfig.for_model(**shape)
     torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -127,7 +121,7 @@ def in_four_bits(model: Any) -> Any:
 
 
 def lora_config() -> Any:
-    return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=[*_PROJECTIONS])
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=_PROJECTIONS)
 
 
 def _replay(examples: list[Example]) -> dict[str, Any]:
@@ -161,7 +155,7 @@ def sampled(name: str, model_name: str, setup: dict[str, Any]) -> None:
     setup["reward_funcs"] = reward
     # A random model is about uniform, so this many end tokens give the job's median length.
     median = JOBS[name].completion // (16 if model_name == "tiny" else 1)
-    count = round(MODELS[model_name][-1] * math.log(2) / median)
+    count = round(MODELS[model_name]["vocab_size"] * math.log(2) / median)
     setup["model"].generation_config.eos_token_id = [EOS, *range(FIRST_WORD, FIRST_WORD + count - 1)]
 
 
@@ -195,7 +189,7 @@ def build(
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
-    setup |= {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(MODELS[model_name][-1])}
+    setup |= {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(MODELS[model_name]["vocab_size"])}
     if job.trainer == "GRPO":
         config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
         config |= {"beta": 0.0, "loss_type": "dapo"}

@@ -46,7 +46,7 @@ def prepare(case: Case) -> None:
     """What is slow and is not measured: the imports, the CUDA context and the tokenizer."""
     import workloads
 
-    workloads.tokenizer(workloads.MODELS[case.model][-1])
+    workloads.tokenizer(workloads.MODELS[case.model]["vocab_size"])
     if case.stack != "unsloth":
         build(dataclasses.replace(case, model="tiny"))
 
