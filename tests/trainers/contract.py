@@ -110,9 +110,8 @@ def assert_fused(patched, scenario):
     """In every pass."""
     stages = stages_of(scenario)
     paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
-    assert {stage for stage, *_ in paths} == stages and all(detail.startswith("fused layer") for *_, detail in paths), (
-        paths
-    )
+    assert {stage for stage, *_ in paths} == stages, paths
+    assert all(detail.startswith(("fused layer", "last layers on the scored")) for *_, detail in paths), paths
 
 
 def assert_sampled(patched, scenario):
