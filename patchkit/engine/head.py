@@ -13,6 +13,7 @@ from patchkit.engine.model.describe import upcasts_its_input
 from patchkit.engine.model.head_parts import HeadParts, Tokens, parts_of
 from patchkit.engine.model.logit_transform import LogitTransform
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.idle import without_gradient
 from patchkit.engine.run.steps import Result, Step
 from patchkit.kernels import TokenScores, linear_logprobs
 from patchkit.kernels.attention.layout import to_device
@@ -89,6 +90,24 @@ def logprobs(request: Request, caller: Caller, states: Projection, targets: Tens
 
 
 def token_scores(request: Request, caller: Caller, states: Projection, step: Step) -> TokenScores:
+    if not step.spared:
+        return _token_scores(request, caller, states, step)
+
+    def some(tokens: slice) -> TokenScores:
+        own = step._replace(targets=step.targets[tokens], destinations=step.destinations[tokens])
+        return _token_scores(request, caller, states._replace(hidden=states.hidden[tokens]), own)
+
+    live = some(slice(-step.spared))  # even with no token, it gives the zeros that stock would
+    with torch.no_grad():
+        spared = some(slice(-step.spared, None))
+    return _joined([live, without_gradient(spared, ())])
+
+
+def _joined(scores: Sequence[TokenScores]) -> TokenScores:
+    return TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*scores, strict=True))
+
+
+def _token_scores(request: Request, caller: Caller, states: Projection, step: Step) -> TokenScores:
     if request.candidates is None:
         return logprobs(request, caller, states, step.targets)
     with torch.set_grad_enabled(torch.is_grad_enabled() and request.entropy_in_loss):
@@ -99,6 +118,5 @@ def token_scores(request: Request, caller: Caller, states: Projection, step: Ste
 
 
 def scatter(results: Sequence[Result], shape: torch.Size) -> TokenScores:
-    fields = zip(*(result.projected for result in results), strict=True)
-    flat = TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in fields)
+    flat = _joined([result.projected for result in results])
     return scatter_scores(flat, torch.cat([result.step.destinations for result in results]), shape)

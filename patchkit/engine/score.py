@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from patchkit.engine import context, head
+from patchkit.engine.balancing import Routing
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.passes import run_passes
+from patchkit.engine.run.routing import Routers
 from patchkit.engine.run.steps import Step
 from patchkit.kernels.backend import backend_for
 from patchkit.kernels.losses.projection import Projection
@@ -27,6 +29,7 @@ class Scored(NamedTuple):
     tokens: Any  # TokenScores in the targets' shape, or what the caller's own projection returned
     outputs: Any  # the model's own, without logits
     vocabulary: int
+    routing: Routing | None = None
 
 
 @torch.compiler.disable
@@ -43,11 +46,12 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
 
     project = own or functools.partial(head.token_scores, request, caller)
     on_states = functools.partial(head.apply, project, model.head, transform, request.float32_head)
+    routers = Routers(model, limits, inputs.get("attention_mask"), is_read=request.stock_transform is None)
     with context.using(is_scoring=True):
-        results = run_passes(module, model, plan, inputs, caller, on_states)
+        results = run_passes(module, model, plan, inputs, caller, on_states, routers)
     if isinstance(results, Reason):
         return results
     caller.record("head", backend_for(model.device.type))
 
     tokens = results[0].projected if own else head.scatter(results, targets.shape)
-    return Scored(tokens, results[0].outputs, model.vocabulary)
+    return Scored(tokens, results[-1 if limits.routes else 0].outputs, model.vocabulary, routers.routing)

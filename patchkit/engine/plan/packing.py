@@ -129,6 +129,10 @@ class Packing:
         passes = [self._pass(live, 0, places, prefixes, idle=False)] if live else []
         if idle or not live:
             passes.append(self._pass(idle, first_idle, places, prefixes, idle=True))
+        if self._limits.routes:
+            numbers = self._numbers.clip(min=0)
+            origins = np.where(numbers < first_idle, numbers, numbers + (passes[0].tokens - first_idle) * bool(live))
+            passes = [replace(each, origins=origins) for each in passes]
         if len(prefixes):
             passes[0] = replace(passes[0], branches=prefixes[branches(passes[1].layout) - passes[1].tokens])
         return passes
@@ -160,7 +164,7 @@ class Packing:
             position_ids=self._positions.take(own),
             layout=Layout(counts, keys, columns, self._batch.device),
             handed_over=own[:0] if idle else prefixes,
-            origins=numbers.clip(min=0) if self._limits.routes else own[:0],
+            origins=own[:0],
             places=own,
             branches=own[:0],
         )

@@ -28,6 +28,7 @@ class Limits:
     decoder: Decoder | Reason | None = None  # to pack for
     shares: bool | Reason | None = None
     idle: Tensor | Reason | None = None  # for each row: it needs no backward pass
+    idle_layers: Reason | None = None  # why the layers need one all the same, so that only the head is spared
     splits_rows: bool = False  # a padded row gives the same results whichever rows it runs beside
     may_skip: bool = True  # a pass may go without a backward pass
     routes: bool = False  # a balancing loss reads every token's router logits
@@ -73,6 +74,7 @@ class Pass:
     sources: Indices
     targets: Indices
     destinations: Indices
+    spared: int = field(default=0, kw_only=True)  # so many of the last scored tokens need no gradient from the head
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class PackedPass(Pass):
     position_ids: Indices
     layout: Layout
     handed_over: Indices  # the tokens that the next pass also attends to
-    origins: Indices  # for a balancing loss, and else empty: the token that stands for each position of the batch
+    # For a balancing loss, and else empty: the token that stands for each position of the batch, among all passes'.
+    origins: Indices
     places: Indices  # for each token: the flat position in the batch that it comes from
     branches: Indices  # those of `handed_over` that its sequences go on from
     padding: Padding | None = None  # its tokens follow those of the layout

@@ -10,6 +10,7 @@ from torch import Tensor
 from patchkit.engine.model.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.routers import trains_routing
 from patchkit.engine.model.rows import has_recurrent_dropout, noisy_embedding, pins_rows
 from patchkit.engine.model.text import without_blank_types
 from patchkit.engine.plan.packing import Packing
@@ -26,7 +27,8 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
     others &= without_blank_types(model, inputs).keys()
     idle = caller.idle if torch.is_grad_enabled() else None
     if isinstance(idle, Tensor):
-        idle = Why.OTHER_ROWS() if len(idle) != shape[0] or routes else _needs_every_row(model) or idle
+        idle = Why.OTHER_ROWS() if len(idle) != shape[0] else _needs_every_row(model) or idle
+    balances = routes and caller.balancing and isinstance(idle, Tensor) and (others or trains_routing(model))
     noise = None if noisy_embedding(model) is None else Why.NEFTUNE()
     unshared = noise or (Why.RECURRENT_DROPOUT() if has_recurrent_dropout(model) else None)
     shares = (caller.shares and (unshared or caller.shares)) or None
@@ -34,7 +36,8 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
         decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
         shares=shares if "shared-prompt" in caller.features else None,
         idle=idle,
-        splits_rows=isinstance(idle, Tensor) and not (has_others or noise) and keeps_rows_apart(model),
+        idle_layers=caller.balancing if balances else None,
+        splits_rows=isinstance(idle, Tensor) and not (has_others or noise or routes) and keeps_rows_apart(model),
         may_skip=may_skip and not is_sharded(model.root),
         routes=routes,
         has_boundaries="cu_seq_lens_q" in others,
@@ -61,6 +64,10 @@ def _packable(model: Model, inputs: dict[str, Any], shape: torch.Size, others: s
 
 
 def make_plan(batch: Batch, limits: Limits) -> Plan:
+    if limits.idle_layers:
+        whole = replace(limits, idle=limits.idle_layers, idle_layers=None)
+        plan = make_plan(replace(batch, idle=np.zeros_like(batch.idle)), whole)
+        return replace(plan, passes=[_sparing_the_head(each, batch) for each in plan.passes])
     packed = _packed(batch, limits, limits.decoder) if isinstance(limits.decoder, Decoder) else limits.decoder
     plan = packed if isinstance(packed, Plan) else _padded(batch, limits, packed)
     if not limits.may_skip:  # a batch with no target at all is idle too
@@ -70,6 +77,14 @@ def make_plan(batch: Batch, limits: Limits) -> Plan:
     elif limits.idle is not None:
         plan.outcomes.setdefault("skip-zero", "forward only" if batch.idle.any() else Why.NO_IDLE_ROWS())
     return plan
+
+
+def _sparing_the_head(each: Pass, batch: Batch) -> Pass:
+    """The idle rows' scored tokens go last."""
+    idle = batch.idle[each.destinations // batch.targets.shape[1]]
+    order = np.argsort(idle, kind="stable")
+    sources, targets, destinations = each.sources[order], each.targets[order], each.destinations[order]
+    return replace(each, sources=sources, targets=targets, destinations=destinations, spared=int(idle.sum()))
 
 
 def _packed(batch: Batch, limits: Limits, decoder: Decoder) -> Plan | Reason:

@@ -12,6 +12,7 @@ from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
 from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.head_parts import parts_of
+from patchkit.engine.model.routers import leaves
 from patchkit.engine.model.rows import adapter_switches
 from patchkit.engine.provenance.hooks import gradient_hooks
 from patchkit.engine.swaps import Swap
@@ -47,7 +48,7 @@ class Reached:
 
     def read(self, hidden: Tensor) -> None:
         head = [parameter for parameter in parts_of(self._model.head).tensors if parameter.requires_grad]
-        found = {id(leaf): leaf for leaf in (*_leaves(hidden), *head)}
+        found = {id(leaf): leaf for leaf in (*leaves(hidden), *head)}
         self.parameters = list(found.values())
         if not self._model.has_foreign_code:  # the embeddings' output may be a leaf too
             self.parameters = [parameter for parameter in self._trained if id(parameter) in found]
@@ -56,16 +57,6 @@ class Reached:
 
 def _unchecked(_checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
-
-
-def _leaves(output: Tensor) -> list[Tensor]:
-    nodes: dict[Any, None] = {}
-    queue = [output.grad_fn]
-    for node in queue:
-        if node is not None and node not in nodes:
-            nodes[node] = None
-            queue += (parent for parent, _ in node.next_functions)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class _NoGradient(torch.autograd.Function):

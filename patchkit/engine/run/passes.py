@@ -16,6 +16,7 @@ from patchkit.engine.plan.passes import Plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.run.idle import Reached, without_gradient
+from patchkit.engine.run.routing import Routers
 from patchkit.engine.run.steps import Result, Step, count_tokens, packed, steps_of
 from patchkit.engine.swaps import Swap
 
@@ -27,21 +28,28 @@ class _Reshaped(Exception):
 
 
 def run_passes(
-    module: nn.Module, model: LanguageModel, plan: Plan, inputs: dict[str, Any], caller: Caller, on_states: OnStates
+    module: nn.Module,
+    model: LanguageModel,
+    plan: Plan,
+    inputs: dict[str, Any],
+    caller: Caller,
+    on_states: OnStates,
+    routers: Routers,
 ) -> list[Result] | Reason:
     failures = model.description.once(_Reshaped, list[Reason], sees_hooks=True)
     if failures:
         return failures[0]
     results: list[Result] = []
     before_noise = None if noisy_embedding(model) is None else random_state(model.device)
-    for step in steps_of(plan, inputs, caller):
+    steps = steps_of(plan, inputs, caller)
+    for step in steps:
         # DDP must see one forward on every rank, so a second pass goes round it. The first brings every gradient,
         # and draws as many random numbers as stock's one pass.
         entry = model.root if results else module
         reached = Reached(model, inputs) if step.idle and torch.is_grad_enabled() and not results else None
         draws = separate_random_state(model.device) if results else contextlib.nullcontext()
         try:
-            with packed(model, step, caller, inputs.get("attention_mask")) as own, draws:
+            with packed(model, step, caller) as packs, routers.around(step, packs, step is steps[-1]) as own, draws:
                 if results and before_noise is not None:  # each pass takes its tokens' part of the same noise
                     set_random_state(before_noise, model.device)
                 results.append(_run(entry, model, step, own, on_states, reached))

@@ -3,13 +3,13 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchkit.engine import context
 from patchkit.engine.attention import Switches
 from patchkit.engine.model.describe import Model
 from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, PackedPass, PaddedPass, Plan
@@ -36,6 +36,7 @@ class Step(NamedTuple):
     tokens: PackedTokens | None = None  # None while the rows are padded
     origins: Tensor | None = None
     places: tuple[Tensor, tuple[int, ...]] | None = None  # of packed tokens, and the shape of the batch they are in
+    spared: int = 0  # as in a `Pass`
 
     def padded(self, states: Tensor, shape: torch.Size) -> Tensor:
         """The scored tokens' states, [tokens, size], in a batch of that shape, with zeros elsewhere."""
@@ -53,6 +54,8 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
     """One copy to the device for each pass. They must run in order. The report gets the plan's outcomes."""
     for feature, outcome in plan.outcomes.items():
         caller.record(feature, outcome)
+    if any(each.spared for each in plan.passes):
+        replace(caller, stage="head").record("skip-zero", "forward only")
     steps, states = [], deque[Sequence[Tensor]]()
     for each in plan.passes:
         scored = [each.sources, each.targets, each.destinations]
@@ -60,7 +63,7 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
             sources, targets, ends, rows = to_device([*scored, each.rows], plan.device)
             split = [name for name in PER_TOKEN if inputs.get(name) is not None and len(rows) < plan.shape[0]]
             own = {name: inputs[name].expand(plan.shape[0], -1)[rows] for name in split}
-            steps.append(Step(each.idle, sources, targets, ends, inputs | own))
+            steps.append(Step(each.idle, sources, targets, ends, inputs | own, spared=each.spared))
             continue
         assert isinstance(each, PackedPass) and plan.decoder is not None
         arrays = [*scored, each.input_ids[None], each.position_ids[None], each.handed_over, each.origins]
@@ -79,7 +82,8 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
             each.branches,
             np.unique(each.sources),
         )
-        steps.append(Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape)))
+        step = Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape))
+        steps.append(step._replace(spared=each.spared))
     return steps
 
 
@@ -104,10 +108,8 @@ def fuses(model: Model, caller: Caller) -> bool:
 
 
 @contextlib.contextmanager
-def packed(
-    model: Model, step: Step, caller: Caller, mask: Tensor | None = None, runner: "Runner | None" = None
-) -> Iterator[dict[str, Any]]:
-    """Yields the inputs to call the model with. `mask` is the padded batch's. A padded step changes nothing."""
+def packed(model: Model, step: Step, caller: Caller, runner: "Runner | None" = None) -> Iterator[dict[str, Any]]:
+    """Yields the inputs to call the model with. A padded step changes nothing."""
     if (tokens := step.tokens) is None:
         yield step.inputs
         return
@@ -121,24 +123,5 @@ def packed(
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 
             stack.enter_context(Fusion(model, tokens, caller, runner).swapped_into(switches.layers))
-        if step.origins is None:
-            yield step.inputs
-        else:
-            stack.enter_context(context.around_call(model.inner.base_model, _routing_as_padded(step), Swap.FORWARD))
-            yield step.inputs | {"attention_mask": mask}
+        yield step.inputs
     caller.record("packing", f"{tokens.backend} attention")
-
-
-def _routing_as_padded(step: Step) -> context.Function:
-    """Give a balancing loss the router logits of the padded batch, in which a shared token counts once for each row.
-
-    The model's forward keeps the padded batch's mask for that loss, so the backbone gets its own here.
-    """
-
-    def backbone(call: context.Function, /, *args: Any, **kwargs: Any) -> Any:
-        outputs = call(*args, **kwargs | {"attention_mask": step.inputs["attention_mask"]})
-        if routing := outputs.get("router_logits"):
-            outputs["router_logits"] = tuple(logits.flatten(0, -2)[step.origins] for logits in routing)
-        return outputs
-
-    return backbone

@@ -8,7 +8,7 @@ Where TRL adds up the ranks' sums and counts, a rank that has regrouped gives st
 to suit. So a rank that has not runs stock's formula.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ class Census:
     totals: Tensor  # the same over all ranks
     widths: list[int]  # of each one's completions
     trimmed: bool  # to the longest of them
+    routing_sums: dict[int, Tensor] = field(default_factory=dict)  # by micro-batch, as `balancing` has met them
 
     def after(self, order: list[int]) -> "Census":
         """Once the rows are in that order."""
@@ -115,7 +116,7 @@ def added_padding(trainer: Any) -> int:
     return int(rows * (width - census.widths[index]))
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     census: Census
     number: int
 
@@ -125,20 +126,20 @@ class _Place(NamedTuple):
         return (sums / sizes[kind, self.census.homes[self.number]].clamp(min=1)).sum()
 
 
-def _place_of(trainer: Any, inputs: dict[str, Any]) -> _Place | None:
+def place_of(trainer: Any, inputs: dict[str, Any]) -> Place | None:
     """None unless this is a regrouped micro-batch."""
     if (census := census_of(trainer)) is None:
         return None
-    return next((_Place(census, i) for i, batch in enumerate(trainer._buffered_inputs or ()) if batch is inputs), None)
+    return next((Place(census, i) for i, batch in enumerate(trainer._buffered_inputs or ()) if batch is inputs), None)
 
 
 def _local(kind: int, trainer: Any, inputs: dict[str, Any], stock: Tensor, values: Tensor) -> Tensor:
-    place = _place_of(trainer, inputs)
+    place = place_of(trainer, inputs)
     return stock if place is None else place.mean(values, kind, place.census.counts).to(stock.dtype)
 
 
 def _pooled(kind: int, trainer: Any, inputs: dict[str, Any], values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    if (place := _place_of(trainer, inputs)) is None:
+    if (place := place_of(trainer, inputs)) is None:
         return (values * mask).sum(), mask.sum().float()
     counts, totals = place.census.counts, place.census.totals
     total = place.mean(values, kind, totals) * totals[kind, place.number].clamp(min=1)

@@ -3,12 +3,13 @@
 An option counts if the loss's code names it, so one that a later TRL adds is noticed as soon as it is set.
 """
 
+import functools
 from typing import Any
 
 from patchkit.engine import context
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.patcher.definitions import mentions_of
-from patchkit.replacements.groups import trial
+from patchkit.replacements.groups import balancing, trial
 from patchkit.replacements.overrides import is_trls_own
 from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import GRPO, RLOO
@@ -102,33 +103,36 @@ def _fails(holds: bool, fault: str) -> Reason | None:
 
 
 def reaches_zero_rows(trainer: Any, batch: dict[str, Any]) -> Reason | None:
-    """Unless a row with an advantage of 0 has no gradient."""
+    """Unless a row with an advantage of 0 has no gradient. The engine looks at what a balancing loss reaches."""
     known = unknown_loss(trainer, batch) or _first(
         TrainerWhy.EVERY_ROW,
         # RLOO has no loss_type, and its KL term is part of the reward.
         (hasattr(trainer, "loss_type") and trainer.beta != 0, "the KL term"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus"),
-        (getattr(trainer, "aux_loss_enabled", False), "the balancing loss"),
         (batch["advantages"].ndim != 1, "an advantage for each token"),
     )
     return known or _fails(trial.spares_zero_rows(trainer), "gives a gradient to a row with an advantage of 0")
 
 
-def couples_rows(trainer: Any, batch: dict[str, Any] | None = None) -> Reason | None:
+def couples_rows(trainer: Any) -> Reason | None:
     """Unless a micro-batch's loss is a sum of terms, each of which depends on the model's outputs for one row."""
-    return unknown_loss(trainer, batch) or _first(
-        TrainerWhy.COUPLED_ROWS,
-        (getattr(trainer, "top_entropy_quantile", 1) < 1, "the entropy quantile"),
-        (getattr(trainer, "aux_loss_enabled", False), "the balancing loss"),
-    )
+    return _couples_scores(trainer) or _first(TrainerWhy.COUPLED_ROWS, (balancing.is_weighted(trainer), balancing.TERM))
+
+
+def _couples_scores(trainer: Any, batch: dict[str, Any] | None = None) -> Reason | None:
+    quantile = getattr(trainer, "top_entropy_quantile", 1) < 1, "the entropy quantile"
+    return unknown_loss(trainer, batch) or _first(TrainerWhy.COUPLED_ROWS, quantile)
 
 
 def depends_on_grouping(trainer: Any, batch: dict[str, Any], trimmed: bool = False) -> Reason | None:
-    """Unless rows can move between the micro-batches of an optimizer step and leave its gradient as it was."""
+    """Unless rows can move between the micro-batches of an optimizer step and leave its gradient as it was.
+
+    That is apart from a balancing loss, which depends on the model.
+    """
     for method in "training_step", "_prepare_inputs":
         if not is_trls_own(trainer, method):
             return TrainerWhy.OVERRIDDEN(method=method)
-    known = couples_rows(trainer, batch) or _first(
+    known = _couples_scores(trainer, batch) or _first(
         TrainerWhy.COUPLED_ROWS,
         (getattr(trainer, "loss_type", None) == "bnpo", "bnpo's divisor"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus"),
@@ -138,5 +142,6 @@ def depends_on_grouping(trainer: Any, batch: dict[str, Any], trimmed: bool = Fal
 
 def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """The trainer's `_get_per_token_logps_and_entropies`."""
+    scores = functools.partial(trainer._get_per_token_logps_and_entropies, *args, **kwargs)
     with context.using(idle_rows=reaches_zero_rows(trainer, batch) or batch["advantages"] == 0):
-        return trainer._get_per_token_logps_and_entropies(*args, **kwargs)
+        return balancing.with_stocks_balance(trainer, batch, scores)

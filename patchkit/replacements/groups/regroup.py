@@ -12,6 +12,7 @@ from patchkit.engine.model.describe import describe, read_by
 from patchkit.engine.model.rows import noisy_embedding, pins_rows
 from patchkit.engine.provenance.hooks import gradient_watcher
 from patchkit.engine.provenance.scope import blame
+from patchkit.replacements.groups.balancing import ties_rows
 from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
 from patchkit.replacements.groups.losses import depends_on_grouping, has_other_inputs
 from patchkit.replacements.groups.trial import keeps_means
@@ -73,7 +74,7 @@ def _obstacle(trainer: Any, census: Census) -> Reason | None:
     trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
     if watcher := gradient_watcher(trained) or micro_batch_watcher(trainer):
         return blame(Why.FOREIGN_GRADIENTS, watcher)
-    return depends_on_grouping(trainer, census.batch, census.trimmed)
+    return depends_on_grouping(trainer, census.batch, census.trimmed) or ties_rows(trainer, model)
 
 
 def _moves_means(trainer: Any, census: Census) -> Reason | None:

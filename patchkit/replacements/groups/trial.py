@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from patchkit.engine import context
 from patchkit.engine.model.probe import attempt
 from patchkit.kernels.second_order import own_graph
 from patchkit.replacements.groups.census import remember, take_census
@@ -61,8 +62,9 @@ def _double(trainer: Any) -> Any:
     return double
 
 
-def _loss(double: Any, batch: dict[str, Tensor], values: Tensor) -> Any:
+def _loss(double: Any, batch: dict[str, Tensor], values: Tensor, on_scores: Callable[[], None] = lambda: None) -> Any:
     def scores(*_: object, **options: object) -> tuple[Tensor, ...]:
+        on_scores()
         return values[0], values[1], *([values.new_zeros(())] if "compute_aux_loss" in options else [])
 
     double._get_per_token_logps_and_entropies = scores
@@ -135,6 +137,14 @@ def ignores_grouping(trainer: Any, trimmed: bool) -> bool:
         for first, second in (([0, 1], [2, 3]), ([0, 2], [1, 3]))
     )
     return _same(one, other)
+
+
+@_once
+def calls_score_policy(trainer: Any) -> bool:
+    """It does not if `skip-zero` is off, or if that feature's rule has not matched."""
+    double, (values, mask), marks = _double(trainer), _made_up(), []
+    _loss(double, _batch(values, mask, [0]), values[:, :1], lambda: marks.append(context.current().idle_rows))
+    return bool(marks) and all(each is not None for each in marks)
 
 
 @_once

@@ -14,6 +14,7 @@ from patchkit.engine.model.rows import has_dropout
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.request import Caller, Request
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
+from patchkit.replacements.groups import balancing
 from patchkit.replacements.groups.census import added_padding
 from patchkit.replacements.groups.losses import couples_rows, has_advantages, unknown_loss
 from patchkit.replacements.overrides import differentiates_twice, reads_captures, replaced_reduction
@@ -65,6 +66,7 @@ def caller_of(trainer: Any, model: nn.Module) -> Caller:
         features=ACTIVE,
         shares=_shares(trainer, model),
         idle=_idle_rows(trainer),
+        balancing=TrainerWhy.EVERY_ROW(term=balancing.TERM) if balancing.is_weighted(trainer) else None,
         reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
         compares=reference is not None,

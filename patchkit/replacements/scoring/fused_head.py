@@ -63,5 +63,5 @@ def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dic
     fields = {name: value[:, :width] for name, value in scored.tokens._asdict().items() if value is not None}
     fields |= {"log_probs": fields.pop("logprobs"), "label_mask": targets[:, :width] != IGNORED}
     if model_inputs.get("output_router_logits"):
-        fields["aux_loss"] = balancing_loss(scored, settings["text_config"], inputs.get("attention_mask"))
+        fields["aux_loss"] = balancing_loss(scored, settings["text_config"])
     return FusedCausalLMOutput(**fields)

@@ -88,7 +88,7 @@ def _chunked_forward(trainer: Any, model: nn.Module, settings: dict[str, Any], /
     loss = -tokens.logprobs.sum() / torch.as_tensor(count if items is None else items).to(count.device).clamp(min=1)
     aux_loss = None
     if model_inputs.get("output_router_logits"):
-        aux_loss = balancing_loss(scored, config, inputs.get("attention_mask"))
+        aux_loss = balancing_loss(scored, config)
         loss = loss + config.router_aux_loss_coef * aux_loss
     return _ChunkedCELMHeadOutput(
         loss=loss,

@@ -10,6 +10,7 @@ from patchkit.engine.model.describe import describe, without_adapter
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.request import next_tokens
 from patchkit.engine.score import Scored
+from patchkit.replacements.groups.balancing import trls_function
 from patchkit.replacements.reasons import Reason, TrainerWhy
 
 LOSS_ARGUMENTS = {"labels", "shift_labels", "num_items_in_batch"}
@@ -32,14 +33,10 @@ def stock_forward(
     return forward, {variable: cells[variable].cell_contents for variable in variables}
 
 
-def balancing_loss(scored: Scored, text_config: Any, attention_mask: Tensor | None) -> Tensor:
-    """TRL's heads use Mixtral's load-balancing loss for every model, whatever its own forward computes."""
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    routing = scored.outputs.router_logits
-    if not routing:
+def balancing_loss(scored: Scored, text_config: Any) -> Tensor:
+    if scored.routing is None:
         return scored.tokens.logprobs.new_zeros(())
-    return load_balancing_loss_func(routing, routing[0].shape[-1], text_config.num_experts_per_tok, attention_mask)
+    return scored.routing.loss(trls_function(), text_config.num_experts_per_tok)
 
 
 def split_labels(inputs: dict[str, Any], text_config: Any) -> tuple[dict[str, Any], Tensor]:
