@@ -12,9 +12,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.context import Function, wrapped
 from patchkit.engine.layers.calls import Given, call_of
+from patchkit.engine.layers.channel_mixers.routed import Routed
 from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.mixer import Mixer
-from patchkit.engine.layers.parts import DecodeFrame, Links, Unfused
+from patchkit.engine.layers.parts import DecodeFrame, Links, Part, Unfused
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
@@ -126,21 +127,33 @@ def _for_decoding(head: nn.Module) -> Linear:
     return Linear(weight, linear.bias, Adapter(*adapters[0]) if adapters else None)
 
 
+def _has_plain_norms(block: Block, after: list[Part]) -> bool:
+    norms = [*after, *([block.before] if block.before else [])]
+    return all(isinstance(each, RMSNorm) and each.weight is not None for each in norms)
+
+
 def _require_a_step(block: Block, frame: DecodeFrame) -> None:
     match block.parts:
         case (Projection() as first, Mixer() as mixer, Projection() as last, *after) if len(after) <= 1:
-            norms = [*after, *([block.before] if block.before else [])]
-            has_plain_norms = all(isinstance(each, RMSNorm) and each.weight is not None for each in norms)
-            if not (mixer.decodes(first) and mixer.fits(frame) and has_plain_norms):
+            if not (mixer.decodes(first) and mixer.fits(frame) and _has_plain_norms(block, after)):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"this {mixer.name}"))
             if not all(each.for_decoding(frame) for each in (*first.pieces, last)):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"a projection of this {mixer.name}"))
+        case (Routed() as routed, *after) if len(after) <= 1:
+            if routed.shared:
+                _require_a_step(Block(None, routed.shared, 1.0), frame)
+            if not _has_plain_norms(block, after) or (routed.gate and not routed.gate.for_decoding(frame)):
+                raise Unfused(Why.NO_DECODE_STEP(part=f"a norm or gate of these {routed.name}"))
         case _:
             raise Unfused(Why.NO_DECODE_STEP(part="a mixer that does not lie between two projections"))
 
 
 def _step(block: Block, stream: Stream, frame: DecodeFrame) -> Stream:
-    first, mixer, last, *after = cast(Any, block.parts)
     total, x = settle(stream, block.before.settings(frame) if block.before else None, frame.dtype)
-    branch = last.decode(mixer.decode(first, x, frame), frame)
+    first, *after = cast(Any, block.parts)
+    if isinstance(first, Routed):
+        branch = first.step(x, frame, total.dtype)
+    else:
+        mixer, last, *after = after
+        branch = last.decode(mixer.decode(first, x, frame), frame)
     return Stream(total, branch, after[0].settings(frame) if after else None, block.gain)

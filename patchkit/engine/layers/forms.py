@@ -1,6 +1,6 @@
 """Which parts a model's layers and their modules are made of. Each is traced once, on a twin."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from patchkit.engine import context
 from patchkit.engine.layers.calls import Call, call_of
 from patchkit.engine.layers.channel_mixers import ChannelMixer
+from patchkit.engine.layers.channel_mixers.routed import routed_form
+from patchkit.engine.layers.experts import ExpertsOf, experts_in, is_experts
 from patchkit.engine.layers.glue import LayerOf, NormOf
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Recipe, Unfused, kinds_of
@@ -34,9 +36,17 @@ class Forms:
         self._plain = description.once(Forms, set[nn.Module], sees_hooks=True)
 
     def mixers_in(self, layer: nn.Module) -> list[nn.Module]:
-        """Its children that have projections inside them."""
-        found = (child for child in layer.children() if not is_linear(child) and self._linears(child))
+        """Its children that have projections or experts inside them."""
+        others = (child for child in layer.children() if not (is_linear(child) or is_experts(child)))
+        found = (child for child in others if self._linears(child) or experts_in(child))
         return self._once((Forms.mixers_in, layer), lambda: list(found))
+
+    def experts_in(self, module: nn.Module) -> list[nn.Module]:
+        return self._once((experts_in, module), lambda: experts_in(module))
+
+    def experts(self, module: nn.Module) -> ExpertsOf:
+        self.require_plain(module)
+        return self._found((module, ExpertsOf), module, lambda: ExpertsOf.recognise(module))
 
     def _linears(self, module: nn.Module) -> list[nn.Module]:
         return [module] if is_linear(module) else [x for child in module.children() for x in self._linears(child)]
@@ -67,28 +77,37 @@ class Forms:
     def _form(self, module: nn.Module, call: Call | None, find: Callable[[nn.Module, Call], T]) -> T:
         """A fused form replaces the module's forward alone, so its own hooks still run."""
 
+        def found() -> T:
+            if call is None:
+                raise Mismatch("it takes more than hidden states, a mask and rotary angles")
+            if any(type(each).__module__.startswith("peft.") for each in others):  # which a reference pass switches
+                raise Mismatch("PEFT wraps more of it than its projections")
+            return find(module, call)
+
+        others = self._others(module)
+        if module not in self._plain:
+            self._require_plain(module, others, keeps_hooks=True)
+        return self._found((module, call, *[each.training for each in others]), module, found)
+
+    def _found(self, key: Hashable, module: nn.Module, find: Callable[[], T]) -> T:
         def found() -> T | Reason:
             try:
-                if call is None:
-                    raise Mismatch("it takes more than hidden states, a mask and rotary angles")
-                if any(type(each).__module__.startswith("peft.") for each in others):  # which a reference pass switches
-                    raise Mismatch("PEFT wraps more of it than its projections")
-                return find(module, call)
+                return find()
             except Mismatch as mismatch:
                 return Why.UNFUSED_FORM(module=type(module).__name__, detail=mismatch)
             except Unfused as inner:
                 return inner.reason
 
-        others = self._others(module)
-        if module not in self._plain:
-            self._require_plain(module, others, keeps_hooks=True)
-        if isinstance(form := self._once((module, call, *[each.training for each in others]), found), Reason):
+        if isinstance(form := self._once(key, found), Reason):
             raise Unfused(form)
         return form
 
     def _mixer(self, shared: Shared | None, module: nn.Module, call: Call) -> MixerForm:
         if call.side:
             raise Mismatch("it takes a second input")
+        if self.experts_in(module):
+            plain = Call(((0, "x"),), call.width, 0, 0)
+            return routed_form(module, partial(self._trace, module, call, shared), partial(self.mixer, call=plain))
         traced = cache(lambda: self._trace(module, call, shared, {}))
         mismatches = []
         for kind in *kinds_of(TokenMixer), *kinds_of(ChannelMixer):
@@ -152,6 +171,7 @@ class Forms:
             raise Mismatch(f"it cannot be traced: {result}")
         trace.output, *rest = result if isinstance(result, tuple) else (result,)
         trace.returns = len(result) if isinstance(result, tuple) else 0
+        rest = [each for each in rest if not (isinstance(each, Tensor) and trace.source(each).kind == "router")]
         if not isinstance(trace.output, Tensor) or any(each is not None for each in rest):
             raise Mismatch("it returns more than its hidden states")
         return trace

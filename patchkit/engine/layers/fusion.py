@@ -18,6 +18,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from patchkit.engine.context import Function, unwrapped, wrapped
 from patchkit.engine.layers.calls import Call, Given, call_of
 from patchkit.engine.layers.exchange import Exchange
+from patchkit.engine.layers.experts import NAME as EXPERTS
+from patchkit.engine.layers.experts import routing_of
 from patchkit.engine.layers.mixer import MixerForm
 from patchkit.engine.layers.parts import Links, Reading, Recipe, Unfused
 from patchkit.engine.layers.projection import Projection, ProjectionOf
@@ -50,6 +52,7 @@ class Fusion:
         self._put_off: dict[nn.Module, Function] = {}  # the checkpoint that a layer's call would have been under
         # Each is read once, so that a recomputation saves the tensors that the forward pass did.
         self._mixers: dict[Hashable, tuple[MixerForm, list[Run]] | None] = {}
+        self._lone_experts: dict[nn.Module, tuple[Reading, Links] | None] = {}
 
     @contextlib.contextmanager
     def swapped_into(self, modules: list[nn.Module]) -> Iterator[None]:
@@ -89,7 +92,11 @@ class Fusion:
     ) -> Tensor:
         """If it `cuts`, what it lends has no gradient."""
         out, *lent = self._runner(self._exchange.filled(reading, links, given), recompute, x, given.angles, links)
-        self._exchange.lend(links, given, [each.detach() for each in lent] if cuts else lent)
+        lent = [each.detach() for each in lent] if cuts else lent
+        if links.router:
+            links.router.tell(lent[-len(links.router.lent) :])
+            del lent[-len(links.router.lent) :]
+        self._exchange.lend(links, given, lent)
         return out
 
     def _tail_at(self, layer: nn.Module, links: Links, call: Call | None, given: Given) -> Tail | None:
@@ -138,8 +145,28 @@ class Fusion:
     def _fused_mixers(self, layer: nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for module in self._forms.mixers_in(layer):
-                stack.enter_context(wrapped(module, "forward", partial(self._mixer, module), Swap.MIXER))
+                if not self._forms.experts_in(module):
+                    stack.enter_context(wrapped(module, "forward", partial(self._mixer, module), Swap.MIXER))
+            for module in self._forms.experts_in(layer):
+                stack.enter_context(wrapped(module, "forward", partial(self._experts, module), Swap.MIXER))
             yield
+
+    def _experts(self, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (routing := routing_of(args, kwargs)) is None:
+            return stock(*args, **kwargs)
+        given = Given(args[0][None], None, ())
+        if module not in self._lone_experts:
+            try:
+                self._lone_experts[module] = self._read(module, lambda: self._forms.experts(module).alone, given)
+                self._outcomes[f"fused {EXPERTS}"] = None
+            except Unfused as unfused:
+                self._lone_experts[module] = self._outcomes[unfused.reason] = None
+        if (found := self._lone_experts[module]) is None:
+            return stock(*args, **kwargs)
+        (reading, links), tensors = found, found[0].tensors.copy()
+        for slot, each in zip(links.routing, routing, strict=True):
+            tensors[slot] = each[None]
+        return self._runner(reading._replace(tensors=tensors), False, given.x, (), links)[0][0].to(given.x.dtype)
 
     def _mixer(self, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)

@@ -91,15 +91,15 @@ class Layer(Part):
 
     @functools.cached_property
     def leaves(self) -> Sequence[Part]:
-        return [part for block in self.blocks for part in block.parts]
+        return [leaf for block in self.blocks for part in block.parts for leaf in part.leaves]
 
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         stream, branch = self._up_to_the_last_part(x, frame)
-        out = torch.add(stream, self.leaves[-1].forward(branch, frame), alpha=self.blocks[-1].gain)
+        out = torch.add(stream, self.blocks[-1].parts[-1].forward(branch, frame), alpha=self.blocks[-1].gain)
         return out if self.factor is None else out.mul_(frame.tensors[self.factor])
 
     def record(self, x: Tensor, frame: Frame) -> None:
-        self.leaves[-1].record(self._up_to_the_last_part(x, frame)[1], frame)
+        self.blocks[-1].parts[-1].record(self._up_to_the_last_part(x, frame)[1], frame)
 
     def _up_to_the_last_part(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
         stream, gain = None, 1.0
@@ -138,7 +138,4 @@ class LayerOf:
             return Block(before(reader) if before else None, tuple(recipe(reader) for recipe in recipes), gain)
 
         blocks = tuple(block(*each) for each in self.blocks)
-        if self.factor is None:
-            return Layer(blocks)
-        reader.links.buffers.append((slot := reader.open_slot(), *self.factor))
-        return Layer(blocks, slot)
+        return Layer(blocks, self.factor and reader.constant(*self.factor, torch.Size([1])))

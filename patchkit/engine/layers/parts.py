@@ -46,7 +46,7 @@ class Frame:
     handed_over: list[Tensor] | None = None  # if the next pass needs its state, a token mixer adds that here
     gradients: dict[int, Tensor | None] = field(default_factory=dict)  # its keys are the slots that are trained
     overwrites: bool = False  # backward may spoil the tape
-    lent: list[Tensor] = field(default_factory=list)  # a token mixer adds here what later layers read of it
+    lent: list[Tensor] = field(default_factory=list)  # a part adds here what later layers or a loss read of it
     lent_gradients: Sequence[Tensor] = ()  # theirs, in the backward pass
 
 
@@ -75,6 +75,8 @@ class Footprint(NamedTuple):
 
 class Part(ABC):
     draws = False  # random numbers
+    lent = 0  # how many tensors it adds to `frame.lent`
+    addressed: Sequence[int] = ()  # slots of which a graph gets only the address
 
     @property
     def leaves(self) -> Sequence["Part"]:
@@ -100,6 +102,20 @@ class Part(ABC):
         """The input's gradient. Pops the tape, and fills in the frame's gradients of its own slots."""
 
 
+class Routing(NamedTuple):
+    """transformers collects router logits by a hook, which must hear of a router that has run inside a fused layer."""
+
+    router: nn.Module
+    outputs: int
+    lent: Sequence[int]  # the places among those of what the layer lends last
+    others: Sequence[nn.Module]  # beside it, whose hooks would hear nothing
+
+    def tell(self, lent: Sequence[Tensor]) -> None:
+        known = dict(zip(self.lent, lent, strict=True))
+        for hook in self.router._forward_hooks.values():
+            hook(self.router, (), tuple(known[i][0] if i in known else None for i in range(self.outputs)))
+
+
 @dataclass
 class Links:
     """The slots that each call fills anew, and the keys and values that pass between layers under a name.
@@ -111,11 +127,13 @@ class Links:
     borrowed: Sequence[int] = ()  # an earlier layer's keys and values
     borrows: Hashable | None = None
     lends: Hashable | None = None
-    buffers: list[tuple[int, nn.Module, str]] = field(default_factory=list)  # each is one number, and may be replaced
+    buffers: list[tuple[int, nn.Module, str, torch.Size]] = field(default_factory=list)  # these get no gradient
+    routing: Sequence[int] = ()  # the choices and gains of experts that are fused alone
+    router: Routing | None = None
 
     @property
     def by_token(self) -> Sequence[int]:
-        return self.borrowed if self.side is None else (self.side, *self.borrowed)
+        return (*(() if self.side is None else (self.side,)), *self.borrowed, *self.routing)
 
 
 @dataclass
@@ -143,6 +161,11 @@ class Reader:
     def open_slot(self) -> int:
         """For one of the `links`."""
         return self.slot(torch.empty(0))
+
+    def constant(self, module: nn.Module, name: str, shape: torch.Size) -> int:
+        """For a tensor that gets no gradient, and that may be replaced."""
+        self.links.buffers.append((slot := self.open_slot(), module, name, shape))
+        return slot
 
 
 class Reading(NamedTuple):

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.engine.layers.calls import Given
 from patchkit.engine.layers.forms import Forms
@@ -34,12 +34,15 @@ class Readings:
         reading, links = self._read(key, recipe, given)
         if links.buffers:
             reading = reading._replace(tensors=reading.tensors.copy())
-        for slot, module, name in links.buffers:
-            buffer = module._buffers.get(name)
-            is_plain = type(buffer) is Tensor and buffer.dtype in FLOAT_DTYPES and buffer.device == self._device
-            if buffer is None or not is_plain or buffer.requires_grad or buffer.numel() != 1:
+        for slot, module, name, shape in links.buffers:
+            held = module._buffers.get(name, module._parameters.get(name))
+            is_plain = type(held) is nn.Parameter or (type(held) is Tensor and not held.requires_grad)
+            is_plain = is_plain and held is not None and held.dtype in FLOAT_DTYPES and held.device == self._device
+            if held is None or not is_plain or held.numel() != shape.numel():
                 raise Unfused(Why.UNFUSED_WEIGHT(module=type(module).__name__))
-            reading.tensors[slot] = buffer.view(1)
+            reading.tensors[slot] = held.detach().view(shape)
+        if links.router and (deaf := next((x for x in links.router.others if x._forward_hooks), None)) is not None:
+            raise Unfused(Why.UNFUSED_CODE(module=type(deaf).__name__))
         return reading, links
 
     def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:

@@ -46,7 +46,7 @@ class _Graphs:
         self._has_run = True
         if self.forward_graph is None:
             return None
-        results = graphs.keep(self.forward_graph(tensors))
+        results = self.work.replay(self.forward_graph, tensors)
         if self._size and not self._examples:
             rest = self.work.after_input(tensors[1:], results[1 : 1 + self.work.lent])
             self._examples = self.work.examples([tensors[0], *self.saved(tensors[0], results), *rest])
@@ -69,7 +69,7 @@ class _Graphs:
 
     def backward(self, tensors: list[Tensor]) -> list[Any]:
         if self._backward_graph:
-            return graphs.keep(self._backward_graph(tensors))
+            return self.work.replay(self._backward_graph, tensors)
         return self.work.from_buffers(tensors, is_copy=False) if self.is_taped else self.work.backward(tensors)
 
     def finish(self) -> None:

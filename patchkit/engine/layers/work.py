@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from patchkit.engine.layers import lora
+from patchkit.engine.layers.experts import aligned
 from patchkit.engine.layers.glue import Layer
 from patchkit.engine.layers.parts import Footprint, Frame, Part
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels import graphs
+from patchkit.kernels.experts.stacks import address_of
 from patchkit.kernels.precompile import precompiling
 from patchkit.kernels.tape import Places, Tape
 
@@ -37,7 +40,9 @@ class Work:
         self.trained = [slot for slot, tensor in enumerate(own) if tensor.requires_grad]
         self.draws = any(each.draws for each in part.leaves)
         self.token_mixer = next((each for each in part.leaves if isinstance(each, TokenMixer)), None)
-        self.lent = 2 if self.token_mixer and self.token_mixer.lends else 0
+        self.lent = sum(each.lent for each in part.leaves)
+        self._addressed = {slot - len(own) for each in part.leaves for slot in each.addressed}
+        self._trains_experts = any(own[index].requires_grad for index in self._addressed)
         self.footprint = Footprint(*map(sum, zip(*(each.prepare(tokens, dtype) for each in part.leaves), strict=True)))
         projections = [each for each in part.leaves if isinstance(each, Projection)]
         self._bundles = [bundle for each in projections for bundle in each.bundles(tokens, dtype)]
@@ -92,10 +97,19 @@ class Work:
     def examples(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A graph's arguments. It casts float32 weights as it copies them in."""
         found = [each.detach() for each in tensors]
+        for index in self._addressed:
+            found[index] = found[index].new_empty(1, dtype=torch.int64)
         for index in (slot - self._own for weight in self._weights for slot in weight.cast_slots):
             if found[index].dtype != self.dtype:
                 found[index] = found[index].new_empty((), dtype=self.dtype).expand(found[index].shape)
         return found
+
+    def replay(self, graph: graphs.Graph, tensors: list[Tensor]) -> list[Tensor]:
+        """It reads the experts' weights where they lie."""
+        weights, tensors = {index: aligned(tensors[index]) for index in self._addressed}, tensors.copy()
+        for index, weight in weights.items():
+            tensors[index] = address_of(weight)
+        return graphs.keep(graph(tensors))
 
     @property
     def is_capturable(self) -> bool:
@@ -104,9 +118,11 @@ class Work:
         return isinstance(self.part, Layer) and not (self.footprint.uncapturable or is_observed)
 
     def is_worth_replaying(self, tensors: Sequence[Tensor], is_taped: bool) -> bool:
+        """Trained experts' gradients would be copied out, as large as their weights."""
         copied = sum(each.nbytes for each in self.examples(tensors)[len(tensors) - self._own :])
         work = tensors[0].shape[1] * self.footprint.weights + COPY_WORK * copied
-        return self.is_capturable and work <= MOST_REPLAYED_WORK * (TAPE_SHARE if is_taped else 1)
+        is_small = work <= MOST_REPLAYED_WORK * (TAPE_SHARE if is_taped else 1)
+        return self.is_capturable and is_small and not self._trains_experts
 
     def size(self, tensors: Sequence[Tensor], backward: bool) -> int:
         """The bytes that a pass works in. Backward holds most either in the channel mixer or in the token mixer."""

@@ -18,6 +18,10 @@ class TokenMixer(Mixer):
     state: ClassVar[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = tuple  # what that is handed over as
     lends = False  # it adds its keys and values to `frame.lent`
 
+    @property
+    def lent(self) -> int:  # type: ignore[override]
+        return 2 * self.lends
+
 
 class Recurrent(TokenMixer):
     """It follows `frame.tokens.tree`, and hands over its state after each wanted token, if there are any."""

@@ -1,0 +1,170 @@
+"""A router inside a fused layer. Families differ in little else, and it costs little, so it runs its own torch code.
+
+That keeps each family's rounding, and its way with ties. It runs on a twin that is given a frame's tensors, so one
+CUDA graph serves every layer whose router has the same class and settings.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from patchkit.engine import context
+from patchkit.engine.layers.parts import DecodeFrame, Frame, Reader, Routing, Unfused
+from patchkit.engine.layers.trace import Mismatch
+from patchkit.engine.model.probe import attempt
+from patchkit.engine.model.rows import separate_random_state
+from patchkit.engine.model.twin import twins_of
+from patchkit.engine.provenance.fingerprint import SCALARS
+from patchkit.engine.provenance.hooks import KINDS
+from patchkit.engine.reasons import Why
+from patchkit.engine.walk import walk
+
+_CPU = torch.device("cpu")
+_TORCHS = vars(nn.Module()).keys() - {"training"}
+_UNSTEADY = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+
+Place = tuple[int, str, str]  # of a tensor: which of the router's modules, which of its tables, and the name there
+
+
+def _tensors(router: nn.Module) -> dict[Place, Tensor]:
+    tables = (
+        (i, kind, vars(each)[kind]) for i, each in enumerate(walk(router)) for kind in ("_parameters", "_buffers")
+    )
+    return {(i, kind, name): x for i, kind, table in tables for name, x in table.items() if x is not None}
+
+
+@contextlib.contextmanager
+def _holding(router: nn.Module, tensors: Mapping[Place, Tensor | None]) -> Iterator[nn.Module]:
+    """A twin with those, and with no hooks."""
+    with twins_of(router, {}, training=True) as twins, context.using(trace=None):
+        modules = list(twins.values())
+        for (index, kind, name), tensor in tensors.items():
+            vars(modules[index])[kind][name] = tensor
+        for table in (vars(each)[kind] for each in modules for kind in KINDS):
+            table.clear()
+        yield modules[0]
+
+
+def _settings(router: nn.Module) -> Hashable:
+    def of(module: nn.Module) -> Hashable:
+        items = ((name, x) for name, x in vars(module).items() if name not in _TORCHS)
+        return type(module), *((name, x if isinstance(x, SCALARS) else id(x)) for name, x in items)
+
+    return tuple(map(of, walk(router)))
+
+
+@contextlib.contextmanager
+def _own_graph() -> Iterator[None]:
+    """Autograd in this thread, which may be capturing, and out of reach of any offloading."""
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            yield
+
+
+@dataclass(frozen=True)
+class Router:
+    blank: nn.Module = field(compare=False)  # it holds no tensors
+    settings: Hashable
+    slots: tuple[tuple[Place, int], ...]
+    autocast: torch.dtype | None
+    is_flat: bool  # it is given [tokens, width], and not [1, tokens, width]
+
+    def __call__(self, x: Tensor, tensors: Mapping[int, Tensor] | Sequence[Tensor]) -> Sequence[Tensor]:
+        precision = torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
+        with _holding(self.blank, {place: tensors[slot] for place, slot in self.slots}) as twin, precision:
+            return twin.forward(x if self.is_flat else x[None])
+
+    def outputs(self, x: Tensor, frame: Frame | DecodeFrame) -> Sequence[Tensor]:
+        return self(x, frame.tensors)
+
+    def backward(self, x: Tensor, grads: Mapping[int, Tensor], frame: Frame) -> Tensor:
+        """From the gradients of some of its outputs, which it makes again."""
+        trained = [slot for _, slot in self.slots if slot in frame.gradients]
+        leaves = {slot: frame.tensors[slot].detach().requires_grad_(slot in trained) for _, slot in self.slots}
+        x = x.detach().requires_grad_()
+        with _own_graph():
+            outputs = self(x, leaves)
+            given = [grad.to(outputs[index].dtype) for index, grad in grads.items()]
+            grad, *found = torch.autograd.grad([outputs[i] for i in grads], [x, *map(leaves.get, trained)], given)  # type: ignore[list-item]
+        frame.gradients |= zip(trained, map(Tensor.contiguous, found), strict=True)
+        return grad
+
+
+class _Watcher(TorchDispatchMode):
+    is_steady = True
+
+    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_upload = operation is torch.ops.aten.lift_fresh.default
+        is_gather = operation is torch.ops.aten.index.Tensor and all(
+            x is None or x.dtype == torch.int64 for x in args[1]
+        )
+        self.is_steady &= is_gather or not (is_upload or _UNSTEADY & {*operation.tags})
+        return operation(*args, **kwargs or {})
+
+
+class RouterOf(NamedTuple):
+    """The recipe."""
+
+    module: nn.Module
+    widths: tuple[int, ...]  # of its outputs
+    floats: tuple[int, ...]  # the places of those that have gradients. The one other has its choices.
+    constants: frozenset[Place]  # the tensors that get no gradient
+    is_flat: bool
+
+    @classmethod
+    def recognise(cls, module: nn.Module, width: int, is_flat: bool) -> "RouterOf":
+        """It is watched on made-up numbers: it must not draw, wait for the device, or change. Raises a Mismatch."""
+        inside = walk(module)
+        if any(type(x).__module__.startswith("peft.") or any(map(torch.is_tensor, vars(x).values())) for x in inside):
+            raise Mismatch("its router is adapted, or keeps tensors of its own")
+        with torch.inference_mode(False), separate_random_state(_CPU), torch.autocast("cpu", enabled=False):
+            found = attempt(lambda: cls._watched(module, width, is_flat))
+        if not isinstance(found, RouterOf):
+            raise Mismatch("its router draws, waits for the device, changes itself, or returns something unknown")
+        return found
+
+    @classmethod
+    def _watched(cls, module: nn.Module, width: int, is_flat: bool) -> "RouterOf | None":
+        def made_up(shape: Sequence[int], is_trained: bool = True) -> Tensor:
+            return (
+                torch.rand(*shape or (1,), device=_CPU, dtype=torch.float32)
+                .view(*shape or ((),))
+                .requires_grad_(is_trained)
+            )
+
+        x, tokens = made_up((3, width)), 3
+        tensors = {place: made_up(each.shape, place[1] == "_parameters") for place, each in _tensors(module).items()}
+        trained = {place: each for place, each in tensors.items() if each.requires_grad}
+        with _holding(module, tensors) as twin, _own_graph(), _Watcher() as watcher:
+            before, outputs = _settings(twin), twin.forward(x if is_flat else x[None])
+            floats = tuple(i for i, each in enumerate(outputs) if each.requires_grad)
+            ends = [outputs[i] for i in floats]
+            _, *grads = torch.autograd.grad(ends, [x, *trained.values()], ends, allow_unused=True)
+            is_unchanged = _settings(twin) == before and all(_tensors(twin)[p] is t for p, t in tensors.items())
+        is_unchanged &= not any(each._version for each in (x, *tensors.values()))
+        others = [each.dtype for each in outputs if not each.requires_grad]
+        is_shaped_so = type(outputs) is tuple and all(each.shape[:-1] == (tokens,) for each in outputs)
+        if not (watcher.is_steady and is_unchanged and is_shaped_so and others == [torch.int64]):
+            return None
+        constants = tensors.keys() - {place for place, grad in zip(trained, grads, strict=True) if grad is not None}
+        return cls(module, tuple(each.shape[1] for each in outputs), floats, frozenset(constants), is_flat)
+
+    def __call__(self, reader: Reader) -> Router:
+        modules, tensors, slots = walk(self.module), _tensors(self.module), []
+        for place, tensor in tensors.items():
+            if place in self.constants:
+                slots.append((place, reader.constant(modules[place[0]], place[2], tensor.shape)))
+            elif reader.is_whole(tensor):
+                slots.append((place, reader.slot(tensor)))
+            else:
+                raise Unfused(Why.UNFUSED_WEIGHT(module=type(self.module).__name__))
+        with _holding(self.module, dict.fromkeys(tensors)) as blank:
+            return Router(blank, _settings(self.module), tuple(slots), reader.autocast, self.is_flat)
+
+    def heard(self, block: nn.Module) -> Routing:
+        return Routing(self.module, len(self.widths), self.floats, [x for x in walk(block) if x is not self.module])
