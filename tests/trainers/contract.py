@@ -7,8 +7,10 @@ import pytest
 import torch
 from packaging.version import Version
 
+from tests.trainers import luck
 from tests.trainers.scenarios import (
     DISTILLERS,
+    EVERY_LINEAR,
     MEAN_LOGITS,
     NEW,
     NO_CALL,
@@ -65,6 +67,10 @@ def assert_same_training(patched, stock, over_padding=()):
 def error_ratios(patched, stock, exact):
     """At each step, the patched gradient's error against float32 over stock's own."""
     assert [entry.keys() for entry in patched["logs"]] == [entry.keys() for entry in stock["logs"]]
+    if exact["routing"]:
+        luck.assert_no_near_ties(stock, exact)
+    if exact["weights"]:
+        luck.assert_many_tokens_count(exact)
     ratios = []
     for steps in zip(patched["gradients"], stock["gradients"], exact["gradients"], strict=True):
         ours, theirs, truth = map(whole, steps)
@@ -111,7 +117,12 @@ def assert_fused(patched, scenario):
     stages = stages_of(scenario)
     paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
     assert {stage for stage, *_ in paths} == stages, paths
-    assert all(detail.startswith(("fused layer", "last layers on the scored")) for *_, detail in paths), paths
+    if scenario.model.startswith("moe-") and ("deepseek" in scenario.model or scenario.lora == EVERY_LINEAR):
+        # Latent attention has no fused form, and an adapted router has none.
+        assert {stage for stage, _, detail in paths if detail == "fused routed experts"} == stages, paths
+        assert all(status != "declined" for _, status, _ in paths), paths
+    else:
+        assert all(detail.startswith(("fused layer", "last layers on the scored")) for *_, detail in paths), paths
 
 
 def assert_sampled(patched, scenario):
@@ -160,6 +171,13 @@ def assert_savings(patched, scenario):
         else:
             assert ran_in == wanted and all(status != "declined" for _, status, _ in paths), (saving, paths)
             ran.add(saving)
+    if (
+        scenario.model.startswith("moe-")
+        and savings == 4
+        and "skip-zero" not in ran
+        and not (scenario.config["beta"] or scenario.only)
+    ):
+        assert ("head", "ran", "forward only") in paths_of(patched, "skip-zero")
     tokens = patched["tokens"]
     assert tokens["backward"] <= tokens["run"] <= tokens["stock"]
     needs_all = scenario.twist == "even_rows" or tokens["projected"] == tokens["stock"]  # as for an old SFT's entropy

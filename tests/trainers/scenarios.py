@@ -1,8 +1,10 @@
 """The training runs that are compared with stock."""
 
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 
 import torch
+from packaging.version import Version
 
 from tests.support import RELEASES, TRAINED
 
@@ -428,6 +430,88 @@ for model in "qwen3.5", "gemma4":
     for base in "grpo-plain", "dpo", "sft":
         lora = {"target_modules": r".*language_model.*\.(q|down)_proj"} if base == "dpo" else None
         adapted(base, f"{model}-by-name", lora, usual=base == "grpo-plain", model=model, twist="by_name")
+
+
+def mixture(base, family, name, coefficient=0.0, config=None, precision=None, usual=False, **changes):
+    """With a balancing loss of that weight. Unless `usual`, it is an extended case."""
+    name = f"moe-{family}-{name}" + "-balanced" * bool(coefficient)
+    config = {"router_aux_loss_coef": coefficient} | (config or {})
+    if coefficient and base.startswith(("grpo", "rloo")):
+        changes = balanced_plain | changes
+    if precision and base in ("dpo", "sft"):
+        config |= {"per_device_train_batch_size": 11}  # or one row's luck decides
+    model = f"moe-{family}" + "-decisive" * bool(precision or "unused" in name)
+    changes = {"model": model, "releases": (NEW,), "extended": () if usual else (NEW, OLD)} | changes
+    for each in ("fp32", precision) if precision else (None,):
+        vary(base, f"{name}-{each}" if each else name, config, False, precision=each, **changes)
+    if precision:  # its twin is there for the truth alone
+        SCENARIOS[f"{base}-{name}-fp32"] = replace(SCENARIOS[f"{base}-{name}-fp32"], releases=())
+
+
+# A small scale keeps the adapters from blurring a decisive router.
+ON_ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "lora_alpha": 1}
+ON_EXPERTS = ON_ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+ON_MLP = {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}  # which PEFT turns into the experts
+LATENT = {"target_modules": ["q_b_proj", "kv_b_proj", "o_proj"]}
+REPLAY = {"twist": "replayed"}
+FREE = {"unsaved": {}}  # the balancing loss trains nothing, so rows are skipped and regrouped
+mixture("grpo-plain", "qwen3", "lora", 0.5, lora=ON_ATTENTION, usual=True, releases=RELEASES, extended=(OLD,))
+mixture(
+    "grpo-plain",
+    "qwen3",
+    "last-experts",
+    0.5,
+    twist="only_last_experts",
+    usual=True,
+    releases=RELEASES,
+    extended=(OLD,),
+    **FREE,
+)
+conflict = {"twist": "only_last_experts_with_unused_scale", "stock_runs": declined("transform-conflict")}
+mixture("grpo-plain", "qwen3", "declined", 0.5, **conflict)
+unwatched = {"only": ("packing", "shared-prompt"), "twist": "only_last_experts"}  # no rule then keeps the logged loss
+mixture("grpo-plain", "qwen3", "no-skipping", 0.5, **unwatched)
+mixture("grpo-plain", "qwen3", "unused-experts", lora=ON_EXPERTS)
+mixture("dpo", "qwen3", "mlp", 0.5, lora=ON_MLP)
+mixture("sft", "qwen3", "all-linear", 0.5, lora=EVERY_LINEAR)
+mixture("sft", "qwen3", "unused-full")
+mixture("grpo-plain", "gpt-oss", "full", 0.5)
+mixture("grpo-plain", "gpt-oss", "replayed-experts", lora=ON_EXPERTS, **REPLAY, **REPLAYED)
+mixture("grpo-plain", "gpt-oss", "lora", lora=ON_ATTENTION)
+mixture("dpo", "gpt-oss", "unused-full")
+mixture("sft", "gpt-oss", "experts", 0.5, lora=ON_EXPERTS, usual=True)
+mixture("grpo-plain", "mixtral", "full")
+mixture("grpo-plain", "mixtral", "reentrant", 0.5, reentrant, **FREE)
+mixture(
+    "grpo",
+    "mixtral",
+    "replayed-lora",
+    0.5,
+    lora=ON_ATTENTION,
+    **REPLAY,
+    **unsaved("every-row", "coupled-rows", sample="own-generate"),
+)
+mixture("rloo-plain", "mixtral", "head", 0.5, twist="only_head", **FREE)
+mixture("dpo", "mixtral", "unused-experts", 0.5, lora=ON_EXPERTS)
+mixture("sft", "mixtral", "full", 0.5, {"gradient_checkpointing": False})
+mixture("grpo-plain", "granite", "experts", 0.5, lora=ON_EXPERTS)
+mixture("grpo-plain", "granite", "replayed-unused-full", **REPLAY, **REPLAYED)
+mixture("dpo", "granite", "full", 0.5)
+mixture("sft", "granite", "lora", lora=ON_ATTENTION)
+# Only the latest transformers gives DeepSeek's router logits.
+DEEPSEEK = 0.5 * (Version(version("transformers")) >= Version("5.27"))
+mixture("grpo-plain", "deepseek", "full")
+mixture("grpo-plain", "deepseek", "replayed-lora", lora=LATENT, **REPLAY, **REPLAYED)
+mixture("dpo", "deepseek", "experts", lora=ON_EXPERTS | LATENT)
+mixture("sft", "deepseek", "unused-full", DEEPSEEK)
+mixture("grpo-plain", "qwen3", "lora", 0.5, precision="bf16", lora=ON_ATTENTION, usual=True)
+mixture("dpo", "qwen3", "experts", precision="bf16", lora=ON_EXPERTS)
+mixture("sft", "qwen3", "mixed", 0.5, precision="bf16", twist="float32_weights")
+mixture("sft", "gpt-oss", "lora", 0.5, precision="bf16", lora=ON_ATTENTION)
+mixture("grpo-plain", "gpt-oss", "full", precision="bf16")
+mixture("dpo", "mixtral", "full", 0.5, precision="bf16")
+mixture("grpo-plain", "granite", "experts", precision="bf16", lora=ON_EXPERTS)
+mixture("sft", "deepseek", "full", precision="bf16")
 
 
 def sampling(base, name, config=None, releases=TRAINED, usual=(NEW,), **changes):

@@ -18,9 +18,10 @@ from .contract import (
     whole,
 )
 from .launch import Workers
+from .luck import assert_an_expert_is_unused
 from .scenarios import FIRST, NEW, OLD, ONLY_SAMPLE, PRECISIONS, SCENARIOS, float32_twin
 
-KNOWN_MISSES = {("triton", NEW, "rloo-lora-bf16", 3): 1.6, ("torch", NEW, "grpo-plain-gemma4-full-bf16", 2): 1.9}
+KNOWN_MISSES = {("triton", NEW, "rloo-lora-bf16", 3): 1.6}
 
 
 def is_alike_in_both(scenario):
@@ -62,6 +63,12 @@ def test_float32(runs, release, name):
     else:
         assert_head_ran(patched, scenario, BACKEND)
         assert_savings(patched, scenario)
+    if scenario.model.startswith("moe-") and BACKEND == "triton" and not (scenario.only or scenario.stock_runs):
+        assert_fused(patched, scenario)
+    if scenario.model.endswith("-decisive"):
+        assert_an_expert_is_unused(stock)
+    if scenario.model.startswith("moe-"):
+        assert ("aux_loss" in stock["logs"][0]) == name.endswith("-balanced")
 
     if scenario.differs_from:
         baseline = runs[release, "stock"].result(scenario.differs_from)
@@ -100,12 +107,9 @@ def test_half_precision(runs, release, name):
     assert_savings(patched, SCENARIOS[name])
     assert_sampled(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
-    is_wide = torch.cuda.is_available() and SCENARIOS[name].model in ("wide-heads", "qwen3.5", "gemma4")
-    if is_wide and torch.cuda.get_device_capability()[0] in (
-        8,
-        9,
-        12,
-    ):
+    model = SCENARIOS[name].model
+    is_wide = model in ("wide-heads", "qwen3.5", "gemma4") or (model.startswith("moe-") and "deepseek" not in model)
+    if is_wide and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (8, 9, 12):
         attention = "Triton attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
@@ -127,6 +131,9 @@ def test_half_precision(runs, release, name):
         extended(NEW, "grpo-plain-filtered"),
         extended(NEW, "trainer-gemma3"),
         extended(FIRST, "trainer"),
+        extended(NEW, "grpo-plain-moe-gpt-oss-replayed-experts"),
+        extended(NEW, "sft-moe-qwen3-all-linear-balanced"),
+        extended(NEW, "sft-moe-mixtral-full-balanced"),
     ],
 )
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):

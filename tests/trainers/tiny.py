@@ -1,6 +1,7 @@
 """Tiny random models, a one-token-a-word tokenizer, and data to match."""
 
 import copy
+import itertools
 import random
 import types
 
@@ -103,13 +104,30 @@ MODELS = {
     ),
 }
 
+# Mixtures of experts, all of the same widths, so that a GPU compiles each kernel once.
+_ROUTED = {"head_dim": 16, "intermediate_size": 32, "num_experts_per_tok": 2}
+_SPARSE = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0, "head_dim": 8}
+MIXTURES = {
+    "qwen3": ("qwen3_moe", _ROUTED | {"num_experts": 8, "moe_intermediate_size": 32, "norm_topk_prob": True}),
+    "gpt-oss": ("gpt_oss", _ROUTED | {"num_local_experts": 8, "sliding_window": 3}),
+    "mixtral": ("mixtral", _ROUTED | {"num_local_experts": 8}),
+    "granite": (
+        "granitemoe",
+        _ROUTED | {"num_local_experts": 8, "attention_multiplier": 0.25, "residual_multiplier": 0.7},
+    ),
+    "deepseek": ("deepseek_v3", _ROUTED | _LATENT | _SPARSE | {"moe_intermediate_size": 32}),
+}
+MODELS |= {f"moe-{family}": each for family, each in MIXTURES.items()}  # each may also end in "-decisive"
+
 
 def auto_class(reward):
     return transformers.AutoModelForSequenceClassification if reward else transformers.AutoModelForCausalLM
 
 
 def model(name, attention=None, reward=False, **changes):
-    model_type, fields = MODELS[name]
+    model_type, fields = MODELS[name.removesuffix("-decisive")]
+    if is_decisive := name.endswith("-decisive"):
+        fields = fields | {"initializer_range": 0.1}
     torch.manual_seed(0)
     changes |= {"num_labels": 1} if reward else {}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | fields | changes))
@@ -117,7 +135,42 @@ def model(name, attention=None, reward=False, **changes):
     for label, parameter in built.named_parameters() if model_type == "gemma4_text" else ():
         if "k_norm" in label:  # its attention has no other scale, and would be nearly one-hot
             parameter.data *= len(parameter) ** -0.5
+    if name.startswith("moe-"):
+        _vary_biases(built, clamped=not is_decisive)  # rounding can tip a value over a clamp, too
+    if is_decisive:
+        _make_decisive(built)
     return built
+
+
+@torch.no_grad()
+def _vary_biases(built, clamped):
+    """They start at zero, as does the one by which DeepSeek chooses."""
+    for label, tensor in built.state_dict().items():
+        if "bias" in label:
+            tensor.normal_(std=0.1)
+        if label.endswith("gate_up_proj_bias") and clamped:
+            tensor[:, 0], tensor[:, 3] = 7.0, -7.0  # a gate and an up, each beyond gpt-oss's limit half the time
+
+
+@torch.no_grad()
+def _make_decisive(built):
+    """Each token's id picks two experts by a wide margin, other ones in each layer, and one expert gets no token.
+
+    The first 8 numbers of the embedding name them. The routers read just those, and no layer adds to them.
+    """
+    pairs = [
+        pair for group in (range(4), range(4, 7)) for pair in itertools.permutations(group, 2)
+    ]  # DeepSeek's groups
+    code = built.get_input_embeddings().weight[:, :8].fill_(-1.25)
+    for token, row in enumerate(code):
+        row[list(pairs[token % len(pairs)])] = torch.tensor([1.75, 1.25])
+    for number, layer in enumerate(built.model.layers):
+        for label, parameter in layer.named_parameters():
+            if label.endswith(("gate.weight", "router.weight")):
+                parameter.zero_()[torch.arange(8) ^ (5 * number % 8), torch.arange(8)] = 1.0
+            elif label.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
+                is_transposed = parameter.ndim == 3 and built.config.model_type == "gpt_oss"
+                parameter.narrow(-1 if is_transposed else -2, 0, 8).zero_()
 
 
 def with_tower(name):

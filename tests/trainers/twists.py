@@ -418,6 +418,21 @@ def only_head(setup):
     _train_only(setup, "lm_head")
 
 
+def only_last_experts(setup):
+    _train_only(setup, "layers.1.mlp.experts")
+
+
+def only_last_experts_with_unused_scale(setup):
+    """TRL's head applies the scale, so the engine declines each call, after the rows have been regrouped."""
+    only_last_experts(setup)
+    setup["model"].config.logit_scale = 0.5
+
+
+def float32_weights(setup):
+    """As TRL loads a model by name."""
+    setup["model"].float()
+
+
 def only_embeddings(setup):
     _train_only(setup, "embed")
 

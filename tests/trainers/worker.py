@@ -31,6 +31,7 @@ import trl
 from accelerate.state import AcceleratorState
 from torch.utils._pytree import tree_leaves
 
+from tests.trainers import luck
 from tests.trainers.factory import ON_GPU, build, on_grid, save_model
 from tests.trainers.foreign import Intruder
 from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
@@ -44,15 +45,16 @@ SAMPLING_METHODS = """
 
 
 class Recorder(transformers.TrainerCallback):
-    def __init__(self, exact_in_bfloat16):
-        self.gradients, self.exact = [], exact_in_bfloat16
+    def __init__(self, exact_in_bfloat16, drift=1.0):
+        self.gradients, self.exact, self.drift = [], exact_in_bfloat16, drift
         self.generator = torch.Generator().manual_seed(1)
 
     @torch.no_grad()
-    def nudge(self, model):
+    def nudge(self, model, size=1.0):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 noise = torch.randn(parameter.shape, generator=self.generator) * (0.1 if "lora_" in name else 0.02)
+                noise *= size
                 values = gathered(parameter)  # if exact, they stay on a grid that bfloat16 and float16 both hold
                 assign(parameter, on_grid(on_grid(values) + on_grid(noise)) if self.exact else values + noise)
 
@@ -64,7 +66,7 @@ class Recorder(transformers.TrainerCallback):
         self.gradients.append({name: gathered(gradient) for name, gradient in gradients.items()})
 
     def on_step_end(self, args, state, control, model, **_):
-        self.nudge(model)
+        self.nudge(model, self.drift)
 
 
 def record_samples(trainer):
@@ -105,7 +107,11 @@ def train(scenario, folder):
         switch_on(scenario.only)
     before, tokens_before = paths_so_far(), tokens_so_far()
     trainer = build(scenario, folder)
-    recorder = Recorder(exact_in_bfloat16=scenario.precision is not None)
+    # After a whole nudge some token's ratio is 50, and its rounding is all the error.
+    has_ratios = scenario.precision is not None and scenario.trainer == "GRPO"
+    recorder = Recorder(exact_in_bfloat16=scenario.precision is not None, drift=0.25 if has_ratios else 1.0)
+    weights = luck.watch_weights(trainer) if has_ratios and not PATCHED else {}
+    routing = luck.watch_routers(trainer.model) if scenario.model.endswith("-decisive") and not PATCHED else []
     if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own
         trainer.add_callback(recorder)
     samples = record_samples(trainer)
@@ -126,6 +132,8 @@ def train(scenario, folder):
         "logs": trainer.state.log_history,
         "table": [list(getattr(trainer, "_logs", {}).get(column, ())) for column in ("prompt", "completion")],
         "samples": samples,
+        "weights": weights,
+        "routing": routing,
         "random_state": torch.cuda.get_rng_state() if ON_GPU else torch.get_rng_state(),
         "checkpoint": {name: content if name.endswith(".safetensors") else None for name, content in saved.items()},
         "checkpoint_names_patchkit": any(b"patchkit." in content for content in saved.values()),

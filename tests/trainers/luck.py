@@ -1,0 +1,66 @@
+"""What stock's runs show of the chance in a comparison: the routers' margins, and the weight of one token."""
+
+import functools
+
+import torch
+
+
+def watch_routers(model):
+    """A list that gets each call's router, float32 logits and sorted choices."""
+    calls = []
+
+    def hook(name, _router, _args, outputs):
+        logits = max((x for x in outputs if x.is_floating_point()), key=lambda x: x.shape[-1])
+        (chosen,) = (x for x in outputs if not x.is_floating_point())
+        calls.append((name, logits.detach().float().cpu(), chosen.sort().values.cpu()))
+
+    for name, module in model.named_modules():
+        if type(module).__name__.lower().endswith("topkrouter"):
+            module.register_forward_hook(functools.partial(hook, name))
+    return calls
+
+
+def assert_no_near_ties(stock, exact):
+    """Each choice is clear by many times what rounding moves a logit, so no run of about that precision flips one."""
+    assert stock["routing"]
+    for (_, rounded, theirs), (_, logits, chosen) in zip(stock["routing"], exact["routing"], strict=True):
+        margin = logits.gather(1, chosen).amin(1) - logits.scatter(1, chosen, -torch.inf).amax(1)
+        assert torch.equal(theirs, chosen) and margin.min() > 10 * (rounded - logits).abs().max()
+
+
+def assert_an_expert_is_unused(stock):
+    """In each layer: just one, all through the run."""
+    layers = {}
+    for router, _, chosen in stock["routing"]:
+        layers.setdefault(router, set()).update(chosen.flatten().tolist())
+    experts = stock["routing"][0][1].shape[1]
+    assert layers and all(len(used) == experts - 1 for used in layers.values()), layers
+
+
+def watch_weights(trainer):
+    """A dict that gets, by step, the factor of each token's gradient in GRPO: its advantage times its ratio."""
+    steps, scores = {}, []
+    score, loss = trainer._get_per_token_logps_and_entropies, trainer._compute_loss
+
+    def scored(*args, **kwargs):
+        scores[:] = result = score(*args, **kwargs)
+        return result
+
+    def watched(model, batch):
+        result, logprobs = loss(model, batch), scores[0].detach()
+        old = logprobs if batch.get("old_per_token_logps") is None else batch["old_per_token_logps"]
+        weights = (logprobs - old).exp() * batch["advantages"][:, None]
+        if model.training:
+            steps.setdefault(trainer.state.global_step, []).extend(weights[batch["completion_mask"] != 0].tolist())
+        return result
+
+    trainer._get_per_token_logps_and_entropies, trainer._compute_loss = scored, watched
+    return steps
+
+
+def assert_many_tokens_count(exact):
+    """Or the ratio of two runs' errors would be that of their roundings of a few log-probs, which can be anything."""
+    assert exact["weights"]
+    for weights in exact["weights"].values():
+        squares = torch.tensor(weights) ** 2
+        assert squares.sum() ** 2 / (squares**2).sum() >= 20  # as many equal weights would average so well
