@@ -157,7 +157,7 @@ def test_an_unknown_adapter_among_the_layers_that_skip(index, journal):
 @pytest.mark.extended
 def test_beside_experts_the_attention_and_the_mlp_are_fused(journal):
     assert_same_gradients(build("sharing", **EXPERTS), *completions())
-    assert details(journal) - KERNELS == {"unfused-form", ATTENTION, MLP}
+    assert details(journal) - KERNELS == {"unfused-form", ATTENTION, MLP, "fused routed experts"}
 
 
 @pytest.mark.extended

@@ -260,8 +260,7 @@ ATTENTION, MLP = "fused attention", "fused gated MLP"
         (lambda: hooked(lambda layer: layer.mlp.act_fn), "unfused-code", {ATTENTION}),
         (lambda: hooked(lambda layer: layer.self_attn.q_norm, "tied"), "unfused-code", {MLP}),
         (merged, "unfused-adapter", {ATTENTION, MLP}),
-        (lambda: build("moe"), "unfused-form", {ATTENTION}),
-        (lambda: build("moe", checkpointing=False), "unfused-form", {ATTENTION}),
+        (lambda: build("ministral3", checkpointing=False), "unfused-form", {MLP}),
         (lambda: build("ministral3"), "unfused-form", {MLP}),
     ],
 )
@@ -301,7 +300,7 @@ def test_a_reference_pass_gets_the_original_of_a_module_that_peft_saves(saved):
 
 
 def test_the_report_names_each_swap(journal):
-    planned(model := build("moe"), *random_batch(5)[:2])
+    planned(model := build("moe", hidden_act="relu"), *random_batch(5)[:2])
     usual = set(Swap) - {Swap.NOISE, Swap.TOKENS, Swap.BACKBONE, Swap.RECURRENCE}
     assert {swap for swap, _ in journal.swaps} == usual - {Swap.LOOP, Swap.DECODE}
     patchkit.generate(model, torch.tensor([[3, 4]], device=DEVICE), max_new_tokens=2, min_new_tokens=2)

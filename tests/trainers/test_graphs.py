@@ -27,8 +27,12 @@ def replays(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda function, *_: function)
         monkeypatch.setattr(graphs, "has_room", lambda *_: True)
-        monkeypatch.setattr(work.Work, "is_worth_replaying", lambda *_: work.MOST_REPLAYED_WORK > 0)
+        monkeypatch.setattr(work.Work, "is_worth_replaying", is_worth_replaying)
     return calls
+
+
+def is_worth_replaying(self, *_):
+    return work.MOST_REPLAYED_WORK > 0 and isinstance(self.part, work.Layer) and not self.trains_experts
 
 
 def deep(name, **options):

@@ -1,4 +1,4 @@
-"""transformers' experts module as a part: stacked weights, each with the LoRA that PEFT's `target_parameters` gives it."""
+"""transformers' experts module as a part: stacked weights, each with any LoRA of PEFT's `target_parameters`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -169,7 +169,7 @@ class ExpertsOf:
     def __call__(self, reader: Reader) -> Experts:
         reader.require_plain(self.module)
         *wrappers, base = _chain(self.module)
-        names, adapters = _names(base), {}
+        names, adapters = _names(base), dict[str, tuple[Any, ...]]()
         for wrapper in wrappers:
             kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
             if kind != _WRAPPER or wrapper.parameter_name not in {*names} - adapters.keys():

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from patchkit.engine import context
-from patchkit.engine.layers.parts import DecodeFrame, Frame, Reader, Routing, Unfused
+from patchkit.engine.layers.parts import Frame, Reader, Routing, Unfused
 from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.model.probe import attempt
 from patchkit.engine.model.rows import separate_random_state
@@ -61,9 +61,9 @@ def _settings(router: nn.Module) -> Hashable:
 @contextlib.contextmanager
 def _own_graph() -> Iterator[None]:
     """Autograd in this thread, which may be capturing, and out of reach of any offloading."""
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            yield
+    in_place = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), in_place:
+        yield
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,6 @@ class Router:
         with _holding(self.blank, {place: tensors[slot] for place, slot in self.slots}) as twin, precision:
             return twin.forward(x if self.is_flat else x[None])
 
-    def outputs(self, x: Tensor, frame: Frame | DecodeFrame) -> Sequence[Tensor]:
-        return self(x, frame.tensors)
-
     def backward(self, x: Tensor, grads: Mapping[int, Tensor], frame: Frame) -> Tensor:
         """From the gradients of some of its outputs, which it makes again."""
         trained = [slot for _, slot in self.slots if slot in frame.gradients]
@@ -90,7 +87,7 @@ class Router:
         with _own_graph():
             outputs = self(x, leaves)
             given = [grad.to(outputs[index].dtype) for index, grad in grads.items()]
-            grad, *found = torch.autograd.grad([outputs[i] for i in grads], [x, *map(leaves.get, trained)], given)  # type: ignore[list-item]
+            grad, *found = torch.autograd.grad([outputs[i] for i in grads], [x, *(leaves[n] for n in trained)], given)
         frame.gradients |= zip(trained, map(Tensor.contiguous, found), strict=True)
         return grad
 
@@ -131,13 +128,9 @@ class RouterOf(NamedTuple):
     @classmethod
     def _watched(cls, module: nn.Module, width: int, is_flat: bool) -> "RouterOf | None":
         def made_up(shape: Sequence[int], is_trained: bool = True) -> Tensor:
-            return (
-                torch.rand(*shape or (1,), device=_CPU, dtype=torch.float32)
-                .view(*shape or ((),))
-                .requires_grad_(is_trained)
-            )
+            return torch.rand(shape, device=_CPU, dtype=torch.float32, requires_grad=is_trained)
 
-        x, tokens = made_up((3, width)), 3
+        x = made_up((3, width))
         tensors = {place: made_up(each.shape, place[1] == "_parameters") for place, each in _tensors(module).items()}
         trained = {place: each for place, each in tensors.items() if each.requires_grad}
         with _holding(module, tensors) as twin, _own_graph(), _Watcher() as watcher:
@@ -148,7 +141,7 @@ class RouterOf(NamedTuple):
             is_unchanged = _settings(twin) == before and all(_tensors(twin)[p] is t for p, t in tensors.items())
         is_unchanged &= not any(each._version for each in (x, *tensors.values()))
         others = [each.dtype for each in outputs if not each.requires_grad]
-        is_shaped_so = type(outputs) is tuple and all(each.shape[:-1] == (tokens,) for each in outputs)
+        is_shaped_so = type(outputs) is tuple and all(each.shape[:-1] == x.shape[:1] for each in outputs)
         if not (watcher.is_steady and is_unchanged and is_shaped_so and others == [torch.int64]):
             return None
         constants = tensors.keys() - {place for place, grad in zip(trained, grads, strict=True) if grad is not None}

@@ -42,7 +42,7 @@ class Work:
         self.token_mixer = next((each for each in part.leaves if isinstance(each, TokenMixer)), None)
         self.lent = sum(each.lent for each in part.leaves)
         self._addressed = {slot - len(own) for each in part.leaves for slot in each.addressed}
-        self._trains_experts = any(own[index].requires_grad for index in self._addressed)
+        self.trains_experts = any(own[index].requires_grad for index in self._addressed)
         self.footprint = Footprint(*map(sum, zip(*(each.prepare(tokens, dtype) for each in part.leaves), strict=True)))
         projections = [each for each in part.leaves if isinstance(each, Projection)]
         self._bundles = [bundle for each in projections for bundle in each.bundles(tokens, dtype)]
@@ -122,7 +122,7 @@ class Work:
         copied = sum(each.nbytes for each in self.examples(tensors)[len(tensors) - self._own :])
         work = tensors[0].shape[1] * self.footprint.weights + COPY_WORK * copied
         is_small = work <= MOST_REPLAYED_WORK * (TAPE_SHARE if is_taped else 1)
-        return self.is_capturable and is_small and not self._trains_experts
+        return self.is_capturable and is_small and not self.trains_experts
 
     def size(self, tensors: Sequence[Tensor], backward: bool) -> int:
         """The bytes that a pass works in. Backward holds most either in the channel mixer or in the token mixer."""

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Routed(ChannelMixer):
         return Footprint(uncapturable=torch.are_deterministic_algorithms_enabled())
 
     def _route(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = self.router.outputs(x.to(frame.stream_dtype), frame)
+        outputs = self.router(x.to(frame.stream_dtype), frame.tensors)
         frame.lent += (outputs[index].contiguous() for index in self.floats)
         frame.tape.append(x := x.to(frame.dtype))
         return x, outputs[self.routing[0]], outputs[self.routing[1]]
@@ -93,17 +93,13 @@ class Routed(ChannelMixer):
 
     def step(self, x: Tensor, frame: DecodeFrame, stream_dtype: torch.dtype) -> Tensor:
         """One of the sampler's: [splits, rows, width], to be added up."""
-        outputs, added = self.router.outputs(x.to(stream_dtype), frame), None
+        outputs, added = self.router(x.to(stream_dtype), frame.tensors), None
         if self.shared:
-            first, mlp, last = map(_untyped, self.shared)
+            first, mlp, last = cast(Any, self.shared)
             added = last.decode(mlp.decode(first, x, frame), frame)
         if self.gate and added is not None:
             added = added * self.gate.decode(x, frame).sum(0).sigmoid_()
         return self.experts.step(x, outputs[self.routing[0]], outputs[self.routing[1]], frame, added)
-
-
-def _untyped(part: Part) -> Any:
-    return part
 
 
 def routed_form(
@@ -117,10 +113,10 @@ def routed_form(
         with trace.paused():
             if x.shape[-1] != trace.input.shape[-1] or not x.flatten().equal(trace.input.flatten()):
                 raise Mismatch("it changes its input")
-            if is_experts(module):
+            if is_experts(module) and len(routing) == 2:
                 return trace.note("experts", routing, ExpertsOf.recognise(module), x.shape)
-            if routing:
-                raise Mismatch(f"it gives a {type(module).__name__} more than its input")
+            if routing or is_experts(module):
+                raise Mismatch(f"it gives a {type(module).__name__} arguments that the fused form lacks")
             if is_linear(module):  # as wide as what it multiplies
                 return trace.note("gate" if getattr(module, "out_features", 0) == 1 else "linear", (), module, x.shape)
             if sum(map(is_linear, module.children())) > 1:
@@ -130,9 +126,8 @@ def routed_form(
 
     def made(kind: str, values: Tensor) -> Node:
         """However the tokens are shaped."""
-        return trace.made_by(
-            kind, values.reshape(node.output.shape) if _fills(node := trace.source(values), values) else values
-        )
+        whole = trace.source(values).output
+        return trace.made_by(kind, values.reshape(whole.shape) if values.numel() == whole.numel() else values)
 
     def pair(kind: str, values: Tensor, first: str) -> Sequence[Tensor]:
         if len(terms := made(kind, values).inputs) != 2:
@@ -148,7 +143,7 @@ def routed_form(
             gate = ProjectionOf([made("gate", made("sigmoid", share).inputs[0]).detail])
         shared = made("shared", other).detail
     experts = made("experts", routed)
-    (router, chosen), (same, gains) = (trace.made_by("router", each).detail for each in _two(experts.inputs))
+    (router, chosen), (same, gains) = (trace.made_by("router", each).detail for each in experts.inputs)
     is_routed_so = router is same and chosen not in router.floats and gains in router.floats
     if not is_routed_so or trace.output.shape != trace.input.shape or (shared and shared.kind is not GatedMLP):
         raise Mismatch("it is not one router with its experts, and perhaps a gated MLP")
@@ -160,13 +155,3 @@ def routed_form(
         return Routed(router(reader), router.floats, (chosen, gains), own, parts, gate(reader) if gate else None)
 
     return MixerForm(Routed, (read,), trace.returns)
-
-
-def _fills(node: Node, values: Tensor) -> bool:
-    return values.numel() == node.output.numel()
-
-
-def _two(routing: Sequence[Tensor]) -> Sequence[Tensor]:
-    if len(routing) != 2:
-        raise Mismatch("it gives its experts more than choices and gains")
-    return routing
