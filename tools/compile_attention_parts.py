@@ -1,9 +1,10 @@
-"""Launches, for compile_kernels.py, of what surrounds attention with a gate, wide heads or another layer's keys."""
+"""Launches, for compile_kernels.py, of attention with sinks, a gate, wide heads or another layer's keys."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from patchkit.kernels.attention import Layout, tiled
 from patchkit.kernels.copies import copy_all
 from patchkit.kernels.decode.attention import attend, supports
 from patchkit.kernels.decode.cache import Cache, Rows
@@ -11,6 +12,20 @@ from patchkit.kernels.decode.gate import gated
 from patchkit.kernels.decode.store import Heads
 from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.layers import norm, output_gate, rope
+
+
+def launch_sinks(dtype: torch.dtype) -> None:
+    """As in gpt-oss's layers with a window. The backward kernels of attention do not take the sinks."""
+    heads, numbers = (64, 8, 8), np.arange(2)
+    q, k, v = torch.zeros(2, sum(heads), 64, dtype=dtype).split(heads, 1)
+    angles, sinks, layout = q.new_zeros(1, 2, 32), q.new_zeros(64), Layout([2], [numbers], numbers, q.device)
+    rope.rotate(q, k, angles, angles, q, k, backward=False, by_pair=True)
+    if tiled.supports(layout, heads, 64, dtype, 0.125, 128):
+        tiled.Tiling(layout, 64, 8, 64, 0.125, 128).forward(q, k, v, sinks)
+    cache = Cache([(k, v)], [numbers], numbers * 0, torch.zeros(2).long(), 100)
+    rows, (layer,) = Rows(cache, numbers, cache.ends, numbers), cache.layers
+    layer.window, own = 128, Heads(heads[:2], angles=(angles, angles), by_pair=True)
+    attend(torch.zeros(2, 2, sum(heads) * 64), own, layer, rows, 0.125, None, sinks)
 
 
 def launch_attention_parts(dtype: torch.dtype, plain: bool) -> None:

@@ -26,7 +26,7 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # the tests import this file from outside
 
-from compile_attention_parts import launch_attention_parts
+from compile_attention_parts import launch_attention_parts, launch_sinks
 from compile_delta import launch_delta
 from compile_recurrent import launch_recurrent
 
@@ -136,9 +136,11 @@ def launch_everything(dtype: torch.dtype, plain: bool, mixers: bool = True) -> N
 
 
 def launch_mixers(dtype: torch.dtype, plain: bool) -> None:
-    """Those of Qwen3.5, Gemma 4 and LFM2, which are slow to compile."""
+    """Those of Qwen3.5, Gemma 4, LFM2 and gpt-oss, which are slow to compile."""
     for more in launch_attention_parts, launch_delta, launch_recurrent:
         more(dtype, plain)
+    if plain:
+        launch_sinks(dtype)
 
 
 def launch_attention(dtype: torch.dtype, size: int = 128, group: int = 2, window: int | None = None) -> None:

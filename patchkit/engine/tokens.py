@@ -85,6 +85,7 @@ class PackedTokens:
             key, value = map(torch.cat, zip((key, value), prefix, strict=True))
         softcap = given.get("softcap") if self.applies_softcap else None
         options = {"scale": given.get("scaling"), "softcap": softcap, "dropout": given.get("dropout", 0.0)}
+        options["sinks"] = given.get("s_aux")
         if self.padding is None:
             mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
             return mixed[None]
@@ -126,9 +127,10 @@ class NextTokens:
         layer, (q, k, v) = self.take_state(mask.window), (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
         scale = q.shape[2] ** -0.5 if given.get("scaling") is None else given["scaling"]
         softcap, dropout = given.get("softcap") if self.applies_softcap else None, given.get("dropout") or 0.0
+        sinks = given.get("s_aux")
         if backend_for(q.device.type) == "triton" and not dropout:
             kernels = imported("patchkit.kernels.decode.attention")
             if kernels.supports(layer):
                 joined, heads = torch.cat([x.flatten(1) for x in (q, k, v)], 1), kernels.Heads((q.shape[1], k.shape[1]))
-                return kernels.attend(joined[None], heads, layer, self.rows, scale, softcap)[None]
-        return torch_attention.attend(q, k, v, layer, self.rows, scale, softcap, dropout)[None]
+                return kernels.attend(joined[None], heads, layer, self.rows, scale, softcap, sinks)[None]
+        return torch_attention.attend(q, k, v, layer, self.rows, scale, softcap, dropout, sinks)[None]

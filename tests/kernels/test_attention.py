@@ -43,7 +43,7 @@ FOR_TILES = {
 }
 
 
-def formula(query, key, value, layout, window, softcap, scale=0.3):
+def formula(query, key, value, layout, window, softcap, scale=0.3, sinks=None):
     outputs, start = [], 0
     for count, keys in zip(layout.query_counts, layout.keys, strict=True):
         distance = torch.tensor(layout.columns[start : start + count, None] - layout.columns[keys], device=DEVICE)
@@ -51,7 +51,8 @@ def formula(query, key, value, layout, window, softcap, scale=0.3):
         scores = torch.einsum("qhd,khd->hqk", query[start : start + count], k) * scale
         scores = scores if softcap is None else softcap * (scores / softcap).tanh()
         scores = scores.masked_fill((distance < 0) | (distance >= (window or 10**9)), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], 2)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], v))
         start += count
     return torch.cat(outputs)
 

@@ -128,10 +128,11 @@ ATTENTION = {  # query heads, key heads, key size, value size, window, softcap
     "plain": (4, 2, 16, 16, None, None),
     "a window within the prompt's reach": (3, 1, 24, 8, PAGE + 9, 2.0),
     "a narrow window": (18, 1, 8, 8, 3, None),
+    "sinks": (4, 2, 16, 16, PAGE + 9, None),
 }
 WIDE = {"real": (32, 8, 128, 128, None, None), "widest": (8, 4, 256, 256, 100, 50.0)}
 WIDE |= {"one wide key head": (8, 1, 256, 256, 100, None), "two": (8, 2, 256, 256, None, None)}
-WIDE |= {"heads of 512": (8, 1, 512, 512, None, None)}
+WIDE |= {"heads of 512": (8, 1, 512, 512, None, None), "real sinks": (64, 8, 64, 64, 128, None)}
 
 
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32, extended(torch.bfloat16)])
@@ -143,6 +144,7 @@ def test_attention(case, dtype, monkeypatch):
     if not attention.fits(size + value_size, dtype, DEVICE):
         pytest.skip("the model's own attention takes these")
     keys, values = new(80, key_heads, size, dtype=dtype), new(80, key_heads, value_size, dtype=dtype)
+    sinks = 3 + 2 * new(heads, dtype=dtype) if "sinks" in case else None
     prompts, groups = [np.arange(75), np.array([0, 1, 77, 79])], np.array([1, 0, 0, 0])
     cache = Cache([(keys, values)], prompts, groups, torch.zeros(4, dtype=torch.int64, device=DEVICE), 2 * PAGE + 1)
     (layer,), live = cache.layers, np.array([1, 2, 3, 0])
@@ -159,13 +161,15 @@ def test_attention(case, dtype, monkeypatch):
         found = []
         if ON_GPU or step in (0, 7, PAGE, 2 * PAGE):
             joined = torch.cat([x.flatten(1) for x in (q, k, v)], 1)[None]
-            found.append(attention.attend(joined, Heads((heads, key_heads)), layer, rows, 0.3, softcap))
+            found.append(attention.attend(joined, Heads((heads, key_heads)), layer, rows, 0.3, softcap, sinks))
         if step not in (0, PAGE):  # so later steps read what Triton stored
-            found.append(torch_attention.attend(q, k, v, layer, rows, 0.3, softcap, 0.0))
+            found.append(torch_attention.attend(q, k, v, layer, rows, 0.3, softcap, 0.0, sinks))
         for place, row in enumerate(live if step % 7 == 0 or step % PAGE < 2 else ()):
             k, v = (torch.cat(x).double()[-(window or 0) :] for x in zip(*history[row], strict=True))
             scores = 0.3 * torch.einsum("hgd,thd->hgt", q[place].double().unflatten(0, (key_heads, -1)), k)
-            weights = (scores if softcap is None else softcap * (scores / softcap).tanh()).softmax(-1)
+            scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+            scores = scores if sinks is None else torch.cat([scores, sinks.view(key_heads, -1, 1)], 2)
+            weights = scores.softmax(-1)[..., : len(k)]
             for ours in () if cache.ends[row] else found:
                 assert_near(ours[place], torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1), dtype)
     assert list(layer.pages) == ([0, 1, 2] if window != 3 else [1, 2])

@@ -1,4 +1,4 @@
-"""The fused step of layers with a gate on their attention, a second input, or an earlier layer's keys."""
+"""The fused step of layers with sinks or a gate in their attention, a second input, or an earlier layer's keys."""
 
 import pytest
 import torch
@@ -28,6 +28,7 @@ def caches(monkeypatch):
         {"name": "gated", "layer_types": [variants.FULL], "lora": {}},
         {"name": "sharing"},
         extended({"name": "spelt-out"}),
+        extended({"name": "dense-sinks"}),
         extended({"name": "sharing", "lora": {}} | variants.KEYS_AS_VALUES),
         extended({"name": "sharing", "lora": variants.DORA} | TWO_LAYERS),
     ],
@@ -50,6 +51,14 @@ def test_a_layer_with_no_fused_step_shares_keys_with_one_that_has(cause, index, 
         variants.hook(model.model.layers[index].self_attn.q_norm)
     assert_same_logits(model, (2,), **SHORT)
     assert ran(journal) == {"fused layer", MODULES, PROCESSORS}
+
+
+def test_sinks_in_the_models_own_modules(journal):
+    model = variants.build("sinks", False)
+    for layer in model.model.layers:
+        variants.hook(layer.input_layernorm)
+    assert_same_logits(model, (2,), **SHORT)
+    assert ran(journal) == {MODULES, PROCESSORS}
 
 
 @pytest.mark.extended

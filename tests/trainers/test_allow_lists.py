@@ -40,6 +40,12 @@ def with_unknown_backend():
     return tiny.model("llama", "mine")
 
 
+def with_sinks_that_are_dropped():
+    model = tiny_models.build("gpt_oss")
+    model.config._attn_implementation = "sdpa"
+    return model
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -47,7 +53,7 @@ def with_unknown_backend():
         (with_unknown_backend, "attention-backend].*'mine'"),
         (functools.partial(tiny_models.build, "minimax"), "layer-types].*linear_attention"),
         (functools.partial(tiny_models.build, "llama4_text"), "layer-types].*chunked_attention"),
-        (functools.partial(tiny_models.build, "gpt_oss"), "attention-options].*s_aux"),
+        (with_sinks_that_are_dropped, "attention-options].*sinks, which sdpa"),
         (functools.partial(tiny_models.build, "bloom"), "probe-failed]"),
         (functools.partial(tiny_models.build, "marian"), "mixes-tokens]"),
         (functools.partial(tiny_models.build, "bert"), "attention-mask].*bidirectional"),

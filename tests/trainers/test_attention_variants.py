@@ -33,10 +33,13 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 SHARING = {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 SHARING |= {"num_key_value_heads": 1, "global_head_dim": 16, "sliding_window": 3}
 SHARING |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": tiny.VOCABULARY}
+SINKS = {"layer_types": [SLIDING, FULL], "sliding_window": 3}
 MODELS = {
     "gated": ("qwen3_5_text", {"layer_types": [FULL] * 2, "head_dim": 16}),
     "spelt-out": ("lfm2", {"layer_types": [FULL] * 2, "block_auto_adjust_ff_dim": False}),
     "sharing": ("gemma4_text", SHARING),
+    "sinks": ("gpt_oss", SINKS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "dense-sinks": ("granite_swa", SINKS),
 }
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
 EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}

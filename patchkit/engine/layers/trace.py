@@ -23,8 +23,8 @@ from patchkit.kernels.layers.api import WIDEST_NORM
 
 _TOKENS = 3
 _MOVES = {"__get__", "__getitem__", "chunk", "contiguous", "dim", "flatten", "permute", "reshape", "size", "split"}
-_MOVES |= {"transpose", "unflatten", "view"}
-_ELEMENTWISE = {name: name for name in ("add", "mul", "sigmoid", "silu", "tanh")}
+_MOVES |= {"transpose", "unflatten", "unsqueeze", "view"}
+_ELEMENTWISE = {name: name for name in ("add", "mul", "sigmoid", "silu", "sub", "tanh")}
 _ELEMENTWISE |= {f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _ACTIVATIONS = {"silu", *_GELUS.values()}
@@ -103,11 +103,25 @@ class Trace(TorchFunctionMode):
             return self.note(_GELUS[kwargs.get("approximate", "none")], tensors, [], tensors[0].shape)
         if not kwargs and len(tensors) == len(args) and (found := self._with_held_tensor(name, *tensors)) is not None:
             return found
+        if name == "cat" and (found := self._with_heads(*args, **kwargs)) is not None:
+            return found
+        if ours and name == "mul" and not kwargs and len(tensors) == 2 and self._spreads_angles(*tensors):
+            return self.note("mul", tensors, [], tensors[0].shape)
         is_plain = kwargs in ({}, {"inplace": False})
         if ours and name in _ELEMENTWISE and is_plain and tensors[0].shape == tensors[-1].shape:
             numbers = [arg for arg in args if not isinstance(arg, Tensor)]
             return self.note(_ELEMENTWISE[name], tensors, numbers, tensors[0].shape)
         raise Mismatch(f"it calls {name.strip('_')} outside the operations that patchkit fuses")
+
+    def _with_heads(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+        """Pieces of heads, side by side."""
+        if dim not in (-1, 3) or not all(x.ndim == 4 and x.dtype == torch.float64 and x.is_cpu for x in tensors):
+            return None
+        return self.note("cat", tuple(tensors), None, torch.cat(list(tensors), dim).shape)
+
+    def _spreads_angles(self, heads: Tensor, factor: Tensor) -> bool:
+        fits = heads.ndim == 4 and factor.shape == (1, 1, *heads.shape[2:])
+        return fits and factor.numel() > 0 and self.source(factor).kind == "angles"
 
     def _with_held_tensor(self, name: str, *given: Tensor) -> Tensor | None:
         """The steps by which a module's own weight or buffer comes to multiply its values."""
@@ -166,6 +180,10 @@ class Trace(TorchFunctionMode):
 
     def source(self, values: Tensor) -> Node:
         return self._nodes[bisect.bisect_right(self._starts, int(values.flatten()[0])) - 1]
+
+    def owner_of(self, weight: object) -> tuple[nn.Module, str] | None:
+        """The module that has that very parameter, and its name there."""
+        return self._owners.get(id(weight))
 
     def made_by(self, kind: str, values: Tensor) -> Node:
         node = self.source(values)

@@ -8,7 +8,7 @@ foreign code, which never gets this far unless the user has vouched for it.
 
 import contextlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,9 +29,9 @@ _LAYER_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"conv", "linear_attention", "mamba", "hybrid"}
 _UNMIXED_KINDS = {"mlp", "moe"}
 _BACKENDS = {"eager", "sdpa", "flex_attention"}
-# What an attention module may pass on. The first four are honoured; stock's attention ignores the rest, or has used it
+# What an attention module may pass on. The first five are honoured; stock's attention ignores the rest, or has used it
 # to find sequences.
-_OPTIONS = {"scaling", "dropout", "softcap", "sliding_window"}
+_OPTIONS = {"scaling", "dropout", "softcap", "sliding_window", "s_aux"}
 _OPTIONS |= {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict", "deterministic"}
 _ROWS, _WIDTH, _PADDING, _POISONED = 2, 8, 3, 4
 
@@ -185,6 +185,8 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
     if counted and not end_to_end((mask.cumsum(1) - 1).clamp(min=0), attention_mask=ones).agrees_with(padded, real):
         return Why.MIXES_TOKENS(model=model.name)
 
+    if any("s_aux" in options for *_, options in padded.calls) and not _may_apply_sinks(backend, device):
+        return Why.ATTENTION_OPTIONS(model=model.name, options=f"sinks, which {backend} may not apply as eager does,")
     softcaps = {True} if backend not in ("eager", "sdpa") else _softcap_readings(padded, backend, device)
     if not softcaps:
         return Why.NOT_SOFTMAX(model=model.name, backend=backend)
@@ -202,8 +204,21 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
     )
 
 
+def _may_apply_sinks(backend: str, device: torch.device) -> bool:
+    """Eager attention is then put to the test. SDPA drops them, and a flash kernel may drop them or their gradient.
+
+    Flex attention is too slow to compile for a test. From transformers 4.57 it rescales its output, but not on a CPU.
+    """
+    if backend != "flex_attention":
+        return backend == "eager"
+    return device.type != "cpu" and "logsumexp" in inspect.unwrap(ALL_ATTENTION_FUNCTIONS[backend]).__code__.co_names
+
+
 def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> set[bool]:
-    """Which of applying a softcap and dropping it reproduce stock's attention, for one query, in every layer."""
+    """Which of applying a softcap and dropping it reproduce stock's attention, for one query, in every layer.
+
+    Any sinks must count under either.
+    """
     readings, generator = {True, False}, torch.Generator().manual_seed(0)
     tokens = torch.arange(_WIDTH).numpy()
     layout = Layout([1], [tokens], tokens[::-1].copy(), device)  # the query is the first token, and the last column
@@ -212,14 +227,30 @@ def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> 
         q, k, v = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
         asked: dict[str, Any] = {name: options[name] for name in ("scaling", "softcap") if name in options}
         q = q * asked.get("softcap", 1) / (asked.get("scaling", size**-0.5) * size**0.5)  # scores that a cap bends
+        if "s_aux" in options:  # about as heavy as all the keys, whatever the model's own weigh
+            asked["s_aux"] = torch.randn(heads, generator=generator).to(device) + max(asked.get("softcap", 0), 2)
         with torch.autocast(device.type, enabled=False):
-            theirs = _stock_attention(module, backend, (x.transpose(0, 1)[None] for x in (q, k, v)), asked)
+            with _holding(module, options.get("s_aux"), asked.get("s_aux")):
+                theirs = _stock_attention(module, backend, (x.transpose(0, 1)[None] for x in (q, k, v)), asked)
             for applies in list(readings):
                 softcap = asked.get("softcap") if applies else None
-                ours, _ = packed_attention(q, k, v, layout, scale=asked.get("scaling"), softcap=softcap)
+                ours, _ = packed_attention(
+                    q, k, v, layout, scale=asked.get("scaling"), softcap=softcap, sinks=asked.get("s_aux")
+                )
                 if not (ours - theirs).norm() <= 2e-2 * ours.norm():  # loose enough for TF32
                     readings.remove(applies)
     return readings
+
+
+@contextlib.contextmanager
+def _holding(twin: nn.Module, parameter: Tensor | None, other: Any) -> Iterator[None]:
+    """Eager attention reads the sinks from its module, and not from its options."""
+    own = twin._parameters
+    twin._parameters = {name: other if each is parameter else each for name, each in own.items()}
+    try:
+        yield
+    finally:
+        twin._parameters = own
 
 
 def _stock_attention(module: nn.Module, backend: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Tensor:

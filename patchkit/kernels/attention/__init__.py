@@ -2,7 +2,7 @@
 
 `flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, a T4, ROCm, float32, a softcap,
 odd masks. `by_hand` serves the fused layer, and runs `tiled`, in Triton, on the GPUs that `configurations` covers.
-Heads too wide for `flash` get `tiled` here too. `sums` adds up the gradients of shared keys.
+Sinks, and heads too wide for `flash`, get `tiled` here too. `sums` adds up the gradients of shared keys.
 """
 
 import torch
@@ -25,6 +25,7 @@ def packed_attention(
     window: int | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, str]:
     """The attended values, [queries, heads, size], and the name of the implementation that ran.
 
@@ -37,18 +38,20 @@ def packed_attention(
         window: A query sees only this many columns, its own included.
         softcap: c in c * tanh(scores / c).
         dropout: The chance that an attention weight is dropped.
+        sinks: [heads]. One more score in each query's softmax, with no value. It is neither scaled nor capped.
     """
     if dtype := autocast_dtype(query.device.type):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if softcap is None and flash.supports(query, key, value, layout, window, dropout):
+    if softcap is None and sinks is None and flash.supports(query, key, value, layout, window, dropout):
         return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
-    if softcap is None and not dropout and query.shape[-1] > 128 and backend_for(query.device.type) == "triton":
+    is_beyond_flash = sinks is not None or query.shape[-1] > 128
+    if softcap is None and not dropout and is_beyond_flash and backend_for(query.device.type) == "triton":
         tiled = imported("patchkit.kernels.attention.tiled_autograd")
         if tiled.supports(query, key, value, layout, scale, window):
-            return tiled.attend(query, key, value, layout, scale, window), "Triton"
+            return tiled.attend(query, key, value, layout, scale, window, sinks), "Triton"
     # A CPU's 16-bit kernels round differently in each bucket, which would keep a policy ratio from starting at 1.
     q, k, v = (x.float() if x.is_cpu and x.itemsize == 2 else x for x in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        mixed = dense.attend(q, k, v, layout, scale=scale, window=window, softcap=softcap, dropout=dropout)
+        mixed = dense.attend(q, k, v, layout, sinks, scale=scale, window=window, softcap=softcap, dropout=dropout)
     return mixed.to(value.dtype), "dense"

@@ -1,6 +1,7 @@
 """Packed attention without dropout, for a caller that writes its own backward pass."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,16 @@ from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.tape import Tape, pop
 
 
+class Sinks(NamedTuple):
+    scores: Tensor  # [heads], contiguous
+    grad: Tensor | None = None  # `backward` adds their gradient to this
+
+
 class AttentionKernels:
     """Tensors are [tokens, heads, size]. Make it while no CUDA graph is captured.
 
-    `heads` are those of queries, keys and values. The rest is as for `packed_attention`.
+    `heads` are those of queries, keys and values. If it `has_sinks`, each pass is given them. The rest is as for
+    `packed_attention`.
     """
 
     def __init__(
@@ -28,13 +35,14 @@ class AttentionKernels:
         scale: float,
         window: int | None,
         softcap: float | None,
+        has_sinks: bool = False,
     ) -> None:
         self.layout, self.scale, self.window, self.softcap = layout, scale, window, softcap
         self.backend, self._tiling, self._copies = "dense", None, layout
         if softcap is not None:
             return
         can_tile = tiled.supports(layout, heads, size, dtype, scale, window)
-        if not can_tile or prefers_flash(card.describe(layout.device), size):
+        if not has_sinks and (not can_tile or prefers_flash(card.describe(layout.device), size)):
             # Some GPUs have no backward kernel for some head sizes, which torch checks only if a gradient is required.
             q, k, v = (torch.empty(1, n, size, dtype=dtype, device=layout.device).requires_grad_() for n in heads)
             if flash.supports(q, k, v, layout, window, 0.0):
@@ -49,12 +57,13 @@ class AttentionKernels:
         """How many gradients of keys `backward` makes before it adds up each token's, and as many of values."""
         return sum(map(len, self._copies.keys))
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, tape: Tape, sinks: Sinks | None = None) -> Tensor:
+        scores = sinks.scores if sinks else None
         if self.backend == "dense":
             tape += query, key, value
-            return self._dense(query, key, value)
+            return self._dense(query, key, value, scores)
         if self._tiling:
-            out, log_total = self._tiling.forward(query, key, value)
+            out, log_total = self._tiling.forward(query, key, value, scores)
             tape += log_total, out, value, key, query
             return out
         *sizes, keys = self.layout.varlen
@@ -66,9 +75,9 @@ class AttentionKernels:
         tape += unused, random_state, lse, out, value, key, query
         return out
 
-    def _dense(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _dense(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         return packed_attention(
-            query, key, value, self.layout, scale=self.scale, window=self.window, softcap=self.softcap
+            query, key, value, self.layout, scale=self.scale, window=self.window, softcap=self.softcap, sinks=sinks
         )[0]
 
     def ready_backward(self) -> None:
@@ -76,9 +85,13 @@ class AttentionKernels:
         if self._copies.gathers:
             _ = self._copies.repeats
 
-    def backward(self, grad: Tensor, tape: Tape, value_out: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(
+        self, grad: Tensor, tape: Tape, value_out: Tensor, sinks: Sinks | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The queries' and the keys' gradients, contiguous. The values' goes to `value_out`."""
-        query, key, value = self._gradients(grad, tape)
+        query, key, value, *to_sinks = self._gradients(grad, tape, sinks)
+        if sinks and sinks.grad is not None:
+            sinks.grad.add_(to_sinks[0])
         if self.backend == "dense" or not self._copies.gathers:
             value_out.copy_(value)
         else:
@@ -87,14 +100,18 @@ class AttentionKernels:
             key = sum_repeats(key.contiguous(), order, bounds, value_out.new_empty(value_out.shape))
         return query.contiguous(), key.contiguous()
 
-    def _gradients(self, grad: Tensor, tape: Tape) -> Sequence[Tensor]:
-        """Unless attention is dense, a shared key has one for each sequence that sees it."""
+    def _gradients(self, grad: Tensor, tape: Tape, sinks: Sinks | None) -> Sequence[Tensor]:
+        """Unless attention is dense, a shared key has one for each sequence that sees it. Trained sinks come last."""
+        scores, is_trained = (sinks.scores, sinks.grad is not None) if sinks else (None, False)
         if self.backend == "dense":
             value, key, query = (pop(tape).detach().requires_grad_() for _ in range(3))
+            scores = None if scores is None else scores.detach().float().requires_grad_(is_trained)
+            leaves = [x for x in (query, key, value, scores) if x is not None and x.requires_grad]
             with torch.enable_grad():
-                return torch.autograd.grad(self._dense(query, key, value), (query, key, value), grad)
+                return torch.autograd.grad(self._dense(query, key, value, scores), leaves, grad)
         if self._tiling:
-            return self._tiling.backward(grad, *(pop(tape) for _ in range(5)))
+            q, k, v, out, log_total = (pop(tape) for _ in range(5))
+            return self._tiling.backward(grad, q, k, v, out, log_total, scores if is_trained else None)
         *sizes, _ = self.layout.varlen
         *saved, random_state, unused = (tape.pop() for _ in range(7))
         return torch.ops.aten._flash_attention_backward.default(

@@ -68,6 +68,7 @@ class Padding:
         window: int | None,
         softcap: float | None,
         dropout: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """As `packed_attention`, for the padding's queries and the real tokens' keys and values."""
         if dtype := autocast_dtype(query.device.type):
@@ -78,7 +79,8 @@ class Padding:
         if (seeing := self._by_window[window]) is None:
             return zeros
         query, count = query.index_select(0, seeing.places), len(seeing.places)
-        if seeing.sees_whole_rows and softcap is None and flash.supports(query, key, value, self.real, None, dropout):
+        is_plain = seeing.sees_whole_rows and softcap is None and sinks is None
+        if is_plain and flash.supports(query, key, value, self.real, None, dropout):
             query_bounds, key_bounds, most_queries, most_keys, keys = seeing.layout.varlen
             assert keys is not None
             key, value = (gather(x, keys - count) for x in (key, value))
@@ -89,6 +91,14 @@ class Padding:
         else:
             key, value = (torch.cat([x.new_zeros(count, *x.shape[1:]), x]) for x in (key, value))
             mixed, _ = packed_attention(
-                query, key, value, seeing.layout, scale=scale, window=window, softcap=softcap, dropout=dropout
+                query,
+                key,
+                value,
+                seeing.layout,
+                scale=scale,
+                window=window,
+                softcap=softcap,
+                dropout=dropout,
+                sinks=sinks,
             )
         return zeros.index_copy_(0, seeing.places, mixed)

@@ -7,6 +7,9 @@ A row is one query head of one token, and a tile takes all the heads that share 
 little of it lies beyond the diagonal, and the keys' gradient is summed over those heads as it is made. There are no
 atomics: one kernel makes dq, and another makes dk and dv, for each sequence that sees the key.
 
+A head's sink is the score that its rows' softmax starts from, so it counts once however the keys are cut up. It has no
+value, and the backward kernels see it only in each row's total. Its own gradient is -p_sink * sum(dout * out).
+
 A head of 256 or 512 may not fit. Then a program makes one of PARTS runs of the result's columns, and reads the factors
 of its scores in CHUNKS runs of columns, for each block anew. And dk and dv may have a launch each.
 
@@ -112,6 +115,7 @@ def attend_kernel(
     v_ptr: tl.tensor,
     out_ptr: tl.tensor,
     log_total_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     q_stride: tl.tensor,
@@ -135,6 +139,8 @@ def attend_kernel(
     token, query_head, place = (first_row + row) // GROUP, head * GROUP + row % GROUP, shared + row // GROUP
     q = _factor(q_ptr, token, q_stride, query_head, SIZE, CHUNKS)
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks_ptr is not None:
+        peak, total = tl.maximum(tl.load(sinks_ptr + query_head).to(tl.float32) * LOG2_E, peak), total + 1
     out = tl.zeros((ROWS, SIZE // PARTS), tl.float32)
     low, partial = _reach(shared + start // GROUP, KEYS, WINDOW)
     high = tl.minimum(shared + (start + ROWS - 1) // GROUP + 1, keys)
@@ -317,18 +323,26 @@ class Tiling:
         shape, programs = (k.shape[1], self._group, q.shape[2], self._window), len(tables[0]) * options.get("PARTS", 1)
         launcher(kernel, programs * k.shape[1])(*tensors, *tables, *scalars, *shape, **options)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each row's log-sum-exp in bits."""
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output, and each row's log-sum-exp in bits. Any `sinks` are contiguous."""
         out, log_total = q.new_empty(q.shape), q.new_empty(q.shape[:2].numel(), dtype=torch.float32)
-        self._launch(attend_kernel, self._options.forward, q, k, v, out, log_total)
+        self._launch(attend_kernel, self._options.forward, q, k, v, out, log_total, sinks)
         return out, log_total
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_total: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """`grad` is contiguous. The keys' and the values' gradients are for the keys of `copies`."""
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_total: Tensor, sinks: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """`grad` is contiguous. The keys' and the values' gradients are for the keys of `copies`.
+
+        If it is given the `sinks`, their gradient comes last, in float32.
+        """
         q_grad, mean = self.query_gradient(grad, q, k, v, out, log_total)
-        return q_grad, *self.key_gradients(grad, q, k, v, log_total, mean)
+        found = q_grad, *self.key_gradients(grad, q, k, v, log_total, mean)
+        if sinks is None:
+            return found
+        shape = k.shape[1], -1, self._group
+        shares = (sinks.float().view(shape) * LOG2_E.value - log_total.view(shape)).exp2_()
+        return *found, shares.mul_(mean.view(shape)).sum(1).neg_().flatten()
 
     def query_gradient(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_total: Tensor

@@ -1,6 +1,5 @@
-"""`tiled` under autograd, for a model's own attention module whose heads are too wide for flash attention."""
+"""`tiled` under autograd, for a model's own attention module with sinks, or heads too wide for flash attention."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,23 +17,32 @@ _TILINGS = weakref.WeakKeyDictionary[Layout, dict[tuple[Any, ...], tiled.Tiling]
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiling: tiled.Tiling, formula: Callable[..., Any]) -> Tensor:
-        out, log_total = tiling.forward(q, k, v)
-        ctx.save_for_backward(q, k, v, out, log_total)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        tiling: tiled.Tiling,
+        formula: Callable[..., Any],
+    ) -> Tensor:
+        out, log_total = tiling.forward(q, k, v, sinks)
+        ctx.save_for_backward(q, k, v, out, log_total, sinks)
         ctx.tiling, ctx.formula = tiling, formula
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        saved, copies = ctx.saved_tensors, ctx.tiling.copies
+        (*saved, sinks), copies = ctx.saved_tensors, ctx.tiling.copies
         if torch.is_grad_enabled():
             with torch.autocast(grad.device.type, enabled=False):
-                return *by_formula(ctx.formula, saved[:3], [grad]), None, None
-        query, key, value = ctx.tiling.backward(*map(_aligned, (grad, *saved)))
+                return *by_formula(ctx.formula, [*saved[:3], sinks], [grad]), None, None
+        trained = sinks if ctx.needs_input_grad[3] else None
+        query, key, value, *to_sinks = ctx.tiling.backward(*map(_aligned, (grad, *saved)), trained)
         if copies.gathers:
             order, bounds = copies.repeats
             key, value = (sum_repeats(x, order, bounds, x.new_empty(saved[1].shape)) for x in (key, value))
-        return query, key, value, None, None
+        return query, key, value, to_sinks[0] if to_sinks else None, None, None
 
 
 def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> bool:
@@ -43,12 +51,18 @@ def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: f
     return tiled.supports(layout, [x.shape[1] for x in (query, key, value)], query.shape[2], query.dtype, scale, window)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
     settings, made = (query.shape[1], key.shape[1], key.shape[2], scale, window), _TILINGS.setdefault(layout, {})
     if settings not in made:
         made[settings] = tiled.Tiling(layout, *settings)
-    formula = functools.partial(dense.attend, layout=layout, scale=scale, window=window, softcap=None, dropout=0.0)
-    return _Attend.apply(*map(_aligned, (query, key, value)), made[settings], formula)
+
+    def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return dense.attend(q, k, v, layout, sinks, scale=scale, window=window, softcap=None, dropout=0.0)
+
+    sinks = None if sinks is None else sinks.contiguous()
+    return _Attend.apply(*map(_aligned, (query, key, value)), sinks, made[settings], formula)
 
 
 def _aligned(x: Tensor) -> Tensor:

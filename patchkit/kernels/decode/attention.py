@@ -1,7 +1,8 @@
 """A step's attention in Triton, in three launches: store, attend, merge.
 
 A group's queries read their prompt together, and each row reads its own tokens alone. Both are cut into runs of keys so
-that a few rows still fill the GPU. Each run gives a mean of values and the log of its total weight.
+that a few rows still fill the GPU. Each run gives a mean of values and the log of its total weight. A head's sink
+joins them in the merge, as one more run whose mean is zero.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from torch import Tensor
 from patchkit.kernels import card
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.decode.cache import PAGE, LayerCache, Rows
-from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
+from patchkit.kernels.decode.overlap import admit_next, overlapping, prefetch, wait
 from patchkit.kernels.decode.products import WIDE_BYTES, add_up, stages
 from patchkit.kernels.decode.store import Heads, head_block, page_at, store
 from patchkit.kernels.launcher import ceil_div
@@ -25,6 +26,7 @@ MOST_RUNS = 16  # of a prompt, and of a row's own tokens
 MOST_STAGES = 5  # which leaves two for the keys, after the loads that find them
 PROMPT_RUN = 64  # keys, at least
 MOST_BYTES = 2048  # of a key and its value, so that sixteen fit in any GPU's shared memory
+PREFETCHED = 0  # the blocks of keys and values that a program asks L2 for before it waits
 
 
 class Tile(NamedTuple):
@@ -39,6 +41,33 @@ WIDE = Tile(2, 4, 32, 2**15)  # for queries that two warps' registers cannot hol
 WIDEST = Tile(2, 4, 16, 2**15)  # for heads beyond 256
 
 _PAGE, _MOST_RUNS = tl.constexpr(PAGE), tl.constexpr(MOST_RUNS)
+
+
+@triton.jit
+def _find(
+    source: tl.tensor,
+    block: tl.tensor,
+    key: tl.tensor,
+    seen: tl.tensor,
+    head: tl.tensor,
+    like: tl.tensor,
+    PAGED: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each key of a block begins, and each value, in pages or among the prompts. Both are [keys, 1]."""
+    if PAGED:
+        addresses_ptr, slots_ptr, all_rows, capacity = source
+        slot = tl.load(slots_ptr + block * key.shape[0] // _PAGE * all_rows).to(tl.int64)
+        within = ((slot * KEY_HEADS + head) * capacity + key % _PAGE) * (SIZE + VALUE_SIZE)
+        keys = page_at(addresses_ptr, block * key.shape[0] // _PAGE, like) + within[:, None]
+        values = keys + SIZE
+    else:
+        tokens_ptr, keys_ptr, values_ptr = source
+        token = (tl.load(tokens_ptr + key, seen, 0).to(tl.int64) * KEY_HEADS + head)[:, None]
+        keys, values = keys_ptr + token * SIZE, values_ptr + token * VALUE_SIZE
+    return keys, values
 
 
 @triton.jit
@@ -63,29 +92,30 @@ def _run(
     BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """One of that many `runs` of the keys from `low` to `high`. `source` finds them, in pages or among the prompts."""
+    """One of that many `runs` of the keys from `low` to `high`. `source` finds them."""
     head, column, wide = tl.program_id(0) % KEY_HEADS, tl.arange(0, BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
     peak, total = tl.full(query.shape, -1e30, tl.float32), tl.zeros(query.shape, tl.float32)
     out = tl.zeros((query.shape[0], VALUE_BLOCK), tl.float32)
     first = low // KEYS
     blocks = tl.where(low < high, tl.cdiv(high, KEYS) - first, 0)
+    if AHEAD:
+        start = first + run * blocks // runs
+        for early in tl.range(start, tl.minimum(start + AHEAD, first + (run + 1) * blocks // runs), num_stages=1):
+            wanted = tl.minimum(tl.maximum(early * KEYS + tl.arange(0, KEYS), low), high - 1)
+            of_keys, of_values = _find(
+                source, early, wanted, wanted >= 0, head, q_ptr, PAGED, KEY_HEADS, SIZE, VALUE_SIZE
+            )
+            prefetch(tl.reshape(of_keys, (KEYS,)), SIZE, OVERLAPS)
+            prefetch(tl.reshape(of_values, (KEYS,)), VALUE_SIZE, OVERLAPS)
     wait(OVERLAPS)
     q = tl.load(q_ptr + query[:, None] * SIZE + column, is_query[:, None] & (column < SIZE), 0.0)
     for block in range(first + run * blocks // runs, first + (run + 1) * blocks // runs):
         key = block * KEYS + tl.arange(0, KEYS)
         seen = (key >= low) & (key < high)
-        if PAGED:
-            addresses_ptr, slots_ptr, all_rows, capacity = source
-            slot = tl.load(slots_ptr + block * KEYS // _PAGE * all_rows).to(tl.int64)
-            within = ((slot * KEY_HEADS + head) * capacity + key % _PAGE) * (SIZE + VALUE_SIZE)
-            keys = page_at(addresses_ptr, block * KEYS // _PAGE, q_ptr) + within[:, None]
-            values = keys + SIZE
-        else:
-            tokens_ptr, keys_ptr, values_ptr = source
-            token = (tl.load(tokens_ptr + key, seen, 0).to(tl.int64) * KEY_HEADS + head)[:, None]
-            keys, values = keys_ptr + token * SIZE, values_ptr + token * VALUE_SIZE
+        keys, values = _find(source, block, key, seen, head, q_ptr, PAGED, KEY_HEADS, SIZE, VALUE_SIZE)
         k = tl.load(keys + column, seen[:, None] & (column < SIZE), 0.0)
         v = tl.load(values + wide, seen[:, None] & (wide < VALUE_SIZE), 0.0)
         scores = dot(q, k.T, tl.zeros((query.shape[0], KEYS), tl.float32)) * scale
@@ -168,6 +198,7 @@ def decode_attend_kernel(
     VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """SHARED query heads have one key head. The first programs take a tile of a group, and the rest a live row."""
@@ -187,7 +218,7 @@ def decode_attend_kernel(
             _run(
                 q_ptr, means_ptr, logs_ptr, queries, is_live, queries * runs + part, start, length, part, prompt_runs,
                 (tokens_ptr + tl.load(group + 2), keys_ptr, values_ptr), scale, softcap,
-                False, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, OVERLAPS,
+                False, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, AHEAD, OVERLAPS,
             )
     else:
         own_runs = _own_runs(rows_ptr, ends_ptr, count, steps, room)
@@ -200,7 +231,7 @@ def decode_attend_kernel(
             _run(
                 q_ptr, means_ptr, logs_ptr, query, own < SHARED, query * runs + prompt_runs + run, low, steps, run,
                 own_runs, (addresses_ptr, slots_ptr + tl.load(rows_ptr + place), all_rows, capacity), scale, softcap,
-                True, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, OVERLAPS,
+                True, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, AHEAD, OVERLAPS,
             )
     # fmt: on
     if program == 0:  # even if it had no work, or the next kernel could pass the one before
@@ -219,6 +250,7 @@ def merge_kernel(
     room: tl.tensor,
     runs: tl.tensor,
     prompt_runs: tl.tensor,
+    sinks_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -231,11 +263,15 @@ def merge_kernel(
     query, wide = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.arange(0, VALUE_BLOCK)
     used = prompt_runs + _own_runs(rows_ptr, ends_ptr, count, tl.load(step_ptr).to(tl.int32) + 1, room)
     used = tl.where(tl.load(ends_ptr + tl.load(rows_ptr + tl.program_id(0))) == 0, used, 0)
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + tl.program_id(1)).to(tl.float32) * LOG2_E
     wait(OVERLAPS)
     if gates_ptr is not None:
         gates = gates_ptr + tl.program_id(0).to(tl.int64) * WIDTH + (2 * tl.program_id(1) + 1) * VALUE_SIZE + wide
         gate = add_up(gates, tl.num_programs(0).to(tl.int64) * WIDTH, wide < VALUE_SIZE, SPLITS)
     peak, total, out = -1e30, 0.0, tl.zeros((VALUE_BLOCK,), tl.float32)
+    if sinks_ptr is not None:
+        peak, total = tl.maximum(sink, -1e30), 1.0
     for start in range(0, used, 8):
         run = start + tl.arange(0, 8)[:, None]
         logs = tl.load(logs_ptr + query * runs + run, run < used, -1e30)
@@ -269,8 +305,17 @@ def _tile(block: int, shared: int, q: Tensor) -> Tile:
     return tile if card.describe(q.device).shared_memory >= WIDE_BYTES else tile._replace(bytes=USUAL.bytes)
 
 
-def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: float, softcap: float | None) -> Tensor:
+def attend(
+    joined: Tensor,
+    heads: Heads,
+    layer: LayerCache,
+    rows: Rows,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """[rows, heads, size], from queries, keys and values side by side: [splits, rows, width], to be added up."""
+    sinks = None if sinks is None else sinks.contiguous()
     q, cache = store(joined, heads, layer, rows), rows.cache
     (_, key_heads, size), value_size = layer.keys.shape, layer.values.shape[2]
     shared, blocks = q.shape[1] // key_heads, (head_block(size), head_block(value_size))
@@ -293,10 +338,12 @@ def attend(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows, scale: f
         *(q, means, logs, layer.keys, layer.values, cache.tokens, rows.groups),
         *(layer.addresses, cache.slots, len(cache.ends), cache.capacity, *shares, prompt_programs, tiles),
         *(float(scale), softcap and float(softcap), layer.window, shared, key_heads, size, value_size),
-        *(*blocks, keys, queries),
+        *(*blocks, keys, queries, PREFETCHED),
         num_warps=tile.warps,
         num_stages=stages(q.device, keys * key_bytes, MOST_STAGES),
     )
     gates = (joined, len(joined), joined.shape[2]) if heads.gated else (None, 0, 0)
-    overlapping(merge_kernel, *q.shape[:2])(means, logs, out, *shares, *gates, value_size, blocks[1], num_warps=1)
+    overlapping(merge_kernel, *q.shape[:2])(
+        means, logs, out, *shares, sinks, *gates, value_size, blocks[1], num_warps=1
+    )
     return out

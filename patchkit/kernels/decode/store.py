@@ -13,6 +13,8 @@ from patchkit.kernels.decode.products import add_up
 from patchkit.kernels.decode.stream import norm_arguments
 from patchkit.kernels.layers.norm import Norm
 
+ADMITS_EARLY = False  # the next kernel, before this one waits. It then finds its rows while the product runs.
+
 _PAGE = tl.constexpr(PAGE)
 
 
@@ -26,6 +28,7 @@ class Heads(NamedTuple):
     gated: bool = False  # each head's queries are followed by a gate, whose sigmoid multiplies that head's output
     values_from_keys: bool = False  # as those are before their norm
     copy: Tensor | None = None  # [rows, key heads, key size + value size]: gets what the cache does, or else zeros
+    by_pair: bool = False  # the two elements of a pair have one angle, so the angles are half as wide
 
 
 @triton.jit
@@ -49,6 +52,7 @@ def _prepared(
     PITCH: tl.constexpr,
     NORMED: tl.constexpr,
     HALF: tl.constexpr,
+    BY_PAIR: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> tl.tensor:
@@ -64,7 +68,7 @@ def _prepared(
     x = add_up(source + head * PITCH + column, stride, inside, SPLITS)
     if HALF:
         other = add_up(source + head * PITCH + partner, stride, inside & turned, SPLITS)
-        angle = tl.program_id(0) * 2 * HALF + column
+        angle = tl.program_id(0) * HALF + column % HALF if BY_PAIR else tl.program_id(0) * 2 * HALF + column
         cos, sin = tl.load(cos_ptr + angle, turned, 1.0), tl.load(sin_ptr + angle, turned, 0.0)
     if NORMED:
         squares = tl.sum(x * x, 1, keep_dims=True)
@@ -120,6 +124,7 @@ def store_kernel(
     VALUES_AT: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    BY_PAIR: tl.constexpr,
     SPLITS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -129,9 +134,12 @@ def store_kernel(
     KEY_HEADS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """One program takes a row's queries, and another its keys and values. The queries' heads are PITCH apart."""
+    if EARLY:
+        admit_next(OVERLAPS)
     place, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     dtype = q_ptr.dtype.element_ty
     source, stride = joined_ptr + place * WIDTH, tl.num_programs(0).to(tl.int64) * WIDTH
@@ -141,7 +149,7 @@ def store_kernel(
         own = tl.arange(0, HEADS_BLOCK)[:, None]
         q = _prepared(
             source, stride, q_weight_ptr, q_eps, q_offset, cos_ptr, sin_ptr, own, column,
-            HEADS, SIZE, PITCH, Q_NORMED, HALF, SPLITS, OVERLAPS,
+            HEADS, SIZE, PITCH, Q_NORMED, HALF, BY_PAIR, SPLITS, OVERLAPS,
         )
         tl.store(q_ptr + (place * HEADS + own) * SIZE + column, q.to(dtype), (own < HEADS) & (column < SIZE))
     elif tl.load(ends_ptr + row) == 0:
@@ -151,7 +159,7 @@ def store_kernel(
         target += ((slot * KEY_HEADS + head) * capacity + step % _PAGE) * (SIZE + VALUE_SIZE)
         k = _prepared(
             source + HEADS * PITCH, stride, k_weight_ptr, k_eps, k_offset, cos_ptr, sin_ptr, head, column,
-            KEY_HEADS, SIZE, SIZE, K_NORMED, HALF, SPLITS, OVERLAPS,
+            KEY_HEADS, SIZE, SIZE, K_NORMED, HALF, BY_PAIR, SPLITS, OVERLAPS,
         )
         has_value = (head < KEY_HEADS) & (wide < VALUE_SIZE)
         v = add_up(source + VALUES_AT + head * VALUE_SIZE + wide, stride, has_value, SPLITS)
@@ -188,8 +196,8 @@ def store(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows) -> Tensor
         *(layer.addresses, cache.slots, rows.rows, cache.ends, rows.step, len(cache.ends), cache.capacity),
         *(len(norm.weight) if norm and norm.weight is not None else 0 for norm in heads.norms),
         *(pitch, values_at, joined.shape[2]),
-        *(heads.angles[0].shape[-1] // 2 if heads.angles else 0, len(joined)),
-        *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size)),
+        *(heads.angles[0].shape[-1] // (1 if heads.by_pair else 2) if heads.angles else 0, heads.by_pair, len(joined)),
+        *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size), ADMITS_EARLY),
         num_warps=min(max(blocks[0] * head_block(size) // 256, 4), 16),
     )
     return q

@@ -7,7 +7,15 @@ from patchkit.kernels.decode.cache import PAGE, LayerCache, Rows
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, rows: Rows, scale: float, softcap: float | None, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer: LayerCache,
+    rows: Rows,
+    scale: float,
+    softcap: float | None,
+    dropout: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Stores `k` and `v`, and attends. All are [rows, heads, size]. Every one of the rows must have a slot."""
     cache, (count, heads, size), (places, tokens, distances) = rows.cache, k.shape, rows.padded
@@ -35,7 +43,10 @@ def attend(
         if softcap is not None:
             scores = [(each / softcap).tanh() * softcap for each in scores]
         shared = by_row(scores[0].masked_fill(distances[:, None, None] == 0, -torch.inf))
-        weights = torch.dropout(torch.cat([shared, scores[1]], -1).softmax(-1), dropout, train=dropout > 0)
-        of_prompt, of_own = weights.split([tokens.shape[1], own.shape[2]], -1)
+        pieces = [shared, scores[1]]
+        if sinks is not None:
+            pieces.append(sinks.float().view(heads, -1, 1).expand(count, -1, -1, -1))
+        weights = torch.dropout(torch.cat(pieces, -1).softmax(-1), dropout, train=dropout > 0)
+        of_prompt, of_own, *_ = weights.split([each.shape[-1] for each in pieces], -1)
         mixed = by_row(by_group(of_prompt) @ values) + of_own @ own[..., size:]
     return mixed.view(count, -1, v.shape[2]).to(v.dtype)

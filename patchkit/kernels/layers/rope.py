@@ -28,6 +28,7 @@ def _rotate(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     REST: tl.constexpr,
     BACKWARD: tl.constexpr,
     ROWS: tl.constexpr,
@@ -38,11 +39,11 @@ def _rotate(
     batch, place = (token // length).to(tl.int64), (token % length).to(tl.int64)
     source = x_ptr + batch * strides[0] + place * strides[1] + head * strides[2]
     target = out_ptr + batch * out_strides[0] + place * out_strides[1] + head * out_strides[2]
-    angles, inside = batch * angle_stride + place * (2 * HALF) + column, (token < tokens) & (column < HALF)
+    angles, inside = batch * angle_stride + place * ANGLES + column, (token < tokens) & (column < HALF)
 
     low, high = tl.load(source + column, inside).to(tl.float32), tl.load(source + HALF + column, inside).to(tl.float32)
-    cos_low, cos_high = tl.load(cos_ptr + angles, inside), tl.load(cos_ptr + HALF + angles, inside)
-    sin_low, sin_high = tl.load(sin_ptr + angles, inside), tl.load(sin_ptr + HALF + angles, inside)
+    cos_low, cos_high = tl.load(cos_ptr + angles, inside), tl.load(cos_ptr + (ANGLES - HALF) + angles, inside)
+    sin_low, sin_high = tl.load(sin_ptr + angles, inside), tl.load(sin_ptr + (ANGLES - HALF) + angles, inside)
     if BACKWARD:
         into_low, into_high = sin_high.to(tl.float32), -sin_low.to(tl.float32)
     else:
@@ -75,6 +76,7 @@ def rope_kernel(
     K_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     REST: tl.constexpr,
     BACKWARD: tl.constexpr,
     ROWS: tl.constexpr,
@@ -85,12 +87,12 @@ def rope_kernel(
     if program < for_queries:
         _rotate(
             program, q_ptr, q_strides, q_out_ptr, q_out_strides, cos_ptr, sin_ptr, angle_stride, tokens, length,
-            Q_HEADS, SIZE, HALF, REST, BACKWARD, ROWS, BLOCK,
+            Q_HEADS, SIZE, HALF, ANGLES, REST, BACKWARD, ROWS, BLOCK,
         )
     elif K_HEADS:
         _rotate(
             program - for_queries, k_ptr, k_strides, k_out_ptr, k_out_strides, cos_ptr, sin_ptr, angle_stride, tokens,
-            length, K_HEADS, SIZE, HALF, REST, BACKWARD, ROWS, BLOCK,
+            length, K_HEADS, SIZE, HALF, ANGLES, REST, BACKWARD, ROWS, BLOCK,
         )
     # fmt: on
 
@@ -99,20 +101,22 @@ def _strides(x: Tensor) -> tuple[int, ...]:
     return (0, *x.stride()[:2]) if x.ndim == 3 else x.stride()[:3]
 
 
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor, backward: bool) -> None:
+def rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor, backward: bool, by_pair: bool = False
+) -> None:
     """`q` and `k` are [batch, tokens, heads, size], or that without the batch. `cos` and `sin` are contiguous.
 
-    `k` may have no heads.
+    `k` may have no heads. If `by_pair`, the two elements of a pair have one angle, so the angles are half as wide.
     """
-    length, q_heads, size = q.shape[-3:]
-    k_heads, half, tokens = k.shape[-2], cos.shape[-1] // 2, length * (q.shape[0] if q.ndim == 4 else 1)
+    (length, q_heads, size), angles = q.shape[-3:], cos.shape[-1]
+    k_heads, half, tokens = k.shape[-2], angles if by_pair else angles // 2, length * (q.shape[0] if q.ndim == 4 else 1)
     tile, rest = row_tile(half, **TILE), 1 << max(size - 2 * half - 1, 0).bit_length()
     programs = ceil_div(tokens * q_heads, tile["ROWS"]) + ceil_div(tokens * k_heads, tile["ROWS"])
     k, k_out = (k, k_out) if k_heads else (q, q_out)
     launcher(rope_kernel, programs)(
         *(q, _strides(q), q_out, _strides(q_out), k, _strides(k), k_out, _strides(k_out)),
-        *(cos, sin, length * 2 * half if cos.shape[0] > 1 else 0, tokens, length),
-        *(q_heads, k_heads, size, half, rest, backward),
+        *(cos, sin, length * angles if cos.shape[0] > 1 else 0, tokens, length),
+        *(q_heads, k_heads, size, half, angles, rest, backward),
         **tile,
     )
 

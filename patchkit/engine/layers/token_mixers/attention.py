@@ -1,4 +1,4 @@
-"""o([gate] softmax attention([rope] [norm] q(x), [rope] [norm] k(x), [norm] v(x)))"""
+"""o([gate] softmax attention([rope] [norm] q(x), [rope] [norm] k(x), [norm] v(x), [sinks]))"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from patchkit.engine.layers.glue import RMSNorm
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader
+from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Reader, Unfused
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.token_mixers import TokenMixer
 from patchkit.engine.layers.token_mixers.attention_form import attention_form
+from patchkit.engine.layers.token_mixers.attention_rope import Rotary
 from patchkit.engine.layers.trace import Trace
+from patchkit.engine.reasons import Why
 from patchkit.engine.tokens import PackedTokens
-from patchkit.kernels.attention.by_hand import AttentionKernels
+from patchkit.kernels.attention.by_hand import AttentionKernels, Sinks
 from patchkit.kernels.attention.padding_by_hand import PaddedKernels
 from patchkit.kernels.decode import attention as decode_kernels
 from patchkit.kernels.decode.store import Heads, store
@@ -42,7 +44,7 @@ class Attention(TokenMixer):
     query_norm: RMSNorm | None
     key_norm: RMSNorm | None
     value_norm: RMSNorm | None
-    rotary: bool
+    rotary: Rotary
     scale: float
     window: int | None
     softcap: float | None
@@ -50,6 +52,7 @@ class Attention(TokenMixer):
     values_from_keys: bool = False  # as those are before their norm
     borrowed: tuple[int, ...] = ()  # the slots of an earlier layer's keys and values, with any prefix. It has no state.
     lends: bool = False
+    sinks: int | None = None  # the slot of one more score for each head's softmax
 
     @classmethod
     def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
@@ -62,13 +65,14 @@ class Attention(TokenMixer):
             links.borrows, links.lends = form.borrows, form.lends
             borrowed = links.borrowed = () if form.borrows is None else (reader.open_slot(), reader.open_slot())
             usual = form.heads, form.size, query_norm, key_norm, value_norm, form.rotary, form.scale, reader.window
-            return cls(*usual, form.softcap, form.gated, form.values_from_keys, borrowed, form.lends is not None)
+            sinks = _slot_of_sinks(reader, *form.sinks, form.heads[0]) if form.sinks else None
+            return cls(*usual, form.softcap, form.gated, form.values_from_keys, borrowed, form.lends is not None, sinks)
 
         return MixerForm(cls, (form.first, read, form.last), trace.returns, only_reads=form.borrows is not None)
 
     def _kernels(self, tokens: PackedTokens, dtype: torch.dtype) -> AttentionKernels:
         softcap = self.softcap if tokens.applies_softcap else None
-        settings = self.heads, self.size, dtype, self.scale, self.window, softcap
+        settings = self.heads, self.size, dtype, self.scale, self.window, softcap, self.sinks is not None
         if padding := tokens.padding:
             return tokens.once(settings, lambda: PaddedKernels(padding, *settings))
         return tokens.once(settings, lambda: AttentionKernels(tokens.layout, *settings))
@@ -97,6 +101,14 @@ class Attention(TokenMixer):
         q, k, v = joined.view(joined.shape[0], -1, self.size).split_with_sizes(self._projected, 1)
         return _Columns(q[:, ::2], q[:, 1::2], k, v) if self.gated else _Columns(q, q[:, :0], k, v)
 
+    def _rotate(self, q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, frame: Frame, backward: bool) -> None:
+        rope.rotate(q, k, frame.angles[0], frame.angles[1], q_out, k_out, backward, self.rotary is Rotary.BY_PAIR)
+
+    def _sinks(self, frame: Frame) -> Sinks | None:
+        if self.sinks is None:
+            return None
+        return Sinks(frame.tensors[self.sinks].contiguous(), frame.gradients.get(self.sinks))
+
     def forward(self, x: Tensor, frame: Frame) -> Tensor:
         q, gate, k, v = self._split(x)
         pairs = (q, self.query_norm), (k, self.key_norm), (k if self.values_from_keys else v, self.value_norm)
@@ -106,7 +118,7 @@ class Attention(TokenMixer):
         )
         q = q.contiguous() if self.gated else q
         if self.rotary:  # in place: backward needs neither input
-            rope.rotate(q, k, frame.angles[0], frame.angles[1], q, k, backward=False)
+            self._rotate(q, k, q, k, frame, backward=False)
         if self.lends:
             frame.lent += k.contiguous(), v.contiguous()
         if self.borrowed:
@@ -115,7 +127,7 @@ class Attention(TokenMixer):
             frame.handed_over += k.index_select(0, tokens), v.index_select(0, tokens)
         if frame.prefix:
             k, v = (torch.cat([own, old.to(own.dtype)]) for own, old in zip((k, v), frame.prefix, strict=True))
-        mixed = self._kernels(frame.tokens, frame.dtype).forward(q, k, v, frame.tape)
+        mixed = self._kernels(frame.tokens, frame.dtype).forward(q, k, v, frame.tape, self._sinks(frame))
         if self.gated:
             frame.tape += (mixed := mixed.contiguous()), gate
             mixed = output_gate.launch(mixed, gate)
@@ -131,7 +143,9 @@ class Attention(TokenMixer):
         if self.borrowed or self.value_norm or self.values_from_keys:
             tokens = frame.tensors[self.borrowed[0]].shape[1] if self.borrowed else len(grad)
             v = grad.new_empty(tokens, self.heads[2], self.size)
-        q, k = self._kernels(frame.tokens, frame.dtype).backward(grad, frame.tape, v)
+        if self.sinks is not None and self.sinks in frame.gradients:
+            frame.gradients[self.sinks] = grad.new_zeros(self.heads[0], dtype=torch.float32)
+        q, k = self._kernels(frame.tokens, frame.dtype).backward(grad, frame.tape, v, self._sinks(frame))
         for own, later in zip((k, v), frame.lent_gradients, strict=False):
             own.add_(later[0])
         if self.borrowed:
@@ -142,7 +156,7 @@ class Attention(TokenMixer):
             v = norm.backward(_rows(v, norm), frame, out=None if self.values_from_keys else _rows(v_out, norm))
         if self.rotary:
             targets = q if self.query_norm else q_out, k if self.key_norm else k_out
-            rope.rotate(q, k, frame.angles[0], frame.angles[1], *targets, backward=True)
+            self._rotate(q, k, *targets, frame, backward=True)
         through_values = v if self.values_from_keys else None
         for each, norm, out, added in (k, self.key_norm, k_out, through_values), (q, self.query_norm, q_out, None):
             if norm:
@@ -177,9 +191,19 @@ class Attention(TokenMixer):
             x.settings(frame) if x else None for x in (self.query_norm, self.key_norm, self.value_norm)
         )
         counts, angles = (self.heads[0], self._projected[1]), frame.angles if self.rotary else ()
-        heads = Heads(counts, norms, angles, value_norm, self.gated, self.values_from_keys, lent)
+        heads = Heads(
+            counts, norms, angles, value_norm, self.gated, self.values_from_keys, lent, self.rotary is Rotary.BY_PAIR
+        )
         softcap = self.softcap if tokens.applies_softcap else None
-        return decode_kernels.attend(first.decode(x, frame), heads, layer, tokens.rows, self.scale, softcap).flatten(1)
+        joined, sinks = first.decode(x, frame), None if self.sinks is None else frame.tensors[self.sinks]
+        return decode_kernels.attend(joined, heads, layer, tokens.rows, self.scale, softcap, sinks).flatten(1)
+
+
+def _slot_of_sinks(reader: Reader, module: nn.Module, name: str, heads: int) -> int:
+    sinks = module._parameters.get(name)
+    if sinks is None or not (reader.is_whole(sinks) and sinks.shape == (heads,)):
+        raise Unfused(Why.UNFUSED_WEIGHT(module=type(module).__name__))
+    return reader.slot(sinks)
 
 
 def _rows(heads: Tensor, norm: RMSNorm) -> Tensor:
