@@ -30,6 +30,7 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 4, "intermediate_size": 16, "residual_multiplier": 0.3},
     "glm4_moe": GROUPED | {"routed_scaling_factor": 2.5},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16, "sliding_window": 4},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16},
     "deepseek_v3": GROUPED | LATENT | {"num_key_value_heads": 4},
 }
 
@@ -88,7 +89,7 @@ def assert_like_stock(model, balances=True):
         extended(
             "qwen2_moe", {"lora": {"target_modules": r".*shared_expert(_gate|\..*_proj)"}, "checkpointing": False}
         ),
-        *(extended(name, {}) for name in ("mixtral", "granitemoe")),
+        *(extended(name, {}) for name in ("mixtral", "granitemoe", "minimax_m2")),
     ],
     ids=str,
 )

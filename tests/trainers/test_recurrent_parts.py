@@ -158,19 +158,19 @@ def test_sampling_under_autocast(name, journal):
 
 
 @pytest.mark.parametrize(
-    ("name", "model_type", "changes", "part"),
+    ("name", "model_type", "changes"),
     [
-        (CONV, "lfm2_moe", {"num_dense_layers": 0}, "fused short convolution"),
-        extended(DELTA, "qwen3_5_moe_text", {"shared_expert_intermediate_size": 16}, "fused layer"),
+        (CONV, "lfm2_moe", {"num_dense_layers": 0}),
+        extended(DELTA, "qwen3_5_moe_text", {"shared_expert_intermediate_size": 16}),
     ],
 )
-def test_beside_experts(name, model_type, changes, part, monkeypatch, journal):
+def test_beside_experts(name, model_type, changes, monkeypatch, journal):
     monkeypatch.setitem(tiny.MODELS, name, (model_type, tiny.MODELS[name][1] | EXPERTS | changes))
     model = hybrid(name)
     assert_like_stock(model)
-    assert part in details(journal)
+    assert "fused layer" in details(journal)
     assert_same_logits(model.eval(), (2, 1), **SHORT)
-    assert (FUSED if part == "fused layer" else MODULES) in ran(journal)
+    assert FUSED in ran(journal)
 
 
 @pytest.mark.extended

@@ -29,6 +29,11 @@ _TORCHS = vars(nn.Module()).keys() - {"training"}
 _UNSTEADY = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 
 Place = tuple[int, str, str]  # of a tensor: which of the router's modules, which of its tables, and the name there
+Buffer = tuple[nn.Module, str]
+
+
+def _shape(buffer: Buffer) -> torch.Size:
+    return buffer[0].get_buffer(buffer[1]).shape
 
 
 def _tensors(router: nn.Module) -> dict[Place, Tensor]:
@@ -71,18 +76,20 @@ class Router:
     blank: nn.Module = field(compare=False)  # it holds no tensors
     settings: Hashable
     slots: tuple[tuple[Place, int], ...]
+    arguments: tuple[int | None, ...]  # after its input
     autocast: torch.dtype | None
     is_flat: bool  # it is given [tokens, width], and not [1, tokens, width]
 
-    def __call__(self, x: Tensor, tensors: Mapping[int, Tensor] | Sequence[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         precision = torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
         with _holding(self.blank, {place: tensors[slot] for place, slot in self.slots}) as twin, precision:
-            return twin.forward(x if self.is_flat else x[None])
+            arguments = [None if slot is None else tensors[slot] for slot in self.arguments]
+            return twin.forward(x if self.is_flat else x[None], *arguments)
 
     def backward(self, x: Tensor, grads: Mapping[int, Tensor], frame: Frame) -> Tensor:
         """From the gradients of some of its outputs, which it makes again."""
         trained = [slot for _, slot in self.slots if slot in frame.gradients]
-        leaves = {slot: frame.tensors[slot].detach().requires_grad_(slot in trained) for _, slot in self.slots}
+        leaves = [each.detach().requires_grad_(slot in trained) for slot, each in enumerate(frame.tensors)]
         x = x.detach().requires_grad_()
         with _own_graph():
             outputs = self(x, leaves)
@@ -111,41 +118,44 @@ class RouterOf(NamedTuple):
     widths: tuple[int, ...]  # of its outputs
     floats: tuple[int, ...]  # the places of those that have gradients. The one other has its choices.
     constants: frozenset[Place]  # the tensors that get no gradient
+    arguments: Sequence[Buffer | None]  # after its input
     is_flat: bool
 
     @classmethod
-    def recognise(cls, module: nn.Module, width: int, is_flat: bool) -> "RouterOf":
+    def recognise(cls, module: nn.Module, width: int, is_flat: bool, arguments: Sequence[Buffer | None]) -> "RouterOf":
         """It is watched on made-up numbers: it must not draw, wait for the device, or change. Raises a Mismatch."""
         inside = walk(module)
         if any(type(x).__module__.startswith("peft.") or any(map(torch.is_tensor, vars(x).values())) for x in inside):
             raise Mismatch("its router is adapted, or keeps tensors of its own")
         with torch.inference_mode(False), separate_random_state(_CPU), torch.autocast("cpu", enabled=False):
-            found = attempt(lambda: cls._watched(module, width, is_flat))
+            found = attempt(lambda: cls._watched(module, width, is_flat, arguments))
         if not isinstance(found, RouterOf):
             raise Mismatch("its router draws, waits for the device, changes itself, or returns something unknown")
         return found
 
     @classmethod
-    def _watched(cls, module: nn.Module, width: int, is_flat: bool) -> "RouterOf | None":
+    def _watched(
+        cls, module: nn.Module, width: int, is_flat: bool, arguments: Sequence[Buffer | None]
+    ) -> "RouterOf | None":
         def made_up(shape: Sequence[int], is_trained: bool = True) -> Tensor:
             return torch.rand(shape, device=_CPU, dtype=torch.float32, requires_grad=is_trained)
 
-        x = made_up((3, width))
+        x, given = made_up((3, width)), [each and made_up(_shape(each), False) for each in arguments]
         tensors = {place: made_up(each.shape, place[1] == "_parameters") for place, each in _tensors(module).items()}
         trained = {place: each for place, each in tensors.items() if each.requires_grad}
         with _holding(module, tensors) as twin, _own_graph(), _Watcher() as watcher:
-            before, outputs = _settings(twin), twin.forward(x if is_flat else x[None])
+            before, outputs = _settings(twin), twin.forward(x if is_flat else x[None], *given)
             floats = tuple(i for i, each in enumerate(outputs) if each.requires_grad)
             ends = [outputs[i] for i in floats]
             _, *grads = torch.autograd.grad(ends, [x, *trained.values()], ends, allow_unused=True)
             is_unchanged = _settings(twin) == before and all(_tensors(twin)[p] is t for p, t in tensors.items())
-        is_unchanged &= not any(each._version for each in (x, *tensors.values()))
+        is_unchanged &= not any(isinstance(each, Tensor) and each._version for each in (x, *given, *tensors.values()))
         others = [each.dtype for each in outputs if not each.requires_grad]
         is_shaped_so = type(outputs) is tuple and all(each.shape[:-1] == x.shape[:1] for each in outputs)
         if not (watcher.is_steady and is_unchanged and is_shaped_so and others == [torch.int64]):
             return None
         constants = tensors.keys() - {place for place, grad in zip(trained, grads, strict=True) if grad is not None}
-        return cls(module, tuple(each.shape[1] for each in outputs), floats, frozenset(constants), is_flat)
+        return cls(module, tuple(each.shape[1] for each in outputs), floats, frozenset(constants), arguments, is_flat)
 
     def __call__(self, reader: Reader) -> Router:
         modules, tensors, slots = walk(self.module), _tensors(self.module), []
@@ -156,8 +166,9 @@ class RouterOf(NamedTuple):
                 slots.append((place, reader.slot(tensor)))
             else:
                 raise Unfused(Why.UNFUSED_WEIGHT(module=type(self.module).__name__))
+        arguments = tuple(None if each is None else reader.constant(*each, _shape(each)) for each in self.arguments)
         with _holding(self.module, dict.fromkeys(tensors)) as blank:
-            return Router(blank, _settings(self.module), tuple(slots), reader.autocast, self.is_flat)
+            return Router(blank, _settings(self.module), tuple(slots), arguments, reader.autocast, self.is_flat)
 
     def heard(self, block: nn.Module) -> Routing:
         return Routing(self.module, len(self.widths), self.floats, [x for x in walk(block) if x is not self.module])

@@ -73,6 +73,11 @@ class Trace(TorchFunctionMode):
         """A twin has copies of them."""
         self._buffers = {id(x): (m, name) for m, twin in twins.items() for name, x in twin._buffers.items()}
 
+    def buffer_behind(self, value: object) -> tuple[nn.Module, str]:
+        if id(value) not in self._buffers:
+            raise Mismatch("where the fused form has a buffer, it has something else")
+        return self._buffers[id(value)]
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         before, self._is_paused = self._is_paused, True

@@ -115,13 +115,12 @@ def routed_form(
                 raise Mismatch("it changes its input")
             if is_experts(module) and len(routing) == 2:
                 return trace.note("experts", routing, ExpertsOf.recognise(module), x.shape)
-            if routing or is_experts(module):
-                raise Mismatch(f"it gives a {type(module).__name__} arguments that the fused form lacks")
-            if is_linear(module):  # as wide as what it multiplies
+            if is_linear(module) and not routing:  # as wide as what it multiplies
                 return trace.note("gate" if getattr(module, "out_features", 0) == 1 else "linear", (), module, x.shape)
-            if sum(map(is_linear, module.children())) > 1:
+            if sum(map(is_linear, module.children())) > 1 and not routing:
                 return trace.note("shared", (), form_of(module), x.shape)
-            router, tokens = RouterOf.recognise(module, x.shape[-1], x.ndim == 2), x.shape[-2]
+            buffers = [None if each is None else trace.buffer_behind(each) for each in routing]
+            router, tokens = RouterOf.recognise(module, x.shape[-1], x.ndim == 2, buffers), x.shape[-2]
             return tuple(trace.note("router", (), (router, i), (tokens, n)) for i, n in enumerate(router.widths))
 
     def made(kind: str, values: Tensor) -> Node:
