@@ -54,4 +54,7 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
     caller.record("head", backend_for(model.device.type))
 
     tokens = results[0].projected if own else head.scatter(results, targets.shape)
-    return Scored(tokens, results[-1 if limits.routes else 0].outputs, model.vocabulary, routers.routing)
+    outputs, routing = results[-1 if limits.routes else 0].outputs, routers.routing
+    if routing is None and (logits := outputs.get("router_logits")):  # its forward goes round its base model
+        routing = Routing(logits, inputs.get("attention_mask"))
+    return Scored(tokens, outputs, model.vocabulary, routing)

@@ -331,7 +331,7 @@ for model in "partly-rotary", "interleaved", "dynamic", "no-scale":
     newest("sft", model, model=model)
 newest("trainer", "tuned-temperature", model="tuned-temperature", **unsaved(pack="mixes-tokens"))
 newest("grpo-plain", "default-moe", model="moe", **balanced_plain)
-newest("grpo-plain", "no-experts", model="no-experts", **balanced_plain)
+newest("grpo-plain", "no-experts", model="no-experts", **unsaved(regroup="coupled-rows"))
 newest("sft-packed", "pad-is-eos", twist="pad_is_eos")
 newest("dpo-lora", "ref-adapter", twist="adapter_from_before")
 newest("grpo-plain", "centred", moves=True, twist="centred_micro_batches", **unsaved(regroup="overridden"))
@@ -453,6 +453,7 @@ ON_ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "lor
 ON_EXPERTS = ON_ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ON_MLP = {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}  # which PEFT turns into the experts
 LATENT = {"target_modules": ["q_b_proj", "kv_b_proj", "o_proj"]}
+LATELY = 0.5 * (Version(version("transformers")) >= Version("5.27"))  # 5.17 gives no router logits for some families
 REPLAY = {"twist": "replayed"}
 FREE = {"unsaved": {}}  # the balancing loss trains nothing, so rows are skipped and regrouped
 mixture("grpo-plain", "qwen3", "lora", 0.5, lora=ON_ATTENTION, usual=True, releases=RELEASES, extended=(OLD,))
@@ -494,16 +495,14 @@ mixture(
 mixture("rloo-plain", "mixtral", "head", 0.5, twist="only_head", **FREE)
 mixture("dpo", "mixtral", "unused-experts", 0.5, lora=ON_EXPERTS)
 mixture("sft", "mixtral", "full", 0.5, {"gradient_checkpointing": False})
-mixture("grpo-plain", "granite", "experts", 0.5, lora=ON_EXPERTS)
+mixture("grpo-plain", "granite", "experts", LATELY, lora=ON_EXPERTS)
 mixture("grpo-plain", "granite", "replayed-unused-full", **REPLAY, **REPLAYED)
-mixture("dpo", "granite", "full", 0.5)
+mixture("dpo", "granite", "full", LATELY)
 mixture("sft", "granite", "lora", lora=ON_ATTENTION)
-# Only the latest transformers gives DeepSeek's router logits.
-DEEPSEEK = 0.5 * (Version(version("transformers")) >= Version("5.27"))
 mixture("grpo-plain", "deepseek", "full")
 mixture("grpo-plain", "deepseek", "replayed-lora", lora=LATENT, **REPLAY, **REPLAYED)
 mixture("dpo", "deepseek", "experts", lora=ON_EXPERTS | LATENT)
-mixture("sft", "deepseek", "unused-full", DEEPSEEK)
+mixture("sft", "deepseek", "unused-full", LATELY)
 mixture("grpo-plain", "qwen3", "lora", 0.5, precision="bf16", lora=ON_ATTENTION, usual=True)
 mixture("dpo", "qwen3", "experts", precision="bf16", lora=ON_EXPERTS)
 mixture("sft", "qwen3", "mixed", 0.5, precision="bf16", twist="float32_weights")

@@ -109,7 +109,7 @@ def train(scenario, folder):
     trainer = build(scenario, folder)
     # After a whole nudge some token's ratio is 50, and its rounding is all the error.
     has_ratios = scenario.precision is not None and scenario.trainer == "GRPO"
-    recorder = Recorder(exact_in_bfloat16=scenario.precision is not None, drift=0.25 if has_ratios else 1.0)
+    recorder = Recorder(exact_in_bfloat16=scenario.precision is not None, drift=0.125 if has_ratios else 1.0)
     weights = luck.watch_weights(trainer) if has_ratios and not PATCHED else {}
     routing = luck.watch_routers(trainer.model) if scenario.model.endswith("-decisive") and not PATCHED else []
     if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own

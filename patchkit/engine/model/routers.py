@@ -42,13 +42,21 @@ def _reaches(model: Model, trained: list[nn.Parameter], layers: list[nn.Module])
     recurrent = filter(is_recurrent, model.description.modules)  # which the twin leaves out
     if any(each.requires_grad for module in recurrent for each in module.parameters()):
         return True
+    routed: list[Any] = []
+
+    def keep(_module: nn.Module, _args: object, outputs: Any) -> None:
+        routed.append(outputs.get("router_logits") or ())
+        outputs["router_logits"] = routed[-1] or None  # with no experts, a model fails in its own balancing loss
+
     unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     with twin_of(model, training=True) as (twin, twins), separate_random_state(model.device), own_graph(), unsaved:
         for layer in layers:
             twins[layer].gradient_checkpointing = layer.gradient_checkpointing
         inputs = {"input_ids": ordinary_ids(model, 1, 8), "use_cache": False, "output_router_logits": True}
-        logits = twin.inner.base_model(**inputs)["router_logits"]
-    return not {*map(id, leaves(*logits))}.isdisjoint(map(id, trained))
+        twin.inner.base_model.register_forward_hook(keep)
+        own = twin.root(**inputs).get("aux_loss")
+    (logits,) = routed
+    return not {*map(id, leaves(*logits, *[own] * isinstance(own, Tensor)))}.isdisjoint(map(id, trained))
 
 
 def leaves(*outputs: Tensor) -> list[Tensor]:
