@@ -52,6 +52,7 @@ def moe(name, **options):
 def assert_like_stock(model, balances=True):
     """In the scores, and in the gradient of those and of each layer's router logits."""
     inputs, targets, _ = batch()
+    balances &= any("router_logits" in (getattr(x, "_can_record_outputs", None) or ()) for x in model.modules())
     inputs |= {"attention_mask": torch.ones_like(targets), "output_router_logits": balances}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -117,7 +118,7 @@ def test_a_routers_buffer_is_read_in_each_pass(journal):
     ids=str,
 )
 def test_in_a_layer_with_no_fused_form_they_are_fused_alone(name, options, journal):
-    assert_like_stock(moe(name, **options), balances=name != "deepseek_v3")
+    assert_like_stock(moe(name, **options))
     assert ALONE in details(journal) and "fused layer" not in details(journal)
 
 

@@ -11,7 +11,7 @@ from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.provenance.origins import functions_of
 from patchkit.engine.request import IGNORED, next_tokens
 from tests.sampler import graphs
-from tests.sampler.support import FUSED, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
+from tests.sampler.support import FUSED, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
 from tests.sampler.test_models import ON_GPU, SHORT, assert_same_logits
 from tests.support import extended
 
