@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from patchkit.engine import context, head
-from patchkit.engine.balancing import Routing
 from patchkit.engine.model.acceptance import describe_for
+from patchkit.engine.model.balancing import Routing
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason

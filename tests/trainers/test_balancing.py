@@ -8,7 +8,8 @@ import torch
 from transformers.models.mixtral import modeling_mixtral
 
 import patchkit
-from patchkit.engine import balancing, context
+from patchkit.engine import context
+from patchkit.engine.model import balancing
 from patchkit.engine.model.describe import describe
 from patchkit.engine.model.routers import balances_as_usual, trains_routing
 from patchkit.engine.request import Request

@@ -133,7 +133,8 @@ def test_half_precision(runs, release, name):
         extended(FIRST, "trainer"),
         extended(NEW, "grpo-plain-moe-gpt-oss-replayed-experts"),
         extended(NEW, "sft-moe-qwen3-all-linear-balanced"),
-        extended(NEW, "sft-moe-mixtral-full-balanced"),
+        extended(NEW, "grpo-moe-mixtral-replayed-lora-balanced"),
+        extended(NEW, "dpo-moe-deepseek-experts"),
     ],
 )
 def test_through_the_triton_interpreter(runs, release, name, tmp_path):

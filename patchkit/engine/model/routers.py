@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine import balancing
 from patchkit.engine.attention import CHECKPOINTERS
+from patchkit.engine.model import balancing
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of

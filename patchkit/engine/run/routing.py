@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchkit.engine import context
-from patchkit.engine.balancing import Routing
+from patchkit.engine.model.balancing import Routing
 from patchkit.engine.model.describe import Model
 from patchkit.engine.plan.passes import Limits
 from patchkit.engine.run.steps import Step

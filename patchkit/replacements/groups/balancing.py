@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from patchkit.engine import context
-from patchkit.engine.balancing import Routing, is_usual, loss_from
+from patchkit.engine.model.balancing import Routing, is_usual, loss_from
 from patchkit.engine.model.describe import Model, without_adapter
 from patchkit.engine.model.routers import balances_as_usual, trains_routing
 from patchkit.engine.provenance.description import description_of
@@ -52,7 +52,8 @@ def with_stocks_balance(trainer: Any, batch: dict[str, Any], scores: Callable[[]
     """`scores()` gives the log-probs, the entropies and the balancing loss of this micro-batch."""
     if not is_on(trainer) or (place := place_of(trainer, batch)) is None:
         return scores()
-    model, routings = without_adapter(description_of(trainer.model).root), list[Routing]()
+    model: Any = without_adapter(description_of(trainer.model).root)
+    routings: list[Routing] = []
 
     def backbone(call: context.Function, /, *args: Any, **kwargs: Any) -> Any:
         """For a call that the engine declines."""
