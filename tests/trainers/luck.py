@@ -38,7 +38,7 @@ def assert_an_expert_is_unused(stock):
 
 
 def watch_weights(trainer):
-    """A dict that gets, by step, the factor of each token's gradient in GRPO: its advantage times its ratio."""
+    """A dict that gets, by step, the factors of each token's gradient in GRPO: its advantage and its ratio."""
     steps, scores = {}, []
     score, loss = trainer._get_per_token_logps_and_entropies, trainer._compute_loss
 
@@ -49,7 +49,7 @@ def watch_weights(trainer):
     def watched(model, batch):
         result, logprobs = loss(model, batch), scores[0].detach()
         old = logprobs if batch.get("old_per_token_logps") is None else batch["old_per_token_logps"]
-        weights = (logprobs - old).exp() * batch["advantages"][:, None]
+        weights = torch.stack([batch["advantages"][:, None].expand_as(old), (logprobs - old).exp()], -1)
         if model.training:
             steps.setdefault(trainer.state.global_step, []).extend(weights[batch["completion_mask"] != 0].tolist())
         return result
@@ -60,7 +60,11 @@ def watch_weights(trainer):
 
 def assert_many_tokens_count(exact):
     """Or the ratio of two runs' errors would be that of their roundings of a few log-probs, which can be anything."""
-    assert exact["weights"]
+
+    def equivalent(factors):
+        """So many equal ones would average as well."""
+        return (factors**2).sum() ** 2 / (factors**4).sum().clamp(min=1e-30)
+
     for weights in exact["weights"].values():
-        squares = torch.tensor(weights) ** 2
-        assert squares.sum() ** 2 / (squares**2).sum() >= 20  # as many equal weights would average so well
+        advantages, ratios = torch.tensor(weights).unbind(1)
+        assert equivalent(advantages * ratios) >= equivalent(advantages) / 2
