@@ -432,11 +432,14 @@ for model in "qwen3.5", "gemma4":
         adapted(base, f"{model}-by-name", lora, usual=base == "grpo-plain", model=model, twist="by_name")
 
 
-def mixture(base, family, name, coefficient=0.0, config=None, precision=None, usual=False, **changes):
-    """With a balancing loss of that weight. Unless `usual`, it is an extended case."""
+def mixture(base, family, name, coefficient=0.0, config=None, precision=None, usual=False, trains=True, **changes):
+    """With a balancing loss of that weight, which `trains` something or else costs no saving.
+
+    Unless `usual`, it is an extended case.
+    """
     name = f"moe-{family}-{name}" + "-balanced" * bool(coefficient)
     config = {"router_aux_loss_coef": coefficient} | (config or {})
-    if coefficient and base.startswith(("grpo", "rloo")):
+    if coefficient and trains and base.startswith(("grpo", "rloo")):
         changes = balanced_plain | changes
     if precision and base in ("dpo", "sft"):
         config |= {"per_device_train_batch_size": 11}  # or one row's luck decides
@@ -455,7 +458,6 @@ ON_MLP = {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}  # 
 LATENT = {"target_modules": ["q_b_proj", "kv_b_proj", "o_proj"]}
 LATELY = 0.5 * (Version(version("transformers")) >= Version("5.27"))  # 5.17 gives no router logits for some families
 REPLAY = {"twist": "replayed"}
-FREE = {"unsaved": {}}  # the balancing loss trains nothing, so rows are skipped and regrouped
 mixture("grpo-plain", "qwen3", "lora", 0.5, lora=ON_ATTENTION, usual=True, releases=RELEASES, extended=(OLD,))
 mixture(
     "grpo-plain",
@@ -466,7 +468,7 @@ mixture(
     usual=True,
     releases=RELEASES,
     extended=(OLD,),
-    **FREE,
+    trains=False,
 )
 conflict = {"twist": "only_last_experts_with_unused_scale", "stock_runs": declined("transform-conflict")}
 mixture("grpo-plain", "qwen3", "declined", 0.5, **conflict)
@@ -482,7 +484,7 @@ mixture("grpo-plain", "gpt-oss", "lora", lora=ON_ATTENTION)
 mixture("dpo", "gpt-oss", "unused-full")
 mixture("sft", "gpt-oss", "experts", 0.5, lora=ON_EXPERTS, usual=True)
 mixture("grpo-plain", "mixtral", "full")
-mixture("grpo-plain", "mixtral", "reentrant", 0.5, reentrant, **FREE)
+mixture("grpo-plain", "mixtral", "replayed-reentrant", 0.5, reentrant, trains=False, **REPLAY, **REPLAYED)
 mixture(
     "grpo",
     "mixtral",
@@ -492,7 +494,7 @@ mixture(
     **REPLAY,
     **unsaved("every-row", "coupled-rows", sample="own-generate"),
 )
-mixture("rloo-plain", "mixtral", "head", 0.5, twist="only_head", **FREE)
+mixture("rloo-plain", "mixtral", "head", 0.5, twist="only_head", trains=False)
 mixture("dpo", "mixtral", "unused-experts", 0.5, lora=ON_EXPERTS)
 mixture("sft", "mixtral", "full", 0.5, {"gradient_checkpointing": False})
 mixture("grpo-plain", "granite", "experts", LATELY, lora=ON_EXPERTS)

@@ -131,9 +131,9 @@ def test_half_precision(runs, release, name):
         extended(NEW, "grpo-plain-filtered"),
         extended(NEW, "trainer-gemma3"),
         extended(FIRST, "trainer"),
-        extended(NEW, "grpo-plain-moe-gpt-oss-replayed-experts"),
+        extended(NEW, "sft-moe-gpt-oss-experts-balanced"),
         extended(NEW, "sft-moe-qwen3-all-linear-balanced"),
-        extended(NEW, "grpo-moe-mixtral-replayed-lora-balanced"),
+        extended(NEW, "grpo-plain-moe-mixtral-replayed-reentrant-balanced"),
         extended(NEW, "dpo-moe-deepseek-experts"),
     ],
 )
@@ -144,7 +144,7 @@ def test_through_the_triton_interpreter(runs, release, name, tmp_path):
     assert_head_ran(patched, SCENARIOS[name], "triton")
     assert_fused(patched, SCENARIOS[name])
     assert_sampled(patched, SCENARIOS[name])
-    if paths_of(patched, "sampling"):
+    if paths_of(patched, "sampling") and "sampling" not in SCENARIOS[name].unsaved:
         chooser = "Triton's choice of tokens" if "filtered" in name else "transformers' processors"  # for a bias
         assert set(paths_of(patched, "sampling")) == {("sampling", "ran", each) for each in ("fused layer", chooser)}
 
