@@ -19,13 +19,18 @@ from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
 from patchkit.engine.model.head_parts import parts_of, token_layers
+from patchkit.engine.model.logit_transform import LogitTransform
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.decode.cache import LayerCache
-from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.products import Adapter, Ending, Linear, Product
 from patchkit.kernels.decode.stream import Stream, settle
+
+
+class _Finished(Exception):
+    """Leaves the rest of a forward out."""
 
 
 class FusedSteps:
@@ -41,7 +46,7 @@ class FusedSteps:
         self._written: set[LayerCache] = set()  # in this step
         head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
         is_fused = head is not None and not upcasts_its_input(head) and len(parts_of(head).adapters) <= 1
-        self._head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
+        self.head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
 
     @contextlib.contextmanager
     def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:
@@ -58,21 +63,35 @@ class FusedSteps:
         self._kept.clear()
 
     def swapped_head(self, rows: int) -> Function:
-        """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer."""
-        if (head := self._head) is None:
+        """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer.
+
+        It yields that. Given what the forward would go on to do to them, the head does it, and ends the block.
+        """
+        if (head := self.head) is None:
             return contextlib.nullcontext
         weight = parts_of(head).linear.weight
         logits = weight.new_empty(1, rows, len(weight), dtype=torch.float32)
 
-        def project(stock: Function, hidden: Tensor) -> Tensor:
+        def project(transform: LogitTransform | None, stock: Function, hidden: Tensor) -> Tensor:
             if hidden.shape[:-1] != logits.shape[:-1]:
                 return stock(hidden)
             dtype = autocast_dtype(hidden.device.type) or hidden.dtype
             if dtype not in self._products:
                 self._products[dtype] = Product([_for_decoding(head)], dtype)
-            return self._products[dtype](hidden[0], logits)
+            if transform is None:
+                return self._products[dtype](hidden[0], logits)
+            self._products[dtype](hidden[0], logits, Ending(transform.scale, transform.softcap))
+            raise _Finished
 
-        return partial(wrapped, head, "forward", project, Swap.DECODE)
+        @contextlib.contextmanager
+        def swapped(transform: LogitTransform | None = None) -> Iterator[Tensor]:
+            try:
+                with wrapped(head, "forward", partial(project, transform), Swap.DECODE):
+                    yield logits
+            except _Finished as finished:
+                finished.__traceback__ = None  # or a cycle could keep the forward's tensors
+
+        return swapped
 
     def _layer(self, layer: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.model.describe import LanguageModel, Model
+from patchkit.engine.model.logit_transform import LogitTransform, transform_of
+from patchkit.engine.model.probe import attempt, ordinary_ids
 from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.recurrence import Forward
@@ -34,6 +37,7 @@ class Stepper:
         if fuses(job.model, job.caller):
             self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
         self._is_capturable: bool | Reason | None = None  # known after the first step
+        self._transform: LogitTransform | None = None  # if the head applies it
         self._has_replayed = self._has_own_states = False
         self.release()
 
@@ -85,12 +89,14 @@ class Stepper:
                 self._is_capturable = False
         return (self._replay or step)()[0]
 
-    def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[[], Any]) -> Tensor:
+    def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[..., Any]) -> Tensor:
         tokens = NextTokens(rows, self._job.decoder.applies_softcap)
         layers = self._fused.swapped_layers(tokens) if self._fused else contextlib.nullcontext()
         recur = functools.partial(self._recur, tokens)
-        with self._switches.redirected(tokens.attend, recur), layers, head(), self._job.autocast():
-            return self._job.model.inner(**inputs).logits[0]
+        with self._switches.redirected(tokens.attend, recur), layers, head(self._transform) as logits:
+            with self._job.autocast():
+                logits = self._job.model.inner(**inputs).logits
+        return logits[0]
 
     def _recur(self, tokens: NextTokens, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
         """In a layer with no fused step. The module goes on in the way that the prefill ran it."""
@@ -119,6 +125,7 @@ class Stepper:
             fused.chain = fused.calls * outside.is_chain
             if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():
                 self._is_capturable = Why.UNCAPTURABLE(model=model.name) if outside.waits else True
+                self._transform = _transform_after(model) if fused.head else None
         return logits
 
     def report(self) -> None:
@@ -130,6 +137,16 @@ class Stepper:
         for reason in (*(fused.unfused if fused else ()), self._is_capturable):
             if isinstance(reason, Reason):
                 record("layers", reason)
+
+
+def _transform_after(model: Model) -> LogitTransform | None:
+    """The scale and cap of its logits, if those are all that its forward does to them, and are worth taking over."""
+    assert isinstance(model, LanguageModel)
+    with torch.inference_mode(False):  # in which a trained parameter after the head would not show
+        ids = ordinary_ids(model, 1, 2)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        found = attempt(lambda: transform_of(model, inputs, ids.shape))
+    return found if isinstance(found, LogitTransform) and not found.equals(1.0, None) else None
 
 
 def _compile(forward: Callable[[], Tensor], fused: "FusedSteps", rows: Rows) -> None:
