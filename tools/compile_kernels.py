@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # the tests import this file from outside
 
 from compile_attention_parts import launch_attention_parts
+from compile_decode_experts import launch_decode_experts, launch_largest_expert_tiles
 from compile_delta import launch_delta
 from compile_recurrent import launch_recurrent
 
@@ -132,6 +133,7 @@ def launch_everything(dtype: torch.dtype, plain: bool, mixers: bool = True) -> N
     dora.backward(x, x, gain, x)
     launch_decoding(dtype, plain)
     if mixers:
+        launch_decode_experts(dtype, plain)
         launch_mixers(dtype, plain)
 
 
@@ -205,6 +207,7 @@ def launch(part: str, name: str) -> None:
     elif part == "extremes":
         for dtype in half, torch.float32:
             launch_extremes(dtype)
+            launch_largest_expert_tiles(dtype)
         for dtype, plain in itertools.product(set(FLOAT_DTYPES) - {half} if name == "sm_90" else (), (True, False)):
             launch_mixers(dtype, plain)
     else:
