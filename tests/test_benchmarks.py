@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests.support import ROOT, run
 
@@ -32,3 +33,21 @@ def test_unsloth_gets_only_the_options_that_its_trainer_has(monkeypatch):
     for job in "grpo-math", "sft-long":
         stacks.build(studies.Case("peers", "tiny", job, "lora", "unsloth", 0, 1))
     assert given["grpo-math"].keys() == {"adapt"} and given["sft-long"]["activation_offloading"] is False
+
+
+@pytest.mark.parametrize("name", ["tiny-moe", "tiny-gpt-oss"])
+def test_the_samplers_floor_counts_the_experts_that_live_rows_chose(name, monkeypatch):
+    monkeypatch.syspath_prepend(TOOL.parent)
+    import bench_sampler
+    import workloads
+
+    monkeypatch.setattr(bench_sampler, "SCORED_TOKENS", 16)
+    model = workloads.random_model(name, torch.float32)
+    sequences, prompts, lengths = torch.randint(3, 1000, (3, 10), device=model.device), (4, 2, 3), (2, 6, 4)
+    mask = torch.tensor([[0] * (4 - prompt) + [1] * prompt for prompt in prompts], device=model.device)
+    chosen = torch.zeros(2, 6, bench_sampler.expert_count(model), device=model.device)
+    for row, prompt, length in zip(sequences, prompts, lengths, strict=True):
+        logits = torch.stack(model(row[None, 4 - prompt :], output_router_logits=True).router_logits)
+        chosen[:, :length].scatter_(2, logits[:, prompt - 1 :][:, :length].topk(2).indices, 1)
+    counted = bench_sampler.experts_read(model, mask, sequences, mask.new_tensor(lengths))
+    assert counted.tolist() == chosen.sum(2).tolist()

@@ -5,14 +5,16 @@
 
 The floor is, at each step until the longest row ends, one read of the weights, of each live group's prompt and of each
 live row's own keys and values, and one read and write of its recurrent states, at the rate at which the device copies;
-plus the prompts' products at 650 TFLOP/s. Keys and values that several layers use count once.
-A variant sets constants in the modules of patchkit.kernels.decode. Without a GPU, use --model tiny.
+plus the prompts' products at 650 TFLOP/s. Keys and values that several layers use count once. Of a layer's experts, a
+step reads those that its live rows chose, which scoring the samples finds, and a prompt's token multiplies by its own.
+A variant sets constants in the modules of patchkit.kernels.decode. Without a GPU, use --model tiny or tiny-moe.
 """
 
 import argparse
 import ast
 import contextlib
 import functools
+import gc
 import itertools
 import json
 import statistics
@@ -30,6 +32,7 @@ import patchkit
 
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
+SCORED_TOKENS = 8192  # at once
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -60,21 +63,57 @@ def history_bytes(layer: Any, prompts: Tensor, is_live: Tensor) -> int:
     return int(tokens) * 2 * attention.k_proj.out_features * DTYPE.itemsize
 
 
-def floor(model: Any, mask: Tensor, sequences: Tensor) -> float:
+@torch.no_grad()
+def experts_read(model: Any, mask: Tensor, sequences: Tensor, lengths: Tensor) -> Tensor:
+    """How many experts the live rows chose, [layers, steps]. `lengths` are the completions'."""
+    decoder, steps, prompts = model.get_decoder(), int(lengths.max()), mask.sum(1)
+    is_read = mask.new_zeros(len(decoder.layers), steps + 1, expert_count(model), dtype=torch.bool)  # and one for none
+    rows = [row[mask.shape[1] - p :][: p + n - 1] for row, p, n in zip(sequences, prompts, lengths, strict=True)]
+    waiting = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
+
+    def note(own: Tensor, step: Tensor, _module: Any, given: tuple[Tensor, ...]) -> None:
+        own.view(-1).index_fill_(0, (step.view(-1, 1) * own.shape[1] + given[1]).flatten(), True)
+
+    while waiting:
+        count = max(SCORED_TOKENS // len(rows[waiting[0]]), 1)
+        batch, waiting = waiting[:count], waiting[count:]
+        ids = torch.nn.utils.rnn.pad_sequence([rows[row] for row in batch], True, workloads.PAD)
+        step = torch.arange(ids.shape[1], device=DEVICE) + 1 - prompts[batch, None]
+        step = step.where((step >= 0) & (step < lengths[batch, None]), steps)
+        with contextlib.ExitStack() as stack:
+            for layer, own in zip(decoder.layers, is_read, strict=True):
+                stack.enter_context(layer.mlp.experts.register_forward_pre_hook(functools.partial(note, own, step)))
+            decoder(ids, use_cache=False)
+    return is_read[:, :steps].sum(2)
+
+
+def expert_count(model: Any) -> int:
+    return getattr(model.config, "num_local_experts", None) or getattr(model.config, "num_experts", None) or 0
+
+
+def floor(model: Any, mask: Tensor, sequences: Tensor) -> dict[str, float]:
     ends = torch.tensor(model.generation_config.eos_token_id, device=DEVICE)
     is_end = torch.isin(sequences[:, mask.shape[1] :], ends).long()
     is_live = (is_end.cumsum(1) == is_end).view(-1, workloads.GROUP, is_end.shape[1])
     prompts, layers = mask.sum(1)[:: workloads.GROUP], model.get_decoder().layers
-    weights = sum(parameter.numel() for parameter in layers.parameters())
-    reads = is_end.shape[1] * (weights + model.get_output_embeddings().weight.numel()) * DTYPE.itemsize
+    read = active = float(sum(parameter.numel() for parameter in layers.parameters()))  # by a step, and by a token
+    figures = {}
+    if experts := expert_count(model):
+        each = sum(parameter.numel() for layer in layers for parameter in layer.mlp.experts.parameters()) / experts
+        figures["experts_a_step"] = float(
+            experts_read(model, mask, sequences, is_live.sum(2).flatten()).double().mean()
+        )
+        read -= each * (experts - figures["experts_a_step"])
+        active -= each * (experts - model.config.num_experts_per_tok)
+    reads = is_end.shape[1] * (read + model.get_output_embeddings().weight.numel()) * DTYPE.itemsize
     reads += sum(history_bytes(layer, prompts, is_live) for layer in layers)
-    return reads / copy_rate() + 2 * weights * int(prompts.sum()) / 650e12
+    return {"floor_s": reads / copy_rate() + 2 * active * int(prompts.sum()) / 650e12} | figures
 
 
 def measure(model: Any, job: str, options: argparse.Namespace) -> dict[str, Any]:
     """The first batch warms up."""
     groups = (options.rows or workloads.JOBS[job].rows * workloads.JOBS[job].micro_batches) // workloads.GROUP
-    longest = workloads.JOBS[job].longest_completion // (16 if options.model == "tiny" else 1)
+    longest = workloads.shortened(workloads.JOBS[job].longest_completion, options.model)
     asked = {"do_sample": True, "top_k": 0, "max_new_tokens": longest} | json.loads(options.set)
     seconds, floors = [], []
     for batch in range(1 + options.batches):
@@ -85,14 +124,16 @@ def measure(model: Any, job: str, options: argparse.Namespace) -> dict[str, Any]
         work = functools.partial(patchkit.generate, model, ids, mask := (ids != workloads.PAD).long(), **asked)
         elapsed, sequences = timed(work)
         seconds.append(elapsed)
-        floors.append(floor(model, mask, sequences))
+        if batch:
+            floors.append(floor(model, mask, sequences))
     if options.profile:
         with torch.profiler.profile() as profile:
             work(max_new_tokens=min(longest, 256))
         order = "self_device_time_total" if CUDA else "self_cpu_time_total"
         print(profile.key_averages().table(sort_by=order, row_limit=options.profile, max_name_column_width=50))
-    mean, least = statistics.mean(seconds[1:]), statistics.mean(floors[1:])
-    figures = {"first_s": seconds[0], "s": mean, "floor_s": least, "of_floor": mean / least}
+    figures = {"first_s": seconds[0], "s": statistics.mean(seconds[1:])}
+    figures |= {name: statistics.mean(each[name] for each in floors) for name in floors[0]}
+    figures["of_floor"] = figures["s"] / figures["floor_s"]
     return {name: round(value, 3) for name, value in figures.items()}
 
 
@@ -100,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=workloads.MODELS, default="qwen3-1.7b")
     parser.add_argument("--jobs", nargs="+", choices=[x for x in workloads.JOBS if "grpo" in x], default=["grpo-math"])
-    parser.add_argument("--tunes", nargs="+", choices=["full", "lora"], default=["full", "lora"])
+    parser.add_argument("--tunes", nargs="+", choices=["full", "lora", "expert-lora"], default=["full", "lora"])
     parser.add_argument("--rows", type=int, help="by default, those of the job's step")
     parser.add_argument("--batches", type=int, default=2, help="timed, after the first")
     parser.add_argument("--set", default="{}", help="JSON of further arguments for generate")
@@ -110,13 +151,18 @@ def main() -> None:
     patchkit.patch_all(strict=True)
     for tune in options.tunes:
         model = workloads.random_model(options.model, DTYPE)
-        model = model if tune == "full" else peft.get_peft_model(model, workloads.lora_config())
+        model = model if tune == "full" else peft.get_peft_model(model, workloads.lora_config(options.model, tune))
         for job, variant in itertools.product(options.jobs, ["", *options.variants]):
             workloads.sampled(job, options.model, {"model": model})
             with contextlib.ExitStack() as stack:
                 for name, _, value in (each.partition("=") for each in filter(None, variant.split(","))):
                     stack.enter_context(mock.patch(f"patchkit.kernels.decode.{name}", ast.literal_eval(value)))
-                print(json.dumps({"job": job, "tune": tune, "variant": variant} | measure(model, job, options)))
+                print(
+                    json.dumps({"job": job, "tune": tune, "variant": variant} | measure(model, job, options)),
+                    flush=True,
+                )
+        del model  # two may not fit
+        gc.collect()
     print(sorted({path.backend or path.code for path in patchkit.report().paths if path.stage == "sampling"}))
 
 

@@ -2,6 +2,7 @@
 
     python tools/bench_steps.py --jobs grpo-context sft --tunes lora --profile 10
     python tools/bench_steps.py --studies all --unsloth DIR --data steps.json --plot steps.png
+    python tools/bench_steps.py --studies sampling --model qwen3-30b-a3b --stacks patchkit --warm-up 1 --paths
     python tools/bench_steps.py --show --data steps.json --plot steps.png
 
 A step is everything but sampling. `no-cudnn` is stock with attention kept off cuDNN, which plans anew for each length.
@@ -16,11 +17,13 @@ long-row   one row of 32,768 tokens with QLoRA on Llama-3.1-8B's shape, with act
 sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
 
 `sft-weighted` and `sft-smoothed` take their loss from the logits. `sft-offloaded` offloads its activations.
+Adapters have rank 16. On a model with experts, `lora` adapts only attention, and `expert-lora` the experts too.
 """
 
 import argparse
 import json
 import sys
+import tomllib
 from pathlib import Path
 
 from steps import figures, processes, studies
@@ -32,9 +35,11 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS])
     parser.add_argument("--tunes", nargs="+", choices=studies.TUNES)
     parser.add_argument("--stacks", nargs="+")
-    parser.add_argument("--model", choices=["qwen3-1.7b", "qwen3-4b", "llama3.1-8b", "tiny"])
+    parser.add_argument("--model", choices=tomllib.loads(Path(__file__).with_name("shapes.toml").read_text()))
+    parser.add_argument("--warm-up", type=int, choices=range(1, 10), metavar="N", help="steps that are not timed")
     parser.add_argument("--steps", type=int, help="timed, after the warm-up")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="add the N longest kernels and idle times")
+    parser.add_argument("--paths", action="store_true", help="add the paths that patchkit took")
     unsloth = "folders that hold Unsloth and a TRL that it supports, if they are not installed"
     parser.add_argument("--unsloth", nargs="+", type=lambda name: Path(name).resolve(), default=[], help=unsloth)
     parser.add_argument("--data", type=Path, help="a file of records, in which each comparison replaces its last run")
@@ -52,10 +57,12 @@ def main() -> None:
     options, failed = arguments(), False
     records = json.loads(options.data.read_text()) if options.data and options.data.exists() else []
     names = [] if options.show else studies.STUDIES if "all" in options.studies else options.studies
-    chosen = {name: getattr(options, name) for name in ("jobs", "tunes", "stacks", "model", "steps")}
+    chosen = {name: getattr(options, name) for name in ("jobs", "tunes", "stacks", "model", "warm_up", "steps")}
     comparisons = [cases for name in names for cases in studies.comparisons(name, **chosen)]
     for new in processes.run(comparisons, options.unsloth, options.profile):
         for record in new:
+            if not options.paths:
+                record.pop("paths", None)
             label = " ".join((*figures.key_of(record), record["stack"]))
             print(f"{label}: {record.get('error') or record.get('each_s') or record['longest']}", file=sys.stderr)
         failed |= any("error" in record for record in new)

@@ -21,7 +21,18 @@ import trl
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
 MODELS = tomllib.loads(Path(__file__).with_name("shapes.toml").read_text())
-_PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj in_proj_qkv in_proj_z out_proj".split()
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_PROJECTIONS = [*_ATTENTION, "gate_proj", "up_proj", "down_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
+_EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def has_experts(model: str) -> bool:
+    return "num_experts_per_tok" in MODELS[model]
+
+
+def shortened(length: int, model: str) -> int:
+    """A tiny model gets a sixteenth."""
+    return length // 16 if model.startswith("tiny") else length
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ _PAIR = ("chosen", "rejected")
 
 
 class Example:
-    """One prompt and its completions, with log-normal lengths. The tiny model gets a sixteenth of each."""
+    """One prompt and its completions, with log-normal lengths."""
 
     def __init__(self, seed: int, job: Job, model: str) -> None:
         self._rng, self._model = random.Random(seed), model
@@ -80,7 +91,7 @@ class Example:
 
     def _tokens(self, median: int, sigma: float, most: int) -> list[int]:
         count = min(max(round(median * math.exp(self._rng.gauss(0, sigma))), 16), most)
-        count = max(count // 16, 2) if self._model == "tiny" else count
+        count = max(shortened(count, self._model), 2)
         return [self._rng.randrange(FIRST_WORD, MODELS[self._model]["vocab_size"]) for _ in range(count)]
 
 
@@ -98,15 +109,29 @@ def tokenizer(size: int) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
 
 
+@torch.no_grad()
+def _spread_the_routing(model: Any) -> None:
+    """As initialised, attention's mean of the context drowns each token, and a row's tokens all choose alike."""
+    layers = model.get_decoder().layers
+    model.get_input_embeddings().weight.div_(model.config.initializer_range)
+    for layer in layers:
+        layer.self_attn.o_proj.weight.div_(math.sqrt(2 * len(layers)))
+
+
 def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
-    """The weights are exact in bfloat16, whatever the dtype."""
+    """The weights are exact in bfloat16, whatever the dtype. A model with experts is made in that, to fit."""
     shape = copy.deepcopy(MODELS[name]) | {"pad_token_id": PAD, "eos_token_id": EOS}
     if period := shape.get("layer_types"):
         shape["layer_types"] = period * (shape["num_hidden_layers"] // len(period))
     config = transformers.AutoConfig.for_model(**shape)
     torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        if has_experts(name):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model.config.dtype = dtype
+            _spread_the_routing(model)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().to(dtype)
     return model
@@ -120,8 +145,14 @@ def in_four_bits(model: Any) -> Any:
     return type(model).from_pretrained(None, state_dict=model.state_dict(), **loading)
 
 
-def lora_config() -> Any:
-    return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=_PROJECTIONS)
+def lora_config(model: str, tune: str) -> Any:
+    """A model with experts gets adapters on its attention, and with `expert-lora` on its experts too."""
+    targets: dict[str, Any] = {"target_modules": _ATTENTION if has_experts(model) else _PROJECTIONS}
+    if tune == "expert-lora":
+        if not has_experts(model):
+            raise ValueError(f"{model} has no experts for expert-lora")
+        targets["target_parameters"] = _EXPERTS
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, **targets)
 
 
 def _replay(examples: list[Example]) -> dict[str, Any]:
@@ -154,7 +185,7 @@ def sampled(name: str, model_name: str, setup: dict[str, Any]) -> None:
 
     setup["reward_funcs"] = reward
     # A random model is about uniform, so this many end tokens give the job's median length.
-    median = JOBS[name].completion // (16 if model_name == "tiny" else 1)
+    median = shortened(JOBS[name].completion, model_name)
     count = round(MODELS[model_name]["vocab_size"] * math.log(2) / median)
     setup["model"].generation_config.eos_token_id = [EOS, *range(FIRST_WORD, FIRST_WORD + count - 1)]
 
@@ -170,7 +201,7 @@ def build(
     adapt: Sequence[Callable[[dict[str, Any]], None]] = (),
     **overrides: Any,
 ) -> Any:
-    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, or `lora` or `qlora` at rank 16.
+    """A trainer with gradient checkpointing and fused AdamW. `tune` is `full`, `lora`, `qlora` or `expert-lora`.
 
     With `completion_length`, a GRPO step is one group of such completions. `adapt` may edit the trainer's arguments.
     """
@@ -189,7 +220,10 @@ def build(
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
-    setup |= {"train_dataset": datasets.Dataset.from_dict(table), "processing_class": tokenizer(MODELS[model_name]["vocab_size"])}
+    setup |= {
+        "train_dataset": datasets.Dataset.from_dict(table),
+        "processing_class": tokenizer(MODELS[model_name]["vocab_size"]),
+    }
     if job.trainer == "GRPO":
         config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
         config |= {"beta": 0.0, "loss_type": "dapo"}
@@ -202,7 +236,7 @@ def build(
         setup["train_dataset"] = datasets.Dataset.from_dict({"messages": chats})
         setup["teacher_model"], config["lmbda"] = random_model(model_name, dtype, seed=1), 0.0
     if tune != "full":
-        setup["peft_config"] = lora_config()
+        setup["peft_config"] = lora_config(model_name, tune)
     elif job.trainer == "DPO":
         setup["ref_model"] = copy.deepcopy(setup["model"])
     for edit in adapt:

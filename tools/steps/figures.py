@@ -9,7 +9,12 @@ from tabulate import tabulate
 from steps.studies import STOCK, STUDIES, Record
 
 Comparison = dict[str, Record]  # by stack
-_NAMES = {"stock": "Stock", "liger": "Liger", "unsloth": "Unsloth", "full": "full", "lora": "LoRA", "qlora": "QLoRA"}
+_NAMES = {
+    "stock": "Stock",
+    "liger": "Liger",
+    "unsloth": "Unsloth",
+}
+_NAMES |= {"full": "full", "lora": "LoRA", "qlora": "QLoRA", "expert-lora": "LoRA on experts"}
 _COLOURS = {"stock": "0.7", "liger": "tab:blue", "unsloth": "tab:green", "patchkit": "tab:red"}
 
 
@@ -55,7 +60,7 @@ _STEPS: dict[str, Callable[[Record, Comparison], str]] = {
 _TABLES: dict[str, dict[str, Callable[[Record, Comparison], str]]] = {
     "cold": {"Seconds from the start (in the first step)": lambda r, _: f"{r['from_start_s']} ({r['step_s']:.1f})"},
     "longest": {"Tokens in each completion": lambda r, _: f"{r['longest']:,}"},
-    "sampling": {"Seconds: sampling + update": _sampling},
+    "sampling": {"Seconds: sampling + update": _sampling, "Peak GiB allocated (reserved)": lambda r, _: _memory(r)},
 }
 
 
@@ -78,6 +83,9 @@ def sections(records: list[Record]) -> Iterator[str]:
         yield from (_table(comparisons, *table) for table in _TABLES.get(study, _STEPS).items())
         described = ((r["model"], *map("{0[0]} {0[1]}".format, (r["machine"] | r["versions"]).items())) for r in shown)
         yield from dict.fromkeys(map(", ".join, described))
+        for record in (record for record in shown if record.get("paths")):
+            yield f"{record['job']}, {record['tune']}, {record['stack']}: the paths that ran"
+            yield tabulate(record["paths"], ("feature", "stage", "status", "backend or reason", "calls"))
         for record in (record for record in shown if "kernels" in record):
             busy, idle = record["gpu_s"], record["idle_s"]
             yield f"{record['job']}, {record['tune']}, {record['stack']}: busy {busy} s; profiled, idle {idle} s"

@@ -51,6 +51,11 @@ def _resident_bytes(trainer: Any) -> int:
     return sum(tensor.nbytes for tensor in (*weights, *gradients, *state))
 
 
+def _paths() -> list[tuple[str, str, str, str, int]]:
+    found = patchkit.report().paths
+    return [(each.feature, each.stage, each.status, each.backend or each.code, each.calls) for each in found]
+
+
 def _timed(case: Case, trainer: Any) -> Record:
     trainer.add_callback(clock := _Clock(case.warm_up))
     trainer.train()
@@ -118,9 +123,12 @@ def _longest(case: Case) -> Record:
 
 
 def measure(case: Case, profiled_rows: int) -> Record:
-    if case.study in ("longest", "sampling"):
-        return _longest(case) if case.study == "longest" else _sampled(case)
-    record = _timed(case, stacks.build(case))
+    if case.study == "longest":
+        return _longest(case)
+    record = _sampled(case) if case.study == "sampling" else _timed(case, stacks.build(case))
+    record["paths"] = _paths()
+    if case.study == "sampling":
+        return record
     if profiled_rows and case.is_patched and case.warm_up:  # the same steps again, because the profiler slows the host
         gc.collect()
         trainer = stacks.build(case)

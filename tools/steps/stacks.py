@@ -48,7 +48,7 @@ def prepare(case: Case) -> None:
 
     workloads.tokenizer(workloads.MODELS[case.model]["vocab_size"])
     if case.stack != "unsloth":
-        build(dataclasses.replace(case, model="tiny"))
+        build(dataclasses.replace(case, model="tiny-moe" if workloads.has_experts(case.model) else "tiny"))
 
 
 def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **options: Any) -> Any:
@@ -86,4 +86,5 @@ def _adapted_by_unsloth(case: Case, setup: dict[str, Any]) -> None:
             setup.pop(part).save_pretrained(folder)
         model, setup["processing_class"] = loader.from_pretrained(folder, dtype=dtype, **loading, **checkpointing)
     adapters = {"r": lora.r, "lora_alpha": lora.lora_alpha, "target_modules": list(lora.target_modules)}
+    adapters |= {"target_parameters": list(lora.target_parameters)} if lora.target_parameters else {}
     setup["model"] = loader.get_peft_model(model, **checkpointing, **adapters)

@@ -11,7 +11,7 @@ PEERS = ("liger", "unsloth")
 BATCHING = "batching"  # stock, sampling by transformers' continuous batching
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
 OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "sft-long", "orpo", "cpo", "gkd")
-TUNES = ("full", "lora", "qlora")
+TUNES = ("full", "lora", "qlora", "expert-lora")
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 
 
