@@ -21,8 +21,9 @@ class Capture(TorchDispatchMode):
             return (kwargs or {}).get("out", args[0])
         result = call()
         given = {x.untyped_storage().data_ptr() for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
-        if isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() not in given:
-            self.steps.append(lambda: result.copy_(call()))
+        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if any(x.untyped_storage().data_ptr() not in given for x in made):
+            self.steps.append(lambda: list(map(torch.Tensor.copy_, made, tree_leaves(call()))))
         return result
 
 

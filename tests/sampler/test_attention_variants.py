@@ -50,7 +50,7 @@ def test_a_layer_with_no_fused_step_shares_keys_with_one_that_has(cause, index, 
     if cause == "hook":
         variants.hook(model.model.layers[index].self_attn.q_norm)
     assert_same_logits(model, (2,), **SHORT)
-    assert ran(journal) == {"fused layer", MODULES, PROCESSORS}
+    assert ran(journal) == {FUSED if cause == "adapter" else "fused layer", MODULES, PROCESSORS}
 
 
 def test_sinks_in_the_models_own_modules(journal):

@@ -149,7 +149,17 @@ def test_each_family_of_the_table(name, journal):
 def test_a_layer_with_no_fused_step_runs_beside_one_that_has(journal):
     model = build("llama", checkpointing=False, lora={"lora_bias": True, "layers_to_transform": [0]})
     assert_same_logits(model, (2,), **SHORT)
-    assert ran(journal) == {"fused layer", MODULES, PROCESSORS} and ran(journal, "layers") == {"unfused-adapter"}
+    assert ran(journal) == {FUSED, MODULES, PROCESSORS} and ran(journal, "layers") == {"unfused-adapter"}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["multiplied", "biased", "bare-decoder", "absolute", "interleaved", "latent"])
+def test_own_modules_as_a_graph(name, journal, monkeypatch):
+    if not ON_GPU:
+        graphs.emulate(monkeypatch)
+    model = build(name, checkpointing=False, num_hidden_layers=1).eval()
+    assert_same_logits(model, (2,), **dict.fromkeys(("max_new_tokens", "min_new_tokens"), 80 if ON_GPU else 5))
+    assert ran(journal) == {MODULES, "a CUDA graph", PROCESSORS}
 
 
 def test_dora_with_dropout_samples_through_its_own_modules(journal):

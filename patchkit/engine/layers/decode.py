@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from patchkit.engine.context import Function, wrapped
 from patchkit.engine.layers.calls import Given, call_of
 from patchkit.engine.layers.channel_mixers.routed import Routed
+from patchkit.engine.layers.experts import NAME as EXPERTS
+from patchkit.engine.layers.experts import Experts, routing_of
 from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.mixer import Mixer
 from patchkit.engine.layers.parts import DecodeFrame, Links, Part, Unfused
@@ -43,6 +45,8 @@ class FusedSteps:
         self.unfused: dict[Reason, None] = {}
         self.calls = self.chain = 0  # of fused layers, in a step
         self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
+        self.experts = self._readings.forms.experts_in(model.scope.decoder)  # a layer that is fused never calls them
+        self.parts: dict[str, None] = {}  # that have run fused in other layers, by name
         self._stream: Stream | None = None
         self._written: set[LayerCache] = set()  # in this step
         head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
@@ -57,6 +61,8 @@ class FusedSteps:
             stack.callback(self._written.clear)
             for layer in self.layers:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer, tokens), Swap.DECODE))
+            for module in self.experts:
+                stack.enter_context(wrapped(module, "forward", partial(self._experts, module, tokens), Swap.DECODE))
             yield
 
     def forget(self) -> None:
@@ -119,6 +125,21 @@ class FusedSteps:
         self.calls += 1
         self._stream = stream if self.calls < self.chain else None
         return given.x if self._stream else settle(stream)[0][None]
+
+    def _experts(self, module: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (routing := routing_of(args, kwargs)) is None or len(x := args[0]) != len(tokens.rows):
+            return stock(*args, **kwargs)
+        try:
+            part, tensors, dtype = self._readings.of(
+                (module, Experts), lambda: self._readings.forms.experts(module), Given(x[None], None, ())
+            )
+        except Unfused as unfused:
+            self.unfused[unfused.reason] = None
+            return stock(*args, **kwargs)
+        frame = DecodeFrame(tensors, tokens, dtype or x.dtype, (), self._kept[module, part])
+        self.parts[EXPERTS] = None
+        with torch.autocast(x.device.type, enabled=False):
+            return cast(Experts, part).step(x, *routing, frame).sum(0).to(x.dtype)
 
 
 def _join_caches(layers: list[LayerCache]) -> None:

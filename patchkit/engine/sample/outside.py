@@ -47,6 +47,12 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
+def without_routing(model: Model) -> dict[str, bool]:
+    """For a forward whose config asks for a balancing loss. A fused step keeps no router logits."""
+    is_asked = any(getattr(config, "output_router_logits", False) for config in (model.config, model.inner.config))
+    return {"output_router_logits": False} if is_asked else {}
+
+
 def outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
     """Its `layers` must all return a bare tensor."""
     return model.description.once((outside_of, adapter_switches(model)), lambda: _outside_of(model, layers))
@@ -61,7 +67,7 @@ def _outside_of(model: Model, layers: Sequence[nn.Module]) -> Outside:
         for layer in token_layers(list(twins.values())):  # the steps find it made
             vars(layer)["get_merged_weights"] = lambda _, weight=layer.base_layer.weight: weight
         with torch.inference_mode(False), torch.no_grad(), watcher:  # which hides the operations inside others
-            twin.inner(input_ids=ids, use_cache=False, **inputs)
+            twin.inner(input_ids=ids, use_cache=False, **inputs, **without_routing(model))
     passed, used = watcher.outputs[:-1], {id(x if x._base is None else x._base) for x in watcher.used}
     is_chain = all(map(Tensor.is_set_to, passed, watcher.inputs[1:])) and used.isdisjoint(map(id, passed))
     return Outside(watcher.waits, is_chain)

@@ -1,6 +1,7 @@
 """From each row's latest token to its logits, by the model's own forward on one packed token a row.
 
-Attention reads the cache. A layer that has a fused step takes it, and if all do, the forward becomes a CUDA graph.
+Attention reads the cache. A layer that has a fused step takes it, and in any other the experts do. The forward becomes
+a CUDA graph if all layers are fused, or if the others are seen to be `steady`.
 """
 
 import contextlib
@@ -20,10 +21,11 @@ from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.recurrence import Forward
 from patchkit.engine.run.steps import fuses, switches_of
 from patchkit.engine.sample.job import Job
-from patchkit.engine.sample.outside import outside_of
+from patchkit.engine.sample.outside import outside_of, without_routing
+from patchkit.engine.sample.steady import watched
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens, OwnStates
-from patchkit.kernels.backend import imported
+from patchkit.kernels.backend import autocast_dtype, imported
 from patchkit.kernels.decode.cache import Rows
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Stepper:
             self._fused = imported("patchkit.engine.layers.decode").FusedSteps(job.model, self._switches.layers)
         self._is_capturable: bool | Reason | None = None  # known after the first step
         self._transform: LogitTransform | None = None  # if the head applies it
-        self._has_replayed = self._has_own_states = False
+        self._has_replayed = self._has_own_states = self._needs_watching = False
         self.release()
 
     def release(self) -> None:
@@ -50,6 +52,7 @@ class Stepper:
         self._rows: Rows | None = None
         self._forward: Callable[[], Tensor] | None = None
         self._replay: Callable[[], Sequence[Tensor]] | None = None
+        self._is_watched = False  # on these rows, for a module's code may go by their number
 
     def head(self, rows: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return self._fused.swapped_head(rows) if self._fused else contextlib.nullcontext
@@ -70,8 +73,9 @@ class Stepper:
             ids = rows.latest[None]
             inputs = {"input_ids": ids, "position_ids": rows.positions[None], "use_cache": False, "return_dict": True}
             inputs["attention_mask"] = torch.ones_like(ids, dtype=torch.bool)  # as in a packed pass
+            inputs |= without_routing(self._job.model)
             self._rows, self._forward = rows, functools.partial(self._call_model, rows, inputs, self.head(len(rows)))
-        forward = self._forward
+        job, forward = self._job, self._forward
 
         def step() -> Sequence[Tensor]:
             rows.tick()
@@ -79,15 +83,23 @@ class Stepper:
 
         if self._is_capturable is None:
             return self._first_step(rows, forward)
+        if self._is_capturable is True and self._needs_watching and not self._is_watched:
+            (logits,), is_steady = watched(step, job.model.description.modules, rows.cache.device, job.has_dropout)
+            self._is_watched, self._is_capturable = True, is_steady and not rows.has_attended_in_torch
+            return logits
         if self._is_capturable is True and self._replay is None:
-            try:
-                self._replay = imported("patchkit.kernels.graphs").capture(
-                    step, rows.cache.device, self._job.has_dropout
-                )
-                self._has_replayed = True
-            except torch.OutOfMemoryError:  # a capture has run nothing, and the steps need less without its pool
-                self._is_capturable = False
+            self._capture(step, rows.cache.device)
         return (self._replay or step)()[0]
+
+    def _capture(self, step: Callable[[], Sequence[Tensor]], device: torch.device) -> None:
+        """Autocast keeps no weights meanwhile: its copies would lie in the graphs' pool."""
+        dtype = autocast_dtype(device.type)
+        try:
+            with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
+                self._replay = imported("patchkit.kernels.graphs").capture(step, device, self._job.has_dropout)
+            self._has_replayed = True
+        except torch.OutOfMemoryError:  # a capture has run nothing, and the steps need less without its pool
+            self._is_capturable = False
 
     def _call_model(self, rows: Rows, inputs: dict[str, Any], head: Callable[..., Any]) -> Tensor:
         tokens = NextTokens(rows, self._job.decoder.applies_softcap)
@@ -119,19 +131,27 @@ class Stepper:
         if fused and model.device.type == "cuda" and not (model.has_foreign_code or own):
             model.description.once(Stepper, lambda: _compile(forward, fused, rows))
         logits, self._is_capturable = forward(), False
-        is_whole = fused and fused.calls == len(decoder.windows) + decoder.recurrent and not fused.unfused
-        if fused and is_whole and not model.has_foreign_code:
-            outside = outside_of(model, fused.layers)
-            fused.chain = fused.calls * outside.is_chain
-            if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():
-                self._is_capturable = Why.UNCAPTURABLE(model=model.name) if outside.waits else True
-                self._transform = _transform_after(model) if fused.head else None
+        if not fused or model.has_foreign_code or own or rows.has_attended_in_torch:
+            return logits
+        is_whole, waits = fused.calls == len(decoder.windows) + decoder.recurrent and not fused.unfused, False
+        if is_whole:
+            waits, is_chain = outside_of(model, fused.layers)
+            fused.chain = fused.calls * is_chain
+        if imported("patchkit.kernels.graphs").has_room(model.device) and not torch._C._len_torch_dispatch_stack():
+            self._is_capturable = Why.UNCAPTURABLE(model=model.name) if waits else True
+            # A fused layer's router is its own code too, and was not seen with deterministic algorithms.
+            self._needs_watching = not is_whole or bool(fused.experts and torch.are_deterministic_algorithms_enabled())
+            self._transform = _transform_after(model) if fused.head else None
         return logits
 
     def report(self) -> None:
         record, fused = self._job.caller.record, self._fused
         if fused and fused.calls:
             record("sampling", "fused layer, as a CUDA graph" if self._has_replayed else "fused layer")
+        elif self._has_replayed:
+            record("sampling", "a CUDA graph")
+        for name in fused.parts if fused else ():
+            record("sampling", f"fused {name}")
         if not (fused and fused.calls) or fused.unfused or self._has_own_states:
             record("sampling", "the model's modules")
         for reason in (*(fused.unfused if fused else ()), self._is_capturable):

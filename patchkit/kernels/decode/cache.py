@@ -117,6 +117,11 @@ class Rows:
     def tick(self) -> None:
         self._counters += 1
 
+    @property
+    def has_attended_in_torch(self) -> bool:
+        """That path alone pads them. It takes the step's number from the host, and so cannot be replayed."""
+        return "padded" in vars(self)
+
     @functools.cached_property
     def padded(self) -> list[Tensor]:
         """With the groups at one size: each row's place, each prompt's tokens, and how far back each of those lies.
