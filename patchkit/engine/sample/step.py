@@ -105,9 +105,9 @@ class Stepper:
         tokens = NextTokens(rows, self._job.decoder.applies_softcap)
         layers = self._fused.swapped_layers(tokens) if self._fused else contextlib.nullcontext()
         recur = functools.partial(self._recur, tokens)
-        with self._switches.redirected(tokens.attend, recur), layers, head(self._transform) as logits:
-            with self._job.autocast():
-                logits = self._job.model.inner(**inputs).logits
+        redirected = self._switches.redirected(tokens.attend, recur)
+        with redirected, layers, head(self._transform) as logits, self._job.autocast():
+            logits = self._job.model.inner(**inputs).logits
         return logits[0]
 
     def _recur(self, tokens: NextTokens, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
