@@ -58,7 +58,7 @@ def test_sinks_in_the_models_own_modules(journal):
     for layer in model.model.layers:
         variants.hook(layer.input_layernorm)
     assert_same_logits(model, (2,), **SHORT)
-    assert ran(journal) == {MODULES, PROCESSORS}
+    assert ran(journal) == {MODULES, "fused routed experts", PROCESSORS}
 
 
 @pytest.mark.extended

@@ -9,7 +9,7 @@ from tests.trainers import tiny
 from tests.trainers.test_experts import ALONE, SIZES, STACKS, families, moe  # noqa: F401 - a fixture
 
 from . import graphs
-from .support import KERNEL, MODULES, PROCESSORS, as_ours, assert_same_samples, prompts, ran
+from .support import KERNEL, MODULES, PROCESSORS, as_ours, as_stock, assert_same_samples, prompts, ran
 from .test_models import ON_GPU, assert_same_logits
 
 GRAPH = "a CUDA graph"
@@ -61,7 +61,6 @@ def test_a_family(name, adapter, journal):
         ("phimoe", {}, OWN),
         ("qwen3_moe", {"lora": {"target_modules": "all-linear"}}, OWN),  # which adapts the router too
         ("granite4-moe", {}, {MODULES, ALONE}),  # whose states are in transformers' cache
-        ("mixtral", {"output_router_logits": True}, WHOLE),
         ("qwen3_moe", {"hidden_act": "relu"}, {MODULES}),
     ],
     ids=str,
@@ -81,6 +80,15 @@ def test_rows_that_end(name, replays, journal, monkeypatch):
     assert_same_samples(shallow(name), prompts(sizes), seed=1, eos_token_id=ends, min_new_tokens=4, max_new_tokens=300)
     assert ran(journal) == PATHS[name] | {KERNEL}
     assert ON_GPU or (len(replays) == 2 and all(replays)), replays
+
+
+@pytest.mark.extended
+def test_a_config_that_asks_for_a_balancing_loss(journal):
+    """In some releases, stock's own steps fail on that."""
+    model, asked = shallow("mixtral", output_router_logits=True), prompts((2,)) | STEPS | {"do_sample": True}
+    ours, _ = as_ours(model, **asked)
+    model.config.output_router_logits = False
+    assert torch.equal(ours, as_stock(model, **asked)[0]) and ran(journal) == WHOLE | {KERNEL}
 
 
 @pytest.mark.extended
