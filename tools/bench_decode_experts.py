@@ -95,7 +95,8 @@ class Layer:
 
 
 def tiled(tile: str) -> Any:
-    return mock.patch.multiple(experts, **dict(zip(CONSTANTS, map(int, tile.split(",")), strict=True)))
+    values: dict[str, Any] = dict(zip(CONSTANTS, map(int, tile.split(",")), strict=True))
+    return mock.patch.multiple(experts, **values)
 
 
 def main() -> None:

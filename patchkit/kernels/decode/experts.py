@@ -22,7 +22,7 @@ from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot
 
 ROWS, COLUMNS, DEPTH_BYTES = 64, 64, 128  # of a tile
-FLOAT32_ROWS = 16  # with no tensor cores, a tile's empty rows would take longer than the weights
+FEW_ROWS = 16  # without tensor cores, as in float32 or before sm_80, empty rows would take longer than the weights
 WARPS, MOST_STAGES = 4, 5
 RESIDENT = 3  # programs that a multiprocessor holds at once, if their tiles fit
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself. Beyond, that is one more launch.
@@ -188,6 +188,9 @@ class ExpertStep:
     def __init__(self, up: Stack, down: Stack, activation: Activation, dtype: torch.dtype) -> None:
         self._up, self._down, self._dtype = _Product(up, dtype, activation), _Product(down, dtype), dtype
         self._experts, self._width, _ = down.weight.shape
+        found = card.describe(down.weight.device)
+        is_old = found.platform == "cuda" and not found.is_cuda_from(8)
+        self._has_tensor_cores = dtype != torch.float32 and not is_old
 
     def __call__(self, x: Tensor, chosen: Tensor, gains: Tensor, rows: Rows, added: Tensor | None = None) -> Tensor:
         """[splits, rows, width] in float32, to be added up. So is `added`. A row that has ended uses no expert.
@@ -197,6 +200,5 @@ class ExpertStep:
         x, chosen, gains = x.to(self._dtype).contiguous(), chosen.contiguous(), gains.contiguous()
         added = None if added is None else added.contiguous()
         out = x.new_empty(chosen.shape[1] + (added is not None), len(x), self._width, dtype=torch.float32)
-        group = FLOAT32_ROWS if self._dtype == torch.float32 else ROWS
-        lists = list_pairs(chosen, rows, self._experts, group, out, added)
+        lists = list_pairs(chosen, rows, self._experts, ROWS if self._has_tensor_cores else FEW_ROWS, out, added)
         return self._down(self._up(x, lists), lists, gains, out)
