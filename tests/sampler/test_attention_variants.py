@@ -27,6 +27,7 @@ def caches(monkeypatch):
     [
         {"name": "gated", "layer_types": [variants.FULL], "lora": {}},
         {"name": "sharing"},
+        {"name": "sinks", "layer_types": [variants.SLIDING]},
         extended({"name": "spelt-out"}),
         extended({"name": "dense-sinks"}),
         extended({"name": "sharing", "lora": {}} | variants.KEYS_AS_VALUES),

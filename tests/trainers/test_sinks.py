@@ -14,7 +14,7 @@ from tests.support import extended
 
 from . import test_states
 from .test_allow_lists import as_its_own
-from .test_attention_variants import assert_same_gradients, build, completions, in_half_precision
+from .test_attention_variants import assert_same_gradients, build, completions, hook, in_half_precision
 from .test_fused_layer import (  # noqa: F401 - a fixture
     ATTENTION,
     assert_fused,
@@ -31,21 +31,26 @@ ON_ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 REAL_HEADS = {"head_dim": 64, "num_attention_heads": 64, "num_key_value_heads": 8, "sliding_window": 128}
 
 
-def assert_fused_attention(journal):
-    assert {ATTENTION, "fused layer", "fused layer, as a CUDA graph"} & details(journal)
-
-
 @pytest.mark.parametrize("options", [{}, extended({"checkpointing": False}), extended({"lora": ON_ATTENTION})], ids=str)
 def test_with_a_shared_prompt_and_an_idle_row(options, journal):
     assert_same_gradients(build("sinks", **options), *completions())
-    assert_fused_attention(journal)
+    assert_fused(journal)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["sinks", "dense-sinks"])
 def test_other_batches(name, journal):
     assert_like_stock(build(name))
-    (assert_fused if name == "dense-sinks" else assert_fused_attention)(journal)
+    assert_fused(journal)
+
+
+@pytest.mark.extended
+def test_in_a_layer_that_is_fused_in_part(journal):
+    model = build("sinks")
+    for layer in model.model.layers:
+        hook(layer.input_layernorm)
+    assert_same_gradients(model, *completions())
+    assert ATTENTION in details(journal)
 
 
 def test_through_the_models_own_attention(journal):
@@ -53,7 +58,7 @@ def test_through_the_models_own_attention(journal):
     for layer in model.model.layers:
         layer.self_attn.forward = patchkit.tokenwise(functools.partial(type(layer.self_attn).forward, layer.self_attn))
     assert_same_gradients(model, *completions())
-    assert outcomes(journal, "packing") == {("ran", "")} and ATTENTION not in details(journal)
+    assert outcomes(journal, "packing") == {("ran", "")} and not {ATTENTION, "fused layer"} & details(journal)
 
 
 @pytest.mark.extended
@@ -65,7 +70,7 @@ def test_a_pass_that_also_runs_its_padding(journal):
             states = model.model(**inputs).last_hidden_state
             found.append((states, torch.autograd.grad(states.sin().mean(), list(model.model.parameters()))))
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
-    assert_fused_attention(journal)
+    assert_fused(journal)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +94,7 @@ def test_under_autocast_the_error_is_no_more_than_stocks(changes, journal, monke
         errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
     assert errors[0] <= 1.5 * errors[1]
     assert "Triton attention" in test_states.said(journal, "packing")
-    assert_fused_attention(journal)
+    assert_fused(journal)
 
 
 def test_which_back_ends_may_apply_them(monkeypatch):
