@@ -28,6 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # the tests import thi
 
 from compile_attention_parts import launch_attention_parts
 from compile_delta import launch_delta
+from compile_experts import launch_expert_forms, launch_experts
 from compile_recurrent import launch_recurrent
 
 from patchkit import kernels
@@ -133,6 +134,7 @@ def launch_everything(dtype: torch.dtype, plain: bool, mixers: bool = True) -> N
     launch_decoding(dtype, plain)
     if mixers:
         launch_mixers(dtype, plain)
+        launch_experts(dtype, plain)
 
 
 def launch_mixers(dtype: torch.dtype, plain: bool) -> None:
@@ -202,6 +204,8 @@ def launch(part: str, name: str) -> None:
     if part == "attention":
         for size, group, window in (128, 2, None), (256, 8, 512), (512, 8, None):
             launch_attention(half, size, group, window)
+    elif part == "experts":
+        launch_expert_forms(half)
     elif part == "extremes":
         for dtype in half, torch.float32:
             launch_extremes(dtype)
@@ -229,9 +233,10 @@ def main() -> None:
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=["usual", "extremes", "attention"],
+        choices=["usual", "extremes", "attention", "experts"],
         default=["usual"],
-        help="every kernel at usual sizes; every head size and the largest tiles; only attention, for heads from 128",
+        help="every kernel at usual sizes; every head size and the largest tiles; only attention, for heads from 128;"
+        " only routed experts, in every form",
     )
     given, run = parser.parse_args(), triton.JITFunction.run
     variants: dict[tuple[str, str], set[Any]] = defaultdict(set)
