@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 from patchkit.kernels.experts import by_hand, configurations, formulas, order
 from patchkit.kernels.experts.configurations import Configuration, Tile
 from patchkit.kernels.experts.stacks import Activation, Gradients, Stack, Trained, address_of
+from patchkit.kernels.precompile import precompiling
 from tests.support import ROOT, extended, run
 
 from .reference import DEVICE, assert_close
@@ -80,8 +81,14 @@ class Problem:
         grads = torch.autograd.grad(out, list(leaves.values()), self.grad.to(dtype))
         return {"out": out.detach()} | dict(zip(leaves, grads, strict=True))
 
+    def compile(self):
+        if DEVICE == "cuda":
+            with precompiling():
+                self.found()
+        return self
+
     def check(self):
-        found, expected = self.found(), self.expected()
+        found, expected = self.compile().found(), self.expected()
         assert found.keys() == expected.keys()
         for name, x in found.items():
             assert_close({name: x}, expected, max(TOLERANCES[self.x.dtype], TOLERANCES[x.dtype]))
@@ -139,12 +146,13 @@ def test_results_and_gradients(form):
     Problem(**(FORMS | MORE_FORMS)[form]).check()
 
 
-@pytest.mark.parametrize("form", [QWEN | {"ranks": (0, 20)}, extended(GPT_OSS)])
+@pytest.mark.parametrize("form", [{"dtype": torch.bfloat16}, extended(QWEN), extended(GPT_OSS)])
 def test_many_ragged_tiles(form, monkeypatch):
     """The first expert has over 8 tiles of rows, and the last tiles are of both heights."""
     monkeypatch.setattr(configurations, "INTERPRETED", Configuration(*[Tile(32, 32, 16, 1, 1, heights=2)] * 7))
-    problem = Problem(tokens=300, experts=3, slots=1, width=40, **form)
-    problem.chosen[:] = 2 * (torch.arange(300, device=DEVICE)[:, None] % 12 == 0)
+    tokens = 300 if DEVICE == "cpu" else 1180
+    problem = Problem(tokens=tokens, experts=3, slots=1, width=40, inner=36, **form)
+    problem.chosen[:] = 2 * (torch.arange(tokens, device=DEVICE)[:, None] % 12 == 0)
     problem.check()
 
 
@@ -161,9 +169,14 @@ def test_the_sort_is_stable(tokens, slots, experts, monkeypatch):
     assert ((starts.diff() + 15) // 16).sum() <= order.most_tiles(found, 16)
 
 
+def test_no_tokens():
+    found = Problem(tokens=0, **GPT_OSS).compile().found()
+    assert found["out"].shape == found["x"].shape == (0, 24) and not any(x.any() for x in found.values())
+
+
 def test_a_tape_changes_nothing_and_serves_twice():
     problem = Problem(**QWEN)
-    expected = problem.found()
+    expected = problem.compile().found()
     assert torch.equal(problem.forward(deque(maxlen=0)), expected["out"])
     problem.forward(tape := [], by_hand.record)
     kept = [x.shape[1:] for x in tape if x is not problem.x and x is not problem.gains]
@@ -177,7 +190,7 @@ def test_a_tape_changes_nothing_and_serves_twice():
 def test_only_what_is_trained_gets_a_gradient(trained):
     problem = Problem(**GPT_OSS)
     problem.trained = trained, trained
-    found = problem.found()
+    found = problem.compile().found()
     assert len(found) == 3 + 2 * trained.bias + 4 * trained.adapter
     assert_close(found, problem.expected())
 
@@ -187,13 +200,26 @@ def test_nan_stays_with_its_token_and_experts():
     problem = Problem(**GPT_OSS)
     problem.chosen[:] = torch.tensor([0, 3])
     problem.chosen[0, 1] = 2
-    clean = problem.found()
+    clean = problem.compile().found()
     problem.x[0], problem.grad[0] = torch.nan, torch.inf
     spoilt = problem.found()
     assert spoilt["out"][0].isnan().all()
     for name, x in spoilt.items():
         others = slice(1, None) if name in ("out", "x", "gains") else [1, 3]
         assert torch.equal(x[others], clean[name][others]), name
+
+
+@pytest.mark.extended
+def test_the_compiler_makes_sound_code_for_hopper():
+    output = run([ROOT / "tools" / "check_hopper.py", "--heads", "--parts", "experts"]).stdout
+    assert "experts_product_kernel: sound\n" in output and "experts_outer_kernel: sound\n" in output
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "gfx942"])
+def test_every_form_compiles_and_fits(target):
+    output = run([ROOT / "tools" / "compile_kernels.py", "--targets", target, "--parts", "experts"]).stdout
+    assert f"{target} experts_product_kernel: " in output
 
 
 REAL = {  # with fewer experts, and as many rows for each

@@ -1,1 +1,1 @@
-"""Routed experts: each token goes through the few MLPs that a router chose for it. Nothing here waits for the device."""
+"""Routed experts: each token goes through the few MLPs that a router chose for it. Nothing waits for the device."""

@@ -75,7 +75,7 @@ def pass_back(
 ) -> tl.tensor:
     """Stores the first product's gradient, perhaps over that product, and returns these columns' share of the gain's.
 
-    `grad` is that of the activation times its gain, from column `start`. `hidden_ptr` gets that product, if given.
+    `grad` starts at column `start`, and lacks the gain. `hidden_ptr`, if given, gets the activation times the gain.
     """
     dtype: tl.constexpr = first_ptr.dtype.element_ty
     column = start + tl.arange(0, grad.shape[1])[None, :]

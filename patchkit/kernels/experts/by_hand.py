@@ -1,8 +1,7 @@
 """The experts' forward and backward passes, as grouped products over rows that are sorted by expert.
 
-The gains multiply the activation, and so a token's result is a plain sum. Their gradient is the product of the
-activation with its own gradient, so no expert's output is needed again. The tape has x, the gains, the order, the
-first product, and x in its adapter's rank.
+A gain's gradient is <grad, hidden @ W.T>, which is <grad @ W, hidden>. The backward pass has both of those, so it needs
+no expert's output. The tape has x, x in its adapter's rank, the gains, the order and the first product.
 """
 
 import torch
@@ -35,7 +34,7 @@ def _first(
     order = sort(chosen, len(up.weight))
     product = _product(order, x, True, up)
     first = None if getattr(tape, "maxlen", None) == 0 else product.new(up.weight.shape[1])
-    products.activate(product, activation, gains, first, hidden)
+    products.activate(product, activation, first, hidden)
     tape += x, product.low, gains, order.table, first
     return order
 
@@ -56,23 +55,24 @@ def forward(
     """
     hidden = x.new_empty(chosen.numel(), down.weight.shape[2])
     product = _product(_first(x, chosen, gains, up, activation, tape, hidden), hidden, False, down)
-    outputs = products.by_pair(product, product.tiles.second, gains)
+    outputs = products.by_pair(product)
     del hidden, product
-    return combine(outputs)
+    return combine(outputs, gains)
 
 
 def _gradients(
-    back: Product, x: Tensor, low: Tensor | None, factors: Tensor | None, stack: Stack, trained: Trained
+    back: Product, x: Tensor | None, low: Tensor | None, factors: Tensor | None, stack: Stack, trained: Trained
 ) -> Gradients:
     """`back` takes the output's gradient through the stack. Either it gathers, or x has a row for each token.
 
-    `low` is x in the adapter's rank, and `factors` are what multiplied each row's bias.
+    `low` is x in the adapter's rank, and `factors` multiplied each row's bias. Each is given only if it is needed.
     """
-    order, grad, tiles = back.order, back.x, configuration(x.device, x.dtype, x.dtype)
+    order, grad, tiles = back.order, back.x, configuration(back.x.device, back.x.dtype, back.x.dtype)
     of_grad, of_x = (0, None) if back.gathers else (None, 0)
     weight = bias = a = b = None
     if trained.adapter:
-        assert stack.a is not None and stack.b is not None and low is not None and back.low is not None
+        assert x is not None and low is not None and back.low is not None
+        assert stack.a is not None and stack.b is not None
         a = outer(order, x, back.low, of_x, torch.empty_like(stack.a).mT, tiles.adapter_gradient).mT
         b = outer(order, grad, low, of_grad, stack.b.new_empty(stack.b.shape), tiles.adapter_gradient)
         b = adapters.as_peft_has_it(b)
@@ -81,6 +81,7 @@ def _gradients(
         bias = torch.empty_like(stack.bias)
         bias.copy_(outer(order, grad, factors, of_grad, bias.new_empty(*bias.shape, 1), tiles.adapter_gradient)[..., 0])
     if trained.weight:
+        assert x is not None
         weight = torch.empty_like(stack.weight, device=x.device)
         if weight.is_contiguous():
             outer(order, grad, x, int(not back.gathers), weight, tiles.weight_gradient)
@@ -99,18 +100,17 @@ def _through_down(
     activation: Activation,
     trained: Trained,
 ) -> tuple[Tensor, Gradients]:
-    """Fills `first_grad`, and returns the gradients of the gains and of the stack."""
+    """Fills `first_grad`, and returns the gains' gradient and the stack's, for which its inputs carry the gains."""
     back = _product(order, grad, True, down, backwards=True)
     hidden = back.new(down.weight.shape[2]) if trained.weight or trained.adapter else None
     gains_grad = products.pass_back(back, activation, gains, first, first_grad, hidden)
     if down.bias is not None:
-        with_bias = Product(order, grad, True, down.bias.to(grad.dtype).contiguous()[:, None])
-        gains_grad += products.by_pair(with_bias, with_bias.tiles.low_rank, dtype=torch.float32)[..., 0]
+        gains_grad += products.with_vectors(order, grad, down.bias)
     low = None
     if trained.adapter and hidden is not None and back.b is not None:
         low = products.low_rank(Product(order, hidden, False, back.b.mT), down.scale)
     factors = gains.flatten().index_select(0, order.pairs).to(grad.dtype) if trained.bias else None
-    return gains_grad, _gradients(back, grad if hidden is None else hidden, low, factors, down, trained)
+    return gains_grad, _gradients(back, hidden, low, factors, down, trained)
 
 
 def backward(
@@ -129,6 +129,6 @@ def backward(
     gains_grad, down_grads = _through_down(order, grad, gains, first, first_grad, down, activation, trained[1])
     del first
     back = _product(order, first_grad, False, up, backwards=True)
-    x_grad = combine(products.by_pair(back, back.tiles.input_gradient))
+    x_grad = combine(products.by_pair(back))
     factors = x.new_ones(order.rows) if trained[0].bias else None
     return x_grad, gains_grad, _gradients(back, x, low, factors, up, trained[0]), down_grads

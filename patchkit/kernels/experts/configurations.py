@@ -7,6 +7,8 @@ import torch
 
 from patchkit.kernels import card
 
+MOST_SHALLOW = 1024  # inputs
+
 
 class Tile(NamedTuple):
     """A program's share of a result, and how many terms of its sums it takes at once."""
@@ -22,9 +24,9 @@ class Tile(NamedTuple):
 
 class Configuration(NamedTuple):
     first: Tile  # with the activation
-    second: Tile
+    shallow: Tile  # the second product or the input's gradient, with few inputs: its start and end count most
+    deep: Tile  # either of those, with more
     first_gradient: Tile  # back through the second product and the activation
-    input_gradient: Tile
     weight_gradient: Tile
     low_rank: Tile  # into an adapter's rank
     adapter_gradient: Tile
@@ -37,9 +39,9 @@ def _uniform(wide: Tile, narrow: Tile) -> Configuration:
 # Run tools/check_hopper.py --parts experts under Triton 3.6 after any change to these or to the kernels.
 HOPPER = Configuration(
     first=Tile(128, 256, 64, 8, 4, heights=2),
-    second=Tile(128, 128, 64, 4, 3, heights=2),
+    shallow=Tile(128, 128, 64, 4, 3, heights=2),
+    deep=Tile(128, 256, 64, 8, 4, heights=2),
     first_gradient=Tile(128, 128, 64, 8, 3, registers=128),
-    input_gradient=Tile(128, 256, 64, 8, 4, heights=2),
     weight_gradient=Tile(128, 128, 32, 4, 5),
     low_rank=Tile(64, 64, 128, 4, 3),
     adapter_gradient=Tile(128, 64, 64, 4, 5),

@@ -118,7 +118,8 @@ def own_tile(
     start += place // (8 * ACROSS) * (8 * ROWS)
     height = tl.maximum(tl.minimum((end - start + ROWS - 1) // ROWS, 8), 1)
     place %= 8 * ACROSS
-    return expert, start + place % height * ROWS, end, place // height
+    tile = ((place + 0.5) / height).to(tl.int32)  # exact for numbers so small, and quicker than `//`
+    return expert, start + (place - tile * height) * ROWS, end, tile
 
 
 def most_tiles(order: Order, rows: int) -> int:

@@ -38,6 +38,17 @@ def _add_product(
 
 
 @triton.jit
+def _parts(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A wide tile's quarters, to be worked on one after another, which spares registers."""
+    if tile.shape[1] < 128:
+        parts = (tile,)
+    else:
+        left, right = halves(tile, False)
+        parts = halves(left, False) + halves(right, False)
+    return parts
+
+
+@triton.jit
 def experts_product_kernel(
     order_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -46,10 +57,10 @@ def experts_product_kernel(
     b_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    gains_ptr: tl.tensor,
     scale: tl.tensor,
     first_ptr: tl.tensor,
     first_grad_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
@@ -74,9 +85,8 @@ def experts_product_kernel(
 ) -> None:
     """If it GATHERS, x has a row for each token. If it SCATTERS, the result's rows are in the order of the pairs.
 
-    Without a KIND, `out_ptr` gets the product, in which the bias is times the gain. With one, it gets the activation
-    times the gain: of the product, which `first_ptr` gets, or given `first_grad_ptr`, of what `first_ptr` has.
-    With a STORED dtype, `weight_ptr` leads to the weight's address.
+    With a KIND, `first_ptr` gets the product and `out_ptr` its activation. With `first_grad_ptr` too, the product
+    is a gradient, for `pass_back`. With a STORED dtype, `weight_ptr` leads to the weight's address.
     """
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -100,6 +110,8 @@ def experts_product_kernel(
             is_row = row < end
             pair = tl.load(order_ptr + EXPERTS + 1 + row, is_row, 0)
             row, total = row.to(tl.int64), tl.zeros((ROWS >> short, COLUMNS), tl.float32)
+            if bias_ptr is not None:
+                total += tl.load(bias_ptr + expert * OUTPUTS + column, is_column, 0.0).to(tl.float32)
             if low_ptr is not None:
                 low, b = low_ptr + row * RANK, b_ptr + expert * (OUTPUTS * RANK)
                 total = _add_product(total, low, is_row, b, column, is_column, RANK, OUTPUTS, B_TRANSPOSED, RANK_DEPTH)
@@ -108,21 +120,16 @@ def experts_product_kernel(
             total = _add_product(total, x, is_row, weight, column, is_column, INPUTS, OUTPUTS, TRANSPOSED, DEPTH)
             if scale is not None:
                 total *= scale
-            if gains_ptr is not None:
-                gain = tl.load(gains_ptr + pair, is_row, 0.0).to(tl.float32)
-            if bias_ptr is not None:
-                bias = tl.load(bias_ptr + expert * OUTPUTS + column, is_column, 0.0).to(tl.float32)
-                total += gain * bias if KIND is None else bias
             if first_grad_ptr is not None:
-                left, right = halves(total, False)
-                parts, share = halves(left, False) + halves(right, False), tl.zeros_like(gain)
-                for i in tl.static_range(4):  # one after another, to spare registers
+                gain = tl.load(gains_ptr + pair, is_row, 0.0).to(tl.float32)
+                parts, share = _parts(total), tl.zeros(gain.shape, tl.float32)
+                for i in tl.static_range(len(parts)):
                     share += pass_back(
                         parts[i],
                         gain,
                         row,
                         is_row,
-                        tile * COLUMNS + i * (COLUMNS // 4),
+                        tile * COLUMNS + i * (COLUMNS // len(parts)),
                         first_ptr,
                         first_grad_ptr,
                         out_ptr,
@@ -138,7 +145,7 @@ def experts_product_kernel(
                     tl.store(first_ptr + row * OUTPUTS + column, total.to(dtype), is_row & is_column)
                 if out_ptr is not None:
                     if KIND is not None:  # of the rounded product, as the backward pass will have it
-                        total = gain * activated(total.to(dtype), KIND, INTERLEAVED, ALPHA, LIMIT)
+                        total = activated(total.to(dtype), KIND, INTERLEAVED, ALPHA, LIMIT)
                     place = tile * kept + tl.arange(0, kept)[None, :]
                     out = out_ptr + (pair.to(tl.int64) if SCATTERS else row) * width + place
                     tl.store(out, total.to(out_ptr.dtype.element_ty), is_row & (place < width))

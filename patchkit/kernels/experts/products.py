@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from patchkit.kernels.experts.activations import KINDS
-from patchkit.kernels.experts.configurations import Configuration, Tile, configuration, covering, options
+from patchkit.kernels.experts.configurations import MOST_SHALLOW, Configuration, Tile, configuration, covering, options
 from patchkit.kernels.experts.order import Order, most_tiles
 from patchkit.kernels.experts.product_kernel import experts_product_kernel
 from patchkit.kernels.experts.stacks import Activation
@@ -17,7 +17,7 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 
 
 class Product(NamedTuple):
-    """x @ weight.T + low @ b.T + bias, with each row's expert's matrices. Those are contiguous, or transposes of that."""
+    """x @ weight.T + low @ b.T + bias, with the matrices of each row's expert: contiguous, or transposes of that."""
 
     order: Order
     x: Tensor
@@ -40,16 +40,16 @@ def _launch(
     product: Product,
     tile: Tile,
     out: Tensor | None,
-    gains: Tensor | None = None,
     scale: float | None = None,
     scatters: bool = False,
     activation: Activation | None = None,
-    firsts: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
+    first: Tensor | None = None,
+    backwards: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     order, x, gathers, weight, address, bias, low, b = product
     _, outputs, inputs = weight.shape
     columns, rank = covering(outputs, tile.columns), 0 if b is None else b.shape[2]
-    tensors = order.table, x, weight if address is None else address, low, b, bias, out, gains, scale, *firsts
+    tensors = order.table, x, weight if address is None else address, low, b, bias, out, scale, first, *backwards
     routing = order.experts, covering(order.experts, 2**30), order.slots
     matrix = inputs, outputs, None if address is None else _DTYPES[weight.dtype], not weight.is_contiguous()
     adapter = rank, covering(rank, min(tile.depth, 32)), b is not None and not b.is_contiguous()
@@ -67,25 +67,34 @@ def low_rank(product: Product, scale: float) -> Tensor:
     return out
 
 
-def by_pair(product: Product, tile: Tile, gains: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """[tokens, slots, outputs]. Only the bias is multiplied by the gains."""
-    out = product.new(outputs := product.weight.shape[1], dtype)
-    _launch(product, tile, out, None if product.bias is None else gains, scatters=True)
+def by_pair(product: Product) -> Tensor:
+    """[tokens, slots, outputs]."""
+    _, outputs, inputs = product.weight.shape
+    out, tiles = product.new(outputs), product.tiles
+    _launch(product, tiles.shallow if inputs <= MOST_SHALLOW else tiles.deep, out, scatters=True)
     return out.view(-1, product.order.slots, outputs)
 
 
-def activate(
-    product: Product, activation: Activation, gains: Tensor, first: Tensor | None, hidden: Tensor | None
-) -> None:
-    """Fills those that are given: `first` with the product, and `hidden` with its activation times the gains."""
-    _launch(product, product.tiles.first, hidden, gains, activation=activation, firsts=(first, None, None))
+def with_vectors(order: Order, x: Tensor, vectors: Tensor) -> Tensor:
+    """[tokens, slots] in float32: each token's row of x times each of its experts' vectors."""
+    product = Product(order, x, True, vectors.to(x.dtype).contiguous()[:, None])
+    _launch(product, product.tiles.low_rank, out := product.new(1, torch.float32), scatters=True)
+    return out.view(-1, order.slots)
+
+
+def activate(product: Product, activation: Activation, first: Tensor | None, hidden: Tensor | None) -> None:
+    """Fills those that are given: `first` with the product, and `hidden` with its activation."""
+    _launch(product, product.tiles.first, hidden, activation=activation, first=first)
 
 
 def pass_back(
     product: Product, activation: Activation, gains: Tensor, first: Tensor, first_grad: Tensor, hidden: Tensor | None
 ) -> Tensor:
-    """The gains' gradient in float32, where the product is that of `hidden`. Fills that, if given, and `first_grad`."""
+    """The gains' gradient in float32, where the product times the gains is the activation's gradient.
+
+    Fills `first_grad`, which may be `first`, and if it is given, `hidden` with the activation times the gains.
+    """
     tile, inner = product.tiles.first_gradient, product.weight.shape[1]
     shares = product.new(ceil_div(inner, covering(inner, tile.columns)), torch.float32)
-    _launch(product, tile, hidden, gains, activation=activation, firsts=(first, first_grad, shares))
+    _launch(product, tile, hidden, activation=activation, first=first, backwards=(first_grad, gains, shares))
     return shares.sum(1).view(gains.shape)

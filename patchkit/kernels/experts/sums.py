@@ -1,4 +1,4 @@
-"""Sums over each expert's rows, for its gradients, and over each token's slots. All are in float32, in a fixed order."""
+"""Sums over each expert's rows, for its gradients, and over each token's slots: in float32, in a fixed order."""
 
 import triton
 import triton.language as tl
@@ -62,6 +62,7 @@ def outer(order: Order, left: Tensor, right: Tensor, gathered: int | None, out: 
 @triton.jit(do_not_specialize=["tokens"])
 def experts_combine_kernel(
     x_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens: tl.tensor,
     SLOTS: tl.constexpr,
@@ -74,14 +75,16 @@ def experts_combine_kernel(
     column = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, total = (token < tokens) & (column < WIDTH), tl.zeros((ROWS, BLOCK), tl.float32)
     for slot in tl.static_range(SLOTS):
-        total += tl.load(x_ptr + (token * SLOTS + slot) * WIDTH + column, inside, 0.0).to(tl.float32)
+        pair = token * SLOTS + slot
+        x = tl.load(x_ptr + pair * WIDTH + column, inside, 0.0).to(tl.float32)
+        total += x if gains_ptr is None else x * tl.load(gains_ptr + pair, token < tokens, 0.0).to(tl.float32)
     tl.store(out_ptr + token * WIDTH + column, total.to(out_ptr.dtype.element_ty), inside)
 
 
-def combine(x: Tensor) -> Tensor:
-    """The sum of [tokens, slots, width] over its slots."""
+def combine(x: Tensor, gains: Tensor | None = None) -> Tensor:
+    """The sum of [tokens, slots, width] over its slots, each times its gain."""
     tokens, slots, width = x.shape
     out, tile = x.new_empty(tokens, width), row_tile(width, elements=2048, per_thread=8, widest=1024)
     programs = ceil_div(tokens, tile["ROWS"]) * ceil_div(width, tile["BLOCK"])
-    launcher(experts_combine_kernel, programs)(x, out, tokens, slots, width, **tile)
+    launcher(experts_combine_kernel, programs)(x, gains, out, tokens, slots, width, **tile)
     return out
