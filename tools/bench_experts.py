@@ -40,7 +40,7 @@ SWEEP = {  # for an H100, beside its own
     "first": [_WIDE, _SQUARE, _TWO],
     "shallow": [_WIDE_HALVED, _TWO._replace(heights=2), _LOW],
     "deep": [_WIDE, _SQUARE, _WIDE_HALVED._replace(stages=3)],
-    "first_gradient": [_WIDE_HALVED, _SQUARE, _TWO._replace(heights=2)],
+    "first_gradient": [_WIDE, _SQUARE._replace(heights=1), _TWO._replace(heights=2)],
     "weight_gradient": [Tile(128, 256, 64, 8, 5), Tile(128, 128, 64, 4, 5), Tile(128, 256, 32, 8, 7)],
     "low_rank": [Tile(64, 64, 64, 4, 4), Tile(128, 64, 64, 4, 4)],
     "adapter_gradient": [Tile(64, 64, 64, 4, 5), Tile(128, 64, 32, 4, 5)],
