@@ -63,7 +63,7 @@ def test_through_the_models_own_attention(journal):
 
 @pytest.mark.extended
 def test_a_pass_that_also_runs_its_padding(journal):
-    model, inputs, found = build("dense-sinks", sliding_window=8), test_states.batch("right"), []
+    model, inputs, found = build("sinks", sliding_window=8), test_states.batch("right"), []
     del inputs["labels"]
     for context in test_states.packing(model), stock_code():
         with context:

@@ -93,7 +93,7 @@ class Fusion:
         """If it `cuts`, what it lends has no gradient."""
         out, *lent = self._runner(self._exchange.filled(reading, links, given), recompute, x, given.angles, links)
         lent = [each.detach() for each in lent] if cuts else lent
-        if links.router:
+        if links.router and lent:  # a runner that spares padding has no loss that reads them
             links.router.tell(lent[-len(links.router.lent) :])
             del lent[-len(links.router.lent) :]
         self._exchange.lend(links, given, lent)

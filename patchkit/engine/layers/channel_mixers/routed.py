@@ -85,9 +85,9 @@ class Routed(ChannelMixer):
         if self.shared:
             others.append(functools.reduce(lambda y, part: part.backward(y, frame), reversed(self.shared), branch))
         total, gains = self.experts.gradients(grad, frame)
-        own = len(frame.lent_gradients) - self.lent
-        grads = {index: each[0] for index, each in zip(self.floats, frame.lent_gradients[own:], strict=True)}
-        frame.lent_gradients, grads[self.routing[1]] = frame.lent_gradients[:own], gains + grads[self.routing[1]]
+        lent, frame.lent_gradients = frame.lent_gradients[-self.lent :], frame.lent_gradients[: -self.lent]
+        grads = {index: each[0] for index, each in zip(self.floats, lent, strict=False)}
+        grads[self.routing[1]] = gains + grads.get(self.routing[1], 0)
         others.append(self.router.backward(pop(frame.tape).to(frame.stream_dtype), grads, frame))
         return functools.reduce(Tensor.add_, others, total)
 
