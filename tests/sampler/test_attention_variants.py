@@ -27,6 +27,7 @@ def caches(monkeypatch):
     [
         {"name": "gated", "layer_types": [variants.FULL], "lora": {}},
         {"name": "sharing"},
+        {"name": "sinks", "layer_types": [variants.SLIDING]},
         extended({"name": "spelt-out"}),
         extended({"name": "dense-sinks"}),
         extended({"name": "sharing", "lora": {}} | variants.KEYS_AS_VALUES),
@@ -50,7 +51,7 @@ def test_a_layer_with_no_fused_step_shares_keys_with_one_that_has(cause, index, 
     if cause == "hook":
         variants.hook(model.model.layers[index].self_attn.q_norm)
     assert_same_logits(model, (2,), **SHORT)
-    assert ran(journal) == {"fused layer", MODULES, PROCESSORS}
+    assert ran(journal) == {FUSED if cause == "adapter" else "fused layer", MODULES, PROCESSORS}
 
 
 def test_sinks_in_the_models_own_modules(journal):
@@ -58,7 +59,7 @@ def test_sinks_in_the_models_own_modules(journal):
     for layer in model.model.layers:
         variants.hook(layer.input_layernorm)
     assert_same_logits(model, (2,), **SHORT)
-    assert ran(journal) == {MODULES, PROCESSORS}
+    assert ran(journal) == {MODULES, "fused routed experts", PROCESSORS}
 
 
 @pytest.mark.extended

@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from patchkit.engine.context import Function, wrapped
 from patchkit.engine.layers.calls import Given, call_of
 from patchkit.engine.layers.channel_mixers.routed import Routed
+from patchkit.engine.layers.experts import NAME as EXPERTS
+from patchkit.engine.layers.experts import Experts, routing_of
 from patchkit.engine.layers.glue import Block, Layer, RMSNorm
 from patchkit.engine.layers.mixer import Mixer
 from patchkit.engine.layers.parts import DecodeFrame, Links, Part, Unfused
@@ -20,13 +22,18 @@ from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.readings import Readings
 from patchkit.engine.model.describe import LanguageModel, Model, upcasts_its_input
 from patchkit.engine.model.head_parts import parts_of, token_layers
+from patchkit.engine.model.logit_transform import LogitTransform
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import NextTokens
 from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.decode.cache import LayerCache
-from patchkit.kernels.decode.products import Adapter, Linear, Product
+from patchkit.kernels.decode.products import Adapter, Ending, Linear, Product
 from patchkit.kernels.decode.stream import Stream, settle
+
+
+class _Finished(Exception):
+    """Leaves the rest of a forward out."""
 
 
 class FusedSteps:
@@ -38,11 +45,13 @@ class FusedSteps:
         self.unfused: dict[Reason, None] = {}
         self.calls = self.chain = 0  # of fused layers, in a step
         self._readings, self._kept = Readings(model), defaultdict[object, dict[Any, Any]](dict)
+        self.experts = self._readings.forms.experts_in(model.scope.decoder)  # a layer that is fused never calls them
+        self.parts: dict[str, None] = {}  # that have run fused in other layers, by name
         self._stream: Stream | None = None
         self._written: set[LayerCache] = set()  # in this step
         head = model.head if isinstance(model, LanguageModel) and not model.has_foreign_code else None
         is_fused = head is not None and not upcasts_its_input(head) and len(parts_of(head).adapters) <= 1
-        self._head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
+        self.head, self._products = head if is_fused else None, dict[torch.dtype, Product]()
 
     @contextlib.contextmanager
     def swapped_layers(self, tokens: NextTokens) -> Iterator[None]:
@@ -52,6 +61,8 @@ class FusedSteps:
             stack.callback(self._written.clear)
             for layer in self.layers:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer, tokens), Swap.DECODE))
+            for module in self.experts:
+                stack.enter_context(wrapped(module, "forward", partial(self._experts, module, tokens), Swap.DECODE))
             yield
 
     def forget(self) -> None:
@@ -59,21 +70,35 @@ class FusedSteps:
         self._kept.clear()
 
     def swapped_head(self, rows: int) -> Function:
-        """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer."""
-        if (head := self._head) is None:
+        """Makes a context in which the logits of that many rows are never rounded, and always go to one buffer.
+
+        It yields that. Given what the forward would go on to do to them, the head does it, and ends the block.
+        """
+        if (head := self.head) is None:
             return contextlib.nullcontext
         weight = parts_of(head).linear.weight
         logits = weight.new_empty(1, rows, len(weight), dtype=torch.float32)
 
-        def project(stock: Function, hidden: Tensor) -> Tensor:
+        def project(transform: LogitTransform | None, stock: Function, hidden: Tensor) -> Tensor:
             if hidden.shape[:-1] != logits.shape[:-1]:
                 return stock(hidden)
             dtype = autocast_dtype(hidden.device.type) or hidden.dtype
             if dtype not in self._products:
                 self._products[dtype] = Product([_for_decoding(head)], dtype)
-            return self._products[dtype](hidden[0], logits)
+            if transform is None:
+                return self._products[dtype](hidden[0], logits)
+            self._products[dtype](hidden[0], logits, Ending(transform.scale, transform.softcap))
+            raise _Finished
 
-        return partial(wrapped, head, "forward", project, Swap.DECODE)
+        @contextlib.contextmanager
+        def swapped(transform: LogitTransform | None = None) -> Iterator[Tensor]:
+            try:
+                with wrapped(head, "forward", partial(project, transform), Swap.DECODE):
+                    yield logits
+            except _Finished as finished:
+                finished.__traceback__ = None  # or a cycle could keep the forward's tensors
+
+        return swapped
 
     def _layer(self, layer: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)
@@ -100,6 +125,21 @@ class FusedSteps:
         self.calls += 1
         self._stream = stream if self.calls < self.chain else None
         return given.x if self._stream else settle(stream)[0][None]
+
+    def _experts(self, module: nn.Module, tokens: NextTokens, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (routing := routing_of(args, kwargs)) is None or len(x := args[0]) != len(tokens.rows):
+            return stock(*args, **kwargs)
+        try:
+            part, tensors, dtype = self._readings.of(
+                (module, Experts), lambda: self._readings.forms.experts(module), Given(x[None], None, ())
+            )
+        except Unfused as unfused:
+            self.unfused[unfused.reason] = None
+            return stock(*args, **kwargs)
+        frame = DecodeFrame(tensors, tokens, dtype or x.dtype, (), self._kept[module, part])
+        self.parts[EXPERTS] = None
+        with torch.autocast(x.device.type, enabled=False):
+            return cast(Experts, part).step(x, *routing, frame).sum(0).to(x.dtype)
 
 
 def _join_caches(layers: list[LayerCache]) -> None:
