@@ -108,8 +108,10 @@ def test_half_precision(runs, release, name):
     assert_sampled(patched, SCENARIOS[name])
     attention = "flash attention" if torch.cuda.is_available() else "dense attention"
     model = SCENARIOS[name].model
-    is_wide = model in ("wide-heads", "qwen3.5", "gemma4") or (model.startswith("moe-") and "deepseek" not in model)
-    if is_wide and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (8, 9, 12):
+    is_wide = model in ("wide-heads", "qwen3.5", "gemma4") or model.startswith("moe-")
+    if "deepseek" in model:  # its keys are wider than its values
+        attention = "dense attention"
+    elif is_wide and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (8, 9, 12):
         attention = "Triton attention"
     assert {detail for *_, detail in paths_of(patched, "packing")} == {attention}
     if BACKEND == "triton":
