@@ -39,9 +39,9 @@ def launch_shape(shape: Shape, dtype: torch.dtype, stored: torch.dtype, rank: in
 
 
 def launch_experts(dtype: torch.dtype, plain: bool) -> None:
-    """One real shape, since these kernels are slow to compile."""
+    """A small shape, since these kernels are slow to compile. `launch_expert_forms` has the real ones."""
     if plain:
-        launch_shape(SHAPES["qwen3-30b-a3b"], dtype, dtype, 16, whole=False)
+        launch_shape((8, 2, 64, 64, Activation("relu2"), False), dtype, dtype, 16, whole=False)
 
 
 def launch_expert_forms(half: torch.dtype) -> None:

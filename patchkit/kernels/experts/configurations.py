@@ -36,7 +36,7 @@ def _uniform(wide: Tile, narrow: Tile) -> Configuration:
     return Configuration(wide, wide, wide, wide, wide, narrow, narrow)
 
 
-# Run tools/check_hopper.py --parts experts under Triton 3.6 after any change to these or to the kernels.
+# Run tools/check_hopper.py --heads --parts experts under Triton 3.6 after any change to these or to the kernels.
 HOPPER = Configuration(
     first=Tile(128, 256, 64, 8, 4, heights=2),
     shallow=Tile(128, 128, 64, 4, 3, heights=2),
@@ -46,7 +46,9 @@ HOPPER = Configuration(
     low_rank=Tile(64, 64, 128, 4, 3),
     adapter_gradient=Tile(128, 64, 64, 4, 5),
 )
-# These fit in 99 KiB, and serve Hopper too where a weight is cast as it is read.
+# A weight that is cast as it is read goes through registers, and one program's product waits while another's runs.
+HOPPER_CASTING = _uniform(Tile(128, 128, 32, 8, 4, registers=128), HOPPER.low_rank)
+# These fit in 99 KiB.
 AMPERE = _uniform(Tile(128, 128, 32, 8, 3), Tile(64, 64, 64, 4, 3))
 # Without matrix instructions, a thread holds whole rows of both operands. This fits in 64 KiB.
 SCALAR = _uniform(Tile(64, 64, 16, 4, 2), Tile(64, 32, 16, 4, 2))
@@ -60,7 +62,9 @@ def configuration(device: torch.device, dtype: torch.dtype, stored: torch.dtype)
         return INTERPRETED
     if dtype.itemsize > 2 or (found.platform == "cuda" and not found.is_cuda_from(8)):
         return SCALAR
-    return HOPPER if found.is_cuda_from(9) and found.capability[0] == 9 and stored == dtype else AMPERE
+    if found.platform == "cuda" and found.capability[0] == 9:
+        return HOPPER if stored == dtype else HOPPER_CASTING
+    return AMPERE
 
 
 def covering(size: int, most: int) -> int:
