@@ -59,7 +59,7 @@ def test_a_family(name, adapter, journal):
     [
         ("deepseek_v3", {"num_hidden_layers": 2, "first_k_dense_replace": 1}, OWN),
         ("phimoe", {}, OWN),
-        ("qwen3_moe", {"lora": {"target_modules": "all-linear"}}, OWN),  # which adapts the router too
+        ("qwen3_moe", {"lora": {"target_modules": "all-linear"}}, WHOLE),  # which adapts the router too
         ("granite4-moe", {}, {MODULES, ALONE}),  # whose states are in transformers' cache
         ("qwen3_moe", {"hidden_act": "relu"}, {MODULES}),
     ],

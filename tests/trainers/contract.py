@@ -10,7 +10,6 @@ from packaging.version import Version
 from tests.trainers import luck
 from tests.trainers.scenarios import (
     DISTILLERS,
-    EVERY_LINEAR,
     MEAN_LOGITS,
     NEW,
     NO_CALL,
@@ -117,8 +116,7 @@ def assert_fused(patched, scenario):
     stages = stages_of(scenario)
     paths = [path for path in paths_of(patched, "layers") if path[0] in stages]
     assert {stage for stage, *_ in paths} == stages, paths
-    if scenario.model.startswith("moe-") and ("deepseek" in scenario.model or scenario.lora == EVERY_LINEAR):
-        # Latent attention has no fused form, and an adapted router has none.
+    if scenario.model.startswith("moe-") and "deepseek" in scenario.model:  # latent attention has no fused form
         assert {stage for stage, _, detail in paths if detail == "fused routed experts"} == stages, paths
         assert all(status != "declined" for _, status, _ in paths), paths
     else:

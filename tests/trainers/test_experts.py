@@ -84,6 +84,7 @@ def assert_like_stock(model, balances=True):
         ("qwen2_moe", {}),
         ("gpt_oss", {"lora": ON_EXPERTS, "checkpointing": False}),
         extended("gpt_oss", {}),
+        extended("qwen3_moe", {"lora": {"target_modules": "all-linear"}}),  # which adapts the router too
         extended("qwen3_moe", {"lora": ON_EXPERTS | {"rank_pattern": {"gate_up_proj": 20}}}),
         extended("qwen3_moe", {"lora": ON_EXPERTS | {"target_parameters": STACKS[1:], "use_rslora": True}}),
         extended("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh", "checkpointing": False}),
@@ -110,8 +111,7 @@ def test_a_routers_buffer_is_read_in_each_pass(journal):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen3_moe", {"lora": {"target_modules": "all-linear"}}),  # which adapts the router too
-        extended("deepseek_v3", {}),
+        ("deepseek_v3", {}),
         extended("deepseek_v3", {"lora": {"target_modules": ["o_proj"], "target_parameters": STACKS}}),
         extended("deepseek_v3", {"checkpointing": False}),
     ],

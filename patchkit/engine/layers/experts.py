@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine import context
+from patchkit.engine.layers.parameter_lora import read_factors, unwrapped
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Part, Reader, Unfused
 from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.model.probe import attempt
@@ -22,18 +23,11 @@ from patchkit.kernels.experts.stacks import Activation, Gradients, Stack, Traine
 from patchkit.kernels.layers.glu import ACTIVATIONS
 
 NAME = "routed experts"
-_WRAPPER = "peft.tuners.lora.layer.ParamWrapper"
-
-
-def _chain(module: nn.Module) -> list[Any]:
-    """PEFT's wrappers, one for each adapted parameter, and then the module itself."""
-    inner = module._modules.get("base_layer")
-    return [module, *(_chain(inner) if inner is not None else ())]
 
 
 def is_experts(module: nn.Module) -> bool:
     """Bare or adapted."""
-    return {"is_transposed", "has_bias"} <= vars(_chain(module)[-1]).keys()
+    return {"is_transposed", "has_bias"} <= vars(unwrapped(module)).keys()
 
 
 def experts_in(module: nn.Module) -> list[nn.Module]:
@@ -158,7 +152,7 @@ class ExpertsOf:
     @classmethod
     def recognise(cls, module: nn.Module) -> "ExpertsOf":
         """Raises a Mismatch."""
-        base = _chain(module)[-1]
+        base = unwrapped(module)
         if getattr(base, "has_post_expert_norm", False) or getattr(base, "_is_expert_parallel", False):
             raise Mismatch("it normalises each expert's output, or has only some of the experts")
         found = attempt(lambda: _rehearsed(base))
@@ -167,15 +161,8 @@ class ExpertsOf:
         return cls(module, found)
 
     def __call__(self, reader: Reader) -> Experts:
-        reader.require_plain(self.module)
-        *wrappers, base = _chain(self.module)
-        names, adapters = _names(base), dict[str, tuple[Any, ...]]()
-        for wrapper in wrappers:
-            kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
-            if kind != _WRAPPER or wrapper.parameter_name not in {*names} - adapters.keys():
-                raise Unfused(Why.UNFUSED_ADAPTER(adapters=f"{type(wrapper).__name__}s on these experts"))
-            adapters[wrapper.parameter_name] = _adapter(wrapper, base.is_transposed, reader)
-        stacks = []
+        names, stacks = _names(base := unwrapped(self.module)), []
+        adapters = read_factors(self.module, names, reader)
         for name in names:
             weight, bias = base._parameters.get(name), base._parameters.get(f"{name}_bias") if base.has_bias else None
             if not reader.is_whole(weight) or (base.has_bias and not reader.is_whole(bias)):
@@ -192,23 +179,6 @@ class ExpertsOf:
 
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
-
-
-def _adapter(wrapper: Any, is_transposed: bool, reader: Reader) -> tuple[Any, ...]:
-    """The slots of A and B, and the scale; or nothing while it adds nothing."""
-    names = [] if wrapper.disable_adapters else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    if wrapper.merged:
-        raise Unfused(Why.UNFUSED_ADAPTER(adapters="merged adapters"))
-    if not names:
-        return ()
-    # Before PEFT swapped them, A had the outputs of experts that are not transposed, and B their inputs.
-    is_usual = getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed and wrapper.num_experts > 1
-    if len(names) > 1 or not is_usual or not isinstance(scale := wrapper.scaling[names[0]], Real):
-        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several adapters, and those with a bias or odd settings,"))
-    a, b = (each[names[0]]._parameters.get("weight") for each in (wrapper.lora_A, wrapper.lora_B))
-    if not (reader.is_whole(a) and reader.is_whole(b)):
-        raise Unfused(Why.UNFUSED_WEIGHT(module="LoRA adapter"))
-    return reader.slot(a), reader.slot(b), float(scale)
 
 
 def _activations(module: Any) -> list[Activation]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from patchkit.engine import context
+from patchkit.engine.layers.parameter_lora import Factors, read_factors, unwrapped
 from patchkit.engine.layers.parts import Frame, Reader, Routing, Unfused
 from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.model.probe import attempt
@@ -76,19 +77,25 @@ class Router:
     blank: nn.Module = field(compare=False)  # it holds no tensors
     settings: Hashable
     slots: tuple[tuple[Place, int], ...]
+    adapters: tuple[tuple[Place, Factors], ...]
     arguments: tuple[int | None, ...]  # after its input
     autocast: torch.dtype | None
     is_flat: bool  # it is given [tokens, width], and not [1, tokens, width]
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         precision = torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
-        with _holding(self.blank, {place: tensors[slot] for place, slot in self.slots}) as twin, precision:
+        held = {place: tensors[slot] for place, slot in self.slots}
+        with precision:
+            for place, (a, b, scale) in self.adapters:  # merged, as PEFT does
+                held[place] = held[place] + (tensors[b] @ tensors[a] * scale).to(held[place].dtype)
+        with _holding(self.blank, held) as twin, precision:
             arguments = [None if slot is None else tensors[slot] for slot in self.arguments]
             return twin.forward(x if self.is_flat else x[None], *arguments)
 
     def backward(self, x: Tensor, grads: Mapping[int, Tensor], frame: Frame) -> Tensor:
         """From the gradients of some of its outputs, which it makes again."""
-        trained = [slot for _, slot in self.slots if slot in frame.gradients]
+        own = [slot for _, slot in self.slots] + [slot for _, factors in self.adapters for slot in factors[:2]]
+        trained = [slot for slot in own if slot in frame.gradients]
         leaves = [each.detach().requires_grad_(slot in trained) for slot, each in enumerate(frame.tensors)]
         x = x.detach().requires_grad_()
         with _own_graph():
@@ -114,7 +121,7 @@ class _Watcher(TorchDispatchMode):
 class RouterOf(NamedTuple):
     """The recipe."""
 
-    module: nn.Module
+    module: nn.Module  # perhaps inside PEFT's wrapper
     widths: tuple[int, ...]  # of its outputs
     floats: tuple[int, ...]  # the places of those that have gradients. The one other has its choices.
     constants: frozenset[Place]  # the tensors that get no gradient
@@ -124,9 +131,9 @@ class RouterOf(NamedTuple):
     @classmethod
     def recognise(cls, module: nn.Module, width: int, is_flat: bool, arguments: Sequence[Buffer | None]) -> "RouterOf":
         """It is watched on made-up numbers: it must not draw, wait for the device, or change. Raises a Mismatch."""
-        inside = walk(module)
+        inside = walk(unwrapped(module))
         if any(type(x).__module__.startswith("peft.") or any(map(torch.is_tensor, vars(x).values())) for x in inside):
-            raise Mismatch("its router is adapted, or keeps tensors of its own")
+            raise Mismatch("its router has adapted modules, or keeps tensors of its own")
         with torch.inference_mode(False), separate_random_state(_CPU), torch.autocast("cpu", enabled=False):
             found = attempt(lambda: cls._watched(module, width, is_flat, arguments))
         if not isinstance(found, RouterOf):
@@ -140,10 +147,11 @@ class RouterOf(NamedTuple):
         def made_up(shape: Sequence[int], is_trained: bool = True) -> Tensor:
             return torch.rand(shape, device=_CPU, dtype=torch.float32, requires_grad=is_trained)
 
+        base = unwrapped(module)
         x, given = made_up((3, width)), [each and made_up(_shape(each), False) for each in arguments]
-        tensors = {place: made_up(each.shape, place[1] == "_parameters") for place, each in _tensors(module).items()}
+        tensors = {place: made_up(each.shape, place[1] == "_parameters") for place, each in _tensors(base).items()}
         trained = {place: each for place, each in tensors.items() if each.requires_grad}
-        with _holding(module, tensors) as twin, _own_graph(), _Watcher() as watcher:
+        with _holding(base, tensors) as twin, _own_graph(), _Watcher() as watcher:
             before, outputs = _settings(twin), twin.forward(x if is_flat else x[None], *given)
             floats = tuple(i for i, each in enumerate(outputs) if each.requires_grad)
             ends = [outputs[i] for i in floats]
@@ -158,17 +166,20 @@ class RouterOf(NamedTuple):
         return cls(module, tuple(each.shape[1] for each in outputs), floats, frozenset(constants), arguments, is_flat)
 
     def __call__(self, reader: Reader) -> Router:
-        modules, tensors, slots = walk(self.module), _tensors(self.module), []
+        modules, tensors, slots = walk(base := unwrapped(self.module)), _tensors(base), []
+        matrices = {x[2]: x for x in tensors.keys() - self.constants if x[0] == 0 and tensors[x].ndim == 2}
+        adapters = tuple((matrices[name], x) for name, x in read_factors(self.module, matrices, reader).items())
         for place, tensor in tensors.items():
             if place in self.constants:
                 slots.append((place, reader.constant(modules[place[0]], place[2], tensor.shape)))
             elif reader.is_whole(tensor):
                 slots.append((place, reader.slot(tensor)))
             else:
-                raise Unfused(Why.UNFUSED_WEIGHT(module=type(self.module).__name__))
+                raise Unfused(Why.UNFUSED_WEIGHT(module=type(base).__name__))
         arguments = tuple(None if each is None else reader.constant(*each, _shape(each)) for each in self.arguments)
-        with _holding(self.module, dict.fromkeys(tensors)) as blank:
-            return Router(blank, _settings(self.module), tuple(slots), arguments, reader.autocast, self.is_flat)
+        with _holding(base, dict.fromkeys(tensors)) as blank:
+            return Router(blank, _settings(base), tuple(slots), adapters, arguments, reader.autocast, self.is_flat)
 
     def heard(self, block: nn.Module) -> Routing:
-        return Routing(self.module, len(self.widths), self.floats, [x for x in walk(block) if x is not self.module])
+        base = unwrapped(self.module)
+        return Routing(base, len(self.widths), self.floats, [x for x in walk(block) if x is not base])
