@@ -108,6 +108,18 @@ def test_a_routers_buffer_is_read_in_each_pass(journal):
     assert_fused(journal)
 
 
+def test_a_bias_that_moves_before_the_backward_pass(journal):
+    model, found = moe("glm4_moe", num_hidden_layers=1, checkpointing=False), []
+    router = model.model.layers[0].mlp.gate
+    for run in planned, padded:
+        scores = run(model, *batch()[:2])
+        router.e_score_correction_bias.neg_()
+        found.append(torch.autograd.grad(scores.sum(), router.weight))
+        router.e_score_correction_bias.neg_()
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+    assert_fused(journal)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

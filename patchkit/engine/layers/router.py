@@ -24,6 +24,7 @@ from patchkit.engine.provenance.fingerprint import SCALARS
 from patchkit.engine.provenance.hooks import KINDS
 from patchkit.engine.reasons import Why
 from patchkit.engine.walk import walk
+from patchkit.kernels.tape import pop
 
 _CPU = torch.device("cpu")
 _TORCHS = vars(nn.Module()).keys() - {"training"}
@@ -66,9 +67,10 @@ def _settings(router: nn.Module) -> Hashable:
 
 @contextlib.contextmanager
 def _own_graph() -> Iterator[None]:
-    """Autograd in this thread, which may be capturing, and out of reach of any offloading."""
+    """Autograd in this thread, which may be capturing: with no checks that wait, and out of reach of any offloading."""
     in_place = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), in_place:
+    alone, unchecked = torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False)
+    with torch.enable_grad(), alone, unchecked, in_place:
         yield
 
 
@@ -77,29 +79,44 @@ class Router:
     blank: nn.Module = field(compare=False)  # it holds no tensors
     settings: Hashable
     slots: tuple[tuple[Place, int], ...]
-    adapters: tuple[tuple[Place, Factors], ...]
+    adapters: tuple[tuple[int, Factors], ...]  # by their weights' slots
     arguments: tuple[int | None, ...]  # after its input
+    constants: tuple[int, ...]  # those of all these slots that get no gradient
     autocast: torch.dtype | None
     is_flat: bool  # it is given [tokens, width], and not [1, tokens, width]
 
-    def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        precision = torch.autocast(x.device.type, self.autocast, self.autocast is not None, cache_enabled=False)
-        held = {place: tensors[slot] for place, slot in self.slots}
-        with precision:
-            for place, (a, b, scale) in self.adapters:  # merged, as PEFT does
-                held[place] = held[place] + (tensors[b] @ tensors[a] * scale).to(held[place].dtype)
-        with _holding(self.blank, held) as twin, precision:
-            arguments = [None if slot is None else tensors[slot] for slot in self.arguments]
+    def _precision(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False)
+
+    def merged(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Its weights have their adapters added, as PEFT does it."""
+        found = list(tensors)
+        for slot, (a, b, scale) in self.adapters:
+            with self._precision(found[a].device):
+                found[slot] = found[slot] + (found[b] @ found[a] * scale).to(found[slot].dtype)
+        return found
+
+    def __call__(self, x: Tensor, merged: Sequence[Tensor]) -> Sequence[Tensor]:
+        arguments = [None if slot is None else merged[slot] for slot in self.arguments]
+        held = {place: merged[slot] for place, slot in self.slots}
+        with _holding(self.blank, held) as twin, self._precision(x.device):
             return twin.forward(x if self.is_flat else x[None], *arguments)
+
+    def forward(self, x: Tensor, frame: Frame) -> Sequence[Tensor]:
+        """It keeps copies of its constants, since a bias for balancing may be moved before the backward pass."""
+        frame.tape += (frame.tensors[slot].clone() for slot in self.constants)
+        return self(x, self.merged(frame.tensors))
 
     def backward(self, x: Tensor, grads: Mapping[int, Tensor], frame: Frame) -> Tensor:
         """From the gradients of some of its outputs, which it makes again."""
         own = [slot for _, slot in self.slots] + [slot for _, factors in self.adapters for slot in factors[:2]]
         trained = [slot for slot in own if slot in frame.gradients]
         leaves = [each.detach().requires_grad_(slot in trained) for slot, each in enumerate(frame.tensors)]
+        for slot in reversed(self.constants):
+            leaves[slot] = pop(frame.tape)
         x = x.detach().requires_grad_()
         with _own_graph():
-            outputs = self(x, leaves)
+            outputs = self(x, self.merged(leaves))
             given = [grad.to(outputs[index].dtype) for index, grad in grads.items()]
             grad, *found = torch.autograd.grad([outputs[i] for i in grads], [x, *(leaves[n] for n in trained)], given)
         frame.gradients |= zip(trained, map(Tensor.contiguous, found), strict=True)
@@ -168,7 +185,6 @@ class RouterOf(NamedTuple):
     def __call__(self, reader: Reader) -> Router:
         modules, tensors, slots = walk(base := unwrapped(self.module)), _tensors(base), []
         matrices = {x[2]: x for x in tensors.keys() - self.constants if x[0] == 0 and tensors[x].ndim == 2}
-        adapters = tuple((matrices[name], x) for name, x in read_factors(self.module, matrices, reader).items())
         for place, tensor in tensors.items():
             if place in self.constants:
                 slots.append((place, reader.constant(modules[place[0]], place[2], tensor.shape)))
@@ -177,8 +193,16 @@ class RouterOf(NamedTuple):
             else:
                 raise Unfused(Why.UNFUSED_WEIGHT(module=type(base).__name__))
         arguments = tuple(None if each is None else reader.constant(*each, _shape(each)) for each in self.arguments)
+        slot_of = dict(slots)
+        adapters = tuple((slot_of[matrices[n]], x) for n, x in read_factors(self.module, matrices, reader).items())
+        constants = (
+            *(slot for place, slot in slots if place in self.constants),
+            *(x for x in arguments if x is not None),
+        )
         with _holding(base, dict.fromkeys(tensors)) as blank:
-            return Router(blank, _settings(base), tuple(slots), adapters, arguments, reader.autocast, self.is_flat)
+            return Router(
+                blank, _settings(base), tuple(slots), adapters, arguments, constants, reader.autocast, self.is_flat
+            )
 
     def heard(self, block: nn.Module) -> Routing:
         base = unwrapped(self.module)

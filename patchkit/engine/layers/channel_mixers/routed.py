@@ -50,7 +50,7 @@ class Routed(ChannelMixer):
         return Footprint(uncapturable=torch.are_deterministic_algorithms_enabled())
 
     def _route(self, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = self.router(x.to(frame.stream_dtype), frame.tensors)
+        outputs = self.router.forward(x.to(frame.stream_dtype), frame)
         frame.lent += (outputs[index].contiguous() for index in self.floats)
         frame.tape.append(x := x.to(frame.dtype))
         return x, outputs[self.routing[0]], outputs[self.routing[1]]
@@ -94,7 +94,9 @@ class Routed(ChannelMixer):
 
     def step(self, x: Tensor, frame: DecodeFrame, stream_dtype: torch.dtype) -> Tensor:
         """One of the sampler's: [splits, rows, width], to be added up."""
-        outputs, added = self.router(x.to(stream_dtype), frame.tensors), None
+        if self not in frame.kept:
+            frame.kept[self] = self.router.merged(frame.tensors)
+        outputs, added = self.router(x.to(stream_dtype), frame.kept[self]), None
         if self.shared:
             first, mlp, last = cast(Any, self.shared)
             added = last.decode(mlp.decode(first, x, frame), frame)
