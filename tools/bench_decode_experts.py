@@ -29,7 +29,14 @@ CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda", 0), torch.bfloat16) if CUDA else (torch.device("cpu"), torch.float32)
 ROWS, CALLS = 64, 8 if CUDA else 1  # the calls choose differently, so that L2 holds nothing of use
 CONSTANTS = "ROWS", "COLUMNS", "DEPTH_BYTES", "WARPS", "RESIDENT", "MOST_STAGES"
-TILES = "64,64,256,4,2,5", "64,128,128,4,2,5", "32,64,256,4,2,5", "16,64,256,4,2,5", "16,128,128,4,2,6"
+TILES = (
+    "64,64,128,4,3,5",
+    "64,64,256,4,2,5",
+    "64,128,128,4,2,5",
+    "32,64,256,4,2,5",
+    "16,64,256,4,2,5",
+    "16,128,128,4,2,6",
+)
 LOADS = {"64 live": (64, False), "16 live": (16, False), "2 live": (2, False), "64 alike": (64, True)}
 
 
@@ -95,8 +102,10 @@ class Layer:
 
 
 def tiled(tile: str) -> Any:
+    if tile == "own":
+        return contextlib.nullcontext()
     values: dict[str, Any] = dict(zip(CONSTANTS, map(int, tile.split(",")), strict=True))
-    return mock.patch.multiple(experts, **values)
+    return mock.patch.multiple(experts, **values, DEEP=(values["DEPTH_BYTES"], values["RESIDENT"]))
 
 
 def main() -> None:
@@ -105,7 +114,7 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[0], help="of LoRA on both stacks; 0 is none")
     parser.add_argument("--tiles", nargs="*", default=TILES)
     options = parser.parse_args()
-    tiles = [",".join(str(getattr(experts, name)) for name in CONSTANTS), *options.tiles]
+    tiles = ["own", *options.tiles]
     pairs = itertools.product(options.shapes, options.ranks)
     layers = {f"{name}, rank {rank}": Layer(SHAPES[name], rank) for name, rank in pairs}
     with precompiling() if CUDA else contextlib.nullcontext():

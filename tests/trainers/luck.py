@@ -6,13 +6,18 @@ import torch
 
 
 def watch_routers(model):
-    """A list that gets each call's router, float32 logits and sorted choices."""
-    calls = []
+    """A list that gets each call's router, float32 logits, sorted choices, and which tokens are no padding."""
+    calls, masks = [], [None]
+    model.get_decoder().register_forward_pre_hook(
+        lambda _decoder, _args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
+    )
 
     def hook(name, _router, _args, outputs):
         logits = max((x for x in outputs if x.is_floating_point()), key=lambda x: x.shape[-1])
         (chosen,) = (x for x in outputs if not x.is_floating_point())
-        calls.append((name, logits.detach().float().cpu(), chosen.sort().values.cpu()))
+        is_whole = torch.is_tensor(masks[-1]) and masks[-1].numel() == len(chosen)
+        is_real = masks[-1].flatten().cpu() != 0 if is_whole else torch.ones(len(chosen), dtype=torch.bool)
+        calls.append((name, logits.detach().float().cpu(), chosen.sort().values.cpu(), is_real))
 
     for name, module in model.named_modules():
         if type(module).__name__.lower().endswith("topkrouter"):
@@ -21,17 +26,22 @@ def watch_routers(model):
 
 
 def assert_no_near_ties(stock, exact):
-    """Each choice is clear by many times what rounding moves a logit, so no run of about that precision flips one."""
+    """Each choice is clear by many times what rounding moves a logit, so no run of about that precision flips one.
+
+    What padding on the left attends to differs between a GPU's kernels for the two precisions, and counts for nothing.
+    """
     assert stock["routing"]
-    for (_, rounded, theirs), (_, logits, chosen) in zip(stock["routing"], exact["routing"], strict=True):
+    for (_, *half, is_real), (_, *whole, _) in zip(stock["routing"], exact["routing"], strict=True):
+        rounded, theirs, logits, chosen = (each[is_real] for each in (*half, *whole))
         margin = logits.gather(1, chosen).amin(1) - logits.scatter(1, chosen, -torch.inf).amax(1)
-        assert torch.equal(theirs, chosen) and margin.min() > 10 * (rounded - logits).abs().max()
+        moved = (rounded - logits).abs().max()
+        assert torch.equal(theirs, chosen) and margin.min() > 10 * moved, (margin.min(), moved, is_real.all())
 
 
 def assert_an_expert_is_unused(stock):
     """In each layer: just one, all through the run."""
     layers = {}
-    for router, _, chosen in stock["routing"]:
+    for router, _, chosen, _ in stock["routing"]:
         layers.setdefault(router, set()).update(chosen.flatten().tolist())
     experts = stock["routing"][0][1].shape[1]
     assert layers and all(len(used) == experts - 1 for used in layers.values()), layers

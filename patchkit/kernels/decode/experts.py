@@ -14,7 +14,7 @@ from patchkit.kernels import card
 from patchkit.kernels.decode.cache import Rows
 from patchkit.kernels.decode.expert_lists import Lists, find_group, group_ends, list_pairs
 from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
-from patchkit.kernels.decode.products import stages
+from patchkit.kernels.decode.products import WIDE_BYTES, stages
 from patchkit.kernels.experts.stacks import Activation, Stack
 from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
@@ -25,6 +25,7 @@ ROWS, COLUMNS, DEPTH_BYTES = 64, 64, 128  # of a tile
 FEW_ROWS = 16  # without tensor cores, as in float32 or before sm_80, empty rows would take longer than the weights
 WARPS, MOST_STAGES = 4, 5
 RESIDENT = 3  # programs that a multiprocessor holds at once, if their tiles fit
+DEEP = 256, 2  # DEPTH_BYTES and RESIDENT on Hopper, for a weight in which each output's inputs lie together
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself. Beyond, that is one more launch.
 
 KINDS = ACTIVATIONS | {"clamped": -1, "relu2": -2}
@@ -166,10 +167,12 @@ class _Product:
         low, rank = self._low and self._low(x, lists), 0 if self._b is None else self._b.shape[2]
         if out is None:
             out = x.new_empty(pairs, outputs // 2 if activation and activation.is_gated else outputs)
-        depth = DEPTH_BYTES // max(x.itemsize, weight.itemsize)
-        tile_bytes = (lists.group + COLUMNS + rank * (low is None)) * DEPTH_BYTES
-        in_flight = stages(x.device, tile_bytes, MOST_STAGES, RESIDENT)
-        resident = min(max(card.describe(x.device).shared_memory // (in_flight * tile_bytes), 1), RESIDENT)
+        room = card.describe(x.device).shared_memory
+        depth_bytes, resident = DEEP if weight.stride(2) == 1 and room >= WIDE_BYTES else (DEPTH_BYTES, RESIDENT)
+        depth = depth_bytes // max(x.itemsize, weight.itemsize)
+        tile_bytes = (lists.group + COLUMNS + rank * (low is None)) * depth_bytes
+        in_flight = stages(x.device, tile_bytes, MOST_STAGES, resident)
+        resident = min(max(room // (in_flight * tile_bytes), 1), resident)
         most_pieces = min(pairs, experts + pairs // lists.group) * ceil_div(outputs, COLUMNS)
         kind, interleaved, alpha, limit = activation or Activation("")
         overlapping(thin_experts_kernel, min(resident * multiprocessors(x.device), most_pieces))(
