@@ -53,7 +53,7 @@ class PackedTokens:
     padding: Padding | None = None  # if that runs too, after the tokens of the layout
     # The tokens that the next pass goes on from.
     branches: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-    read: Indices | None = None  # the tokens whose last states are read, in rising order; None for all
+    read: Indices | None = None  # the tokens whose last states are read, perhaps with repeats; None for all
     own_states: OwnStates | None = None
     backend: str = ""  # one of the attention kernels that ran
     is_running: bool = True  # not while a layer is recomputed

@@ -51,6 +51,16 @@ def test_what_it_trains(part, reentrant, trains):
     assert any(each.grad is not None for each in model.parameters()) == trains
 
 
+def test_checkpointing_that_is_switched_off_and_on_costs_no_new_probe(monkeypatch):
+    model = training("layers.1.mlp.gate")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert trains_routing(describe(model))
+    monkeypatch.setattr("patchkit.engine.model.routers._reaches", lambda *_: False)
+    model.gradient_checkpointing_disable()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert trains_routing(describe(model))
+
+
 def test_the_answer_follows_the_model():
     model = training("lm_head")
     assert not trains_routing(describe(model))

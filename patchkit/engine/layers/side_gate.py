@@ -9,9 +9,7 @@ from patchkit.engine.layers.mixer import Mixer, MixerForm
 from patchkit.engine.layers.parts import DecodeFrame, Frame, Reader
 from patchkit.engine.layers.projection import Projection
 from patchkit.engine.layers.trace import Trace
-from patchkit.engine.layers.weights.dense import Dense
-from patchkit.kernels.decode import gate as split_gate
-from patchkit.kernels.decode.products import Ending, Product
+from patchkit.kernels.decode.gate import gated
 from patchkit.kernels.layers import glu
 from patchkit.kernels.layers.tiles import as_rows
 from patchkit.kernels.tape import pop
@@ -56,10 +54,4 @@ class SideGate(Mixer):
         return len(first.pieces) == 1
 
     def decode(self, first: Projection, x: Tensor, frame: DecodeFrame) -> Tensor:
-        side, (weight, *more), lora = as_rows(frame.tensors[self.side]), first.weights, first.adapters[0]
-        is_plain = type(weight) is Dense and not more and (lora is None or lora.magnitude is None)
-        if not is_plain or len(frame.tokens.rows.cache.ends) > split_gate.MOST_UNSPLIT_ROWS:
-            return split_gate.gated(first.decode(x, frame), side, self.activation, frame.dtype)
-        if self not in frame.kept:
-            frame.kept[self] = Product(first.for_decoding(frame) or [], frame.dtype)
-        return frame.kept[self](x, x.new_empty(side.shape), Ending(activation=self.activation, side=side))
+        return gated(first.decode(x, frame), as_rows(frame.tensors[self.side]), self.activation, frame.dtype)

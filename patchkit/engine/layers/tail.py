@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,14 +37,14 @@ class Tail:
     ) -> "Tail | None":
         """`call` and `given` are those of the first of the `layers`."""
         count = sum(tokens.layout.query_counts)
-        if tokens.read is None or tokens.padding or not 0 < len(tokens.read) <= MOST_KEPT * count:
+        if tokens.read is None or tokens.padding or not 0 < len(read := np.unique(tokens.read)) <= MOST_KEPT * count:
             return None
         try:
             if not all(forms.layer(layer, call, given.shared).only_reads for layer in layers):
                 return None
         except Unfused:
             return None
-        layout, order = tokens.once(Tail, partial(narrowed, tokens.layout, tokens.read))
+        layout, order = tokens.once(Tail, partial(narrowed, tokens.layout, read))
         if (kept := sum(layout.query_counts)) > MOST_KEPT * count:
             return None
         (on_device,) = to_device([order], layout.device)

@@ -27,15 +27,17 @@ def trains_routing(model: Model) -> bool:
     description = model.description
     trained = [each for each in description.parameters if each.requires_grad]
     layers = description.once(trains_routing, lambda: [*having(description.modules, "gradient_checkpointing")])
-    checkpoints = [each.training and each.gradient_checkpointing and _checkpointer(each) for each in layers]
+    checkpoints = [each.training and each.gradient_checkpointing and _checkpointing(each) for each in layers]
     key = trains_routing, *map(id, trained), adapter_switches(model), *checkpoints
     if key not in description.of_weights:
         description.of_weights[key] = attempt(functools.partial(_reaches, model, trained, layers)) is not False
     return description.of_weights[key]
 
 
-def _checkpointer(layer: nn.Module) -> object:
-    return next(filter(None, map(vars(layer).get, CHECKPOINTERS)), None)
+def _checkpointing(layer: nn.Module) -> object:
+    """How it is checkpointed. Not the function itself, which TRL makes anew each time that it has sampled."""
+    function = next(filter(None, map(vars(layer).get, CHECKPOINTERS)), None)
+    return function and ("reentrant", getattr(function, "keywords", {}).get("use_reentrant"))
 
 
 def _reaches(model: Model, trained: list[nn.Parameter], layers: list[nn.Module]) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,7 +79,7 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
             states,
             each.padding,
             each.branches,
-            np.unique(each.sources),
+            each.sources,
         )
         step = Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape))
         steps.append(step._replace(spared=each.spared))

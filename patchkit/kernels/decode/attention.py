@@ -15,7 +15,7 @@ from torch import Tensor
 from patchkit.kernels import card
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.decode.cache import PAGE, LayerCache, Rows
-from patchkit.kernels.decode.overlap import admit_next, overlapping, prefetch, wait
+from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
 from patchkit.kernels.decode.products import WIDE_BYTES, add_up, stages
 from patchkit.kernels.decode.store import Heads, head_block, page_at, store
 from patchkit.kernels.launcher import ceil_div
@@ -26,7 +26,6 @@ MOST_RUNS = 16  # of a prompt, and of a row's own tokens
 MOST_STAGES = 5  # which leaves two for the keys, after the loads that find them
 PROMPT_RUN = 64  # keys, at least
 MOST_BYTES = 2048  # of a key and its value, so that sixteen fit in any GPU's shared memory
-PREFETCHED = 0  # the blocks of keys and values that a program asks L2 for before it waits
 
 
 class Tile(NamedTuple):
@@ -41,33 +40,6 @@ WIDE = Tile(2, 4, 32, 2**15)  # for queries that two warps' registers cannot hol
 WIDEST = Tile(2, 4, 16, 2**15)  # for heads beyond 256
 
 _PAGE, _MOST_RUNS = tl.constexpr(PAGE), tl.constexpr(MOST_RUNS)
-
-
-@triton.jit
-def _find(
-    source: tl.tensor,
-    block: tl.tensor,
-    key: tl.tensor,
-    seen: tl.tensor,
-    head: tl.tensor,
-    like: tl.tensor,
-    PAGED: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where each key of a block begins, and each value, in pages or among the prompts. Both are [keys, 1]."""
-    if PAGED:
-        addresses_ptr, slots_ptr, all_rows, capacity = source
-        slot = tl.load(slots_ptr + block * key.shape[0] // _PAGE * all_rows).to(tl.int64)
-        within = ((slot * KEY_HEADS + head) * capacity + key % _PAGE) * (SIZE + VALUE_SIZE)
-        keys = page_at(addresses_ptr, block * key.shape[0] // _PAGE, like) + within[:, None]
-        values = keys + SIZE
-    else:
-        tokens_ptr, keys_ptr, values_ptr = source
-        token = (tl.load(tokens_ptr + key, seen, 0).to(tl.int64) * KEY_HEADS + head)[:, None]
-        keys, values = keys_ptr + token * SIZE, values_ptr + token * VALUE_SIZE
-    return keys, values
 
 
 @triton.jit
@@ -92,30 +64,29 @@ def _run(
     BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """One of that many `runs` of the keys from `low` to `high`. `source` finds them."""
+    """One of that many `runs` of the keys from `low` to `high`. `source` finds them, in pages or among the prompts."""
     head, column, wide = tl.program_id(0) % KEY_HEADS, tl.arange(0, BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
     peak, total = tl.full(query.shape, -1e30, tl.float32), tl.zeros(query.shape, tl.float32)
     out = tl.zeros((query.shape[0], VALUE_BLOCK), tl.float32)
     first = low // KEYS
     blocks = tl.where(low < high, tl.cdiv(high, KEYS) - first, 0)
-    if AHEAD:
-        start = first + run * blocks // runs
-        for early in tl.range(start, tl.minimum(start + AHEAD, first + (run + 1) * blocks // runs), num_stages=1):
-            wanted = tl.minimum(tl.maximum(early * KEYS + tl.arange(0, KEYS), low), high - 1)
-            of_keys, of_values = _find(
-                source, early, wanted, wanted >= 0, head, q_ptr, PAGED, KEY_HEADS, SIZE, VALUE_SIZE
-            )
-            prefetch(tl.reshape(of_keys, (KEYS,)), SIZE, OVERLAPS)
-            prefetch(tl.reshape(of_values, (KEYS,)), VALUE_SIZE, OVERLAPS)
     wait(OVERLAPS)
     q = tl.load(q_ptr + query[:, None] * SIZE + column, is_query[:, None] & (column < SIZE), 0.0)
     for block in range(first + run * blocks // runs, first + (run + 1) * blocks // runs):
         key = block * KEYS + tl.arange(0, KEYS)
         seen = (key >= low) & (key < high)
-        keys, values = _find(source, block, key, seen, head, q_ptr, PAGED, KEY_HEADS, SIZE, VALUE_SIZE)
+        if PAGED:
+            addresses_ptr, slots_ptr, all_rows, capacity = source
+            slot = tl.load(slots_ptr + block * KEYS // _PAGE * all_rows).to(tl.int64)
+            within = ((slot * KEY_HEADS + head) * capacity + key % _PAGE) * (SIZE + VALUE_SIZE)
+            keys = page_at(addresses_ptr, block * KEYS // _PAGE, q_ptr) + within[:, None]
+            values = keys + SIZE
+        else:
+            tokens_ptr, keys_ptr, values_ptr = source
+            token = (tl.load(tokens_ptr + key, seen, 0).to(tl.int64) * KEY_HEADS + head)[:, None]
+            keys, values = keys_ptr + token * SIZE, values_ptr + token * VALUE_SIZE
         k = tl.load(keys + column, seen[:, None] & (column < SIZE), 0.0)
         v = tl.load(values + wide, seen[:, None] & (wide < VALUE_SIZE), 0.0)
         scores = dot(q, k.T, tl.zeros((query.shape[0], KEYS), tl.float32)) * scale
@@ -198,7 +169,6 @@ def decode_attend_kernel(
     VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """SHARED query heads have one key head. The first programs take a tile of a group, and the rest a live row."""
@@ -218,7 +188,7 @@ def decode_attend_kernel(
             _run(
                 q_ptr, means_ptr, logs_ptr, queries, is_live, queries * runs + part, start, length, part, prompt_runs,
                 (tokens_ptr + tl.load(group + 2), keys_ptr, values_ptr), scale, softcap,
-                False, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, AHEAD, OVERLAPS,
+                False, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, OVERLAPS,
             )
     else:
         own_runs = _own_runs(rows_ptr, ends_ptr, count, steps, room)
@@ -231,7 +201,7 @@ def decode_attend_kernel(
             _run(
                 q_ptr, means_ptr, logs_ptr, query, own < SHARED, query * runs + prompt_runs + run, low, steps, run,
                 own_runs, (addresses_ptr, slots_ptr + tl.load(rows_ptr + place), all_rows, capacity), scale, softcap,
-                True, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, AHEAD, OVERLAPS,
+                True, KEY_HEADS, SIZE, VALUE_SIZE, BLOCK, VALUE_BLOCK, KEYS, OVERLAPS,
             )
     # fmt: on
     if program == 0:  # even if it had no work, or the next kernel could pass the one before
@@ -338,7 +308,7 @@ def attend(
         *(q, means, logs, layer.keys, layer.values, cache.tokens, rows.groups),
         *(layer.addresses, cache.slots, len(cache.ends), cache.capacity, *shares, prompt_programs, tiles),
         *(float(scale), softcap and float(softcap), layer.window, shared, key_heads, size, value_size),
-        *(*blocks, keys, queries, PREFETCHED),
+        *(*blocks, keys, queries),
         num_warps=tile.warps,
         num_stages=stages(q.device, keys * key_bytes, MOST_STAGES),
     )

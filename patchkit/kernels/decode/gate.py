@@ -11,7 +11,6 @@ from patchkit.kernels.launcher import ceil_div
 from patchkit.kernels.layers.glu import ACTIVATIONS, activate
 
 BLOCK = 256
-MOST_UNSPLIT_ROWS = 256  # up to which the product applies the gate itself, in small tiles
 
 
 @triton.jit

@@ -25,7 +25,6 @@ from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot, either, tanh
 
 ROWS, COLUMNS = 64, 64  # of a tile
-SMALL, SMALL_DEPTH, SMALL_WARPS = 16, 256, 2  # of a square tile, where a narrow output may not be split
 MOST_STAGES, MOST_SPLITS = 5, 8
 AHEAD_BYTES = 4 * 2**20  # of the weights, which are fetched while the kernel before runs
 WIDE_BYTES = 200 * 2**10  # of shared memory, for two programs with wide tiles of 4-bit weights
@@ -51,12 +50,10 @@ class Linear(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """What is done to whole sums: softcap * tanh(scale * out / softcap), and then activation(out) * side."""
+    """What is done to whole sums: softcap * tanh(scale * out / softcap)."""
 
     scale: float | None = None
     softcap: float | None = None
-    activation: str | None = None
-    side: Tensor | None = None  # [rows, outputs], each row contiguous
 
 
 @triton.jit
@@ -82,9 +79,6 @@ def thin_product_kernel(
     b_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
-    side_ptr: tl.tensor,
-    side_stride: tl.tensor,
-    SIDE_KIND: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FIRST: tl.constexpr,
@@ -131,8 +125,6 @@ def thin_product_kernel(
     wait(OVERLAPS)
     admit_next(OVERLAPS)
 
-    if side_ptr is not None:
-        side = tl.load(side_ptr + row[:, None] * side_stride + joined[None, :], is_row & is_column[None, :], 0.0)
     out = tl.zeros((ROWS, COLUMNS), tl.float32)
     if GROUP:
         values = values_at(values_ptr)
@@ -173,9 +165,6 @@ def thin_product_kernel(
         out *= SCALE
     if SOFTCAP is not None:
         out = tanh(out * (1 / SOFTCAP)) * SOFTCAP
-    if side_ptr is not None:
-        out, _ = activate(out, SIDE_KIND)
-        out *= side.to(tl.float32)
 
     if KIND is None:
         target = out_ptr + (split * rows + row)[:, None] * (FIRST + SECOND + THIRD) + joined[None, :]
@@ -204,17 +193,6 @@ class Tiling(NamedTuple):
     ahead: int
     warps: int
     stages: int
-    rows: int
-
-
-def small_tiling(size: int, inputs: int, itemsize: int, rank: int, device: torch.device) -> Tiling:
-    """Without tensor cores, a deep tile would not fit in the registers."""
-    depth = SMALL_DEPTH if itemsize == 2 and card.describe(device).is_cuda_from(8) else 2 * SMALL
-    span, in_flight = (
-        ceil_div(inputs, depth) * depth,
-        stages(device, (2 * SMALL + rank) * depth * itemsize, MOST_STAGES),
-    )
-    return Tiling(ceil_div(size, SMALL), span, depth, SMALL, span, SMALL_WARPS, in_flight, SMALL)
 
 
 def tiling(
@@ -235,10 +213,10 @@ def tiling(
     span, resident = ceil_div(inputs, depth * parts) * depth, min(ceil_div(tiles * parts, count), 3)
     ahead = min(AHEAD_BYTES * span // (sum(sizes) * inputs * itemsize) // 128 * 128, span)
     if is_wide:
-        return Tiling(tiles, span, depth, columns, ahead, 4, 512 // depth_bytes, ROWS)
+        return Tiling(tiles, span, depth, columns, ahead, 4, 512 // depth_bytes)
     most = min(max(span // depth, 2), MOST_STAGES)
     in_flight = stages(device, (ROWS + columns + rank) * depth_bytes, most, resident)
-    return Tiling(tiles, span, depth, columns, ahead, columns // 16, in_flight, ROWS)
+    return Tiling(tiles, span, depth, columns, ahead, columns // 16, in_flight)
 
 
 class Product:
@@ -299,30 +277,24 @@ class Product:
 
         An `ending` needs an `out`.
         """
-        x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [each.shape[0] for each in self._weights]
-        rows, (scale, softcap, activation, side) = x.shape[0], ending or Ending()
+        x, weights, sizes = x.to(self._dtype).contiguous(), self._weights, [len(each) for each in self._weights]
         low, rank, is_gated = self._low(x), 0 if self._b is None else self._b.shape[1], self._kind is not None
         itemsize = x.itemsize if self._group else max(x.itemsize, weights[0].itemsize)
-        shape, may_split = (self._inputs, itemsize, rank * (low is None)), out is None and not is_gated
-        if side is None:
-            plan = tiling([sum(sizes)] if is_gated else sizes, *shape, may_split, bool(self._group), x.device)
-        else:
-            plan = small_tiling(sizes[0], *shape, x.device)
+        shape = [sum(sizes)] if is_gated else sizes, self._inputs, itemsize
+        plan = tiling(*shape, rank * (low is None), out is None and not is_gated, bool(self._group), x.device)
         splits = ceil_div(self._inputs, plan.span)
         if is_gated:
-            out = x.new_empty(rows, sizes[0])
+            out = x.new_empty(len(x), sizes[0])
         elif out is None:
-            out = x.new_empty(splits, rows, sum(sizes), dtype=torch.float32)
-        overlapping(thin_product_kernel, ceil_div(rows, plan.rows), plan.tiles, splits)(
+            out = x.new_empty(splits, len(x), sum(sizes), dtype=torch.float32)
+        overlapping(thin_product_kernel, ceil_div(len(x), ROWS), plan.tiles, splits)(
             x,
             *itertools.islice(itertools.cycle(weights), MOST_WEIGHTS),
             *(self._values, self._scales, self._gain, self._bias),
-            *(self._a if low is None else None, low, self._b, out, rows),
-            *((None, None, None) if side is None else (side, side.stride(0), ACTIVATIONS[str(activation)])),
-            *(scale, softcap),
+            *(self._a if low is None else None, low, self._b, out, len(x), *(ending or Ending())),
             *(*sizes, 0, 0)[:MOST_WEIGHTS],
             *(self._inputs, self._group, rank, self._kind),
-            *(plan.span, plan.depth, plan.rows, plan.columns, plan.ahead),
+            *(plan.span, plan.depth, ROWS, plan.columns, plan.ahead),
             num_warps=plan.warps,
             num_stages=plan.stages,
         )

@@ -13,8 +13,6 @@ from patchkit.kernels.decode.products import add_up
 from patchkit.kernels.decode.stream import norm_arguments
 from patchkit.kernels.layers.norm import Norm
 
-ADMITS_EARLY = False  # the next kernel, before this one waits. It then finds its rows while the product runs.
-
 _PAGE = tl.constexpr(PAGE)
 
 
@@ -134,12 +132,9 @@ def store_kernel(
     KEY_HEADS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """One program takes a row's queries, and another its keys and values. The queries' heads are PITCH apart."""
-    if EARLY:
-        admit_next(OVERLAPS)
     place, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     dtype = q_ptr.dtype.element_ty
     source, stride = joined_ptr + place * WIDTH, tl.num_programs(0).to(tl.int64) * WIDTH
@@ -197,7 +192,7 @@ def store(joined: Tensor, heads: Heads, layer: LayerCache, rows: Rows) -> Tensor
         *(len(norm.weight) if norm and norm.weight is not None else 0 for norm in heads.norms),
         *(pitch, values_at, joined.shape[2]),
         *(heads.angles[0].shape[-1] // (1 if heads.by_pair else 2) if heads.angles else 0, heads.by_pair, len(joined)),
-        *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size), ADMITS_EARLY),
+        *(count, key_heads, size, value_size, *blocks, head_block(size), head_block(value_size)),
         num_warps=min(max(blocks[0] * head_block(size) // 256, 4), 16),
     )
     return q
