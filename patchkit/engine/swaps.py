@@ -18,7 +18,7 @@ class Swap(enum.Enum):
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
     NOISE = "packing", "the call of an embedding with NEFTune", "the same, on the padded shape (engine/run/noise.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
-    MIXER = "layers", "the forward of a layer's attention or MLP", "its fused parts (engine/layers/fusion.py)"
+    MIXER = "layers", "the forward of a layer's attention, MLP or experts", "its fused parts (engine/layers/fusion.py)"
     LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
     TOKENS = "sampling", "PEFT's copy of a weight at each step", "one copy (engine/sample/trained_tokens.py)"
     DECODE = (
