@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine import context
-from patchkit.engine.layers.parameter_lora import read_factors, unwrapped
+from patchkit.engine.layers.parameter_lora import base_of, read_factors
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Part, Reader, Unfused
 from patchkit.engine.layers.trace import Mismatch
 from patchkit.engine.model.probe import attempt
@@ -27,7 +27,7 @@ NAME = "routed experts"
 
 def is_experts(module: nn.Module) -> bool:
     """Bare or adapted."""
-    return {"is_transposed", "has_bias"} <= vars(unwrapped(module)).keys()
+    return {"is_transposed", "has_bias"} <= vars(base_of(module)).keys()
 
 
 def experts_in(module: nn.Module) -> list[nn.Module]:
@@ -153,7 +153,7 @@ class ExpertsOf:
     @classmethod
     def recognise(cls, module: nn.Module) -> "ExpertsOf":
         """Raises a Mismatch."""
-        base = unwrapped(module)
+        base = base_of(module)
         if getattr(base, "has_post_expert_norm", False) or getattr(base, "_is_expert_parallel", False):
             raise Mismatch("it normalises each expert's output, or has only some of the experts")
         found = attempt(lambda: _rehearsed(base))
@@ -162,7 +162,7 @@ class ExpertsOf:
         return cls(module, found)
 
     def __call__(self, reader: Reader) -> Experts:
-        names, stacks = _names(base := unwrapped(self.module)), []
+        names, stacks = _names(base := base_of(self.module)), []
         adapters = read_factors(self.module, names, reader)
         for name in names:
             weight, bias = base._parameters.get(name), base._parameters.get(f"{name}_bias") if base.has_bias else None
@@ -200,9 +200,8 @@ def _rehearsed(module: Any) -> Activation | None:
         return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
 
     def is_close(found: Tensor, expected: Tensor) -> bool:
-        return found.shape == expected.shape and bool(
-            ((found - expected).norm(dim=1) <= 1e-6 * expected.norm(dim=1)).all()
-        )
+        errors = (found - expected).norm(dim=1)
+        return found.shape == expected.shape and bool((errors <= 1e-6 * expected.norm(dim=1)).all())
 
     shapes = [module._parameters[name].shape for name in names]
     count, first, inner = shapes[0][0], shapes[0][1 + module.is_transposed], shapes[1][2 - module.is_transposed]
@@ -210,9 +209,8 @@ def _rehearsed(module: Any) -> Activation | None:
     up, down = (
         Stack(noise(count, *x), noise(1), y) for x, y in zip([(first, width), (width, inner)], biases, strict=True)
     )
-    x = (
-        noise(8, width) * torch.logspace(-2, 5, 8, dtype=torch.float64, device="cpu")[:, None]
-    )  # so that any clamp shows
+    sizes = torch.logspace(-2, 5, 8, dtype=torch.float64, device="cpu")  # so that any clamp shows
+    x = noise(len(sizes), width) * sizes[:, None]
     chosen, gains = torch.tensor([[0, count - 1]] * len(x), device="cpu"), noise(len(x), 2)
     with twins_of(module, {}, training=True) as twins, context.using(trace=None), torch.no_grad():
         twin = twins[module]

@@ -20,15 +20,15 @@ class Factors(NamedTuple):
     scale: float
 
 
-def unwrapped(module: nn.Module) -> Any:
+def base_of(module: nn.Module) -> Any:
     inner = module._modules.get("base_layer")
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else base_of(inner)
 
 
 def read_factors(module: Any, names: Collection[str], reader: Reader) -> dict[str, Factors]:
     """By the parameter's name, which must be one of those, for the adapters that now add something."""
     reader.require_plain(module)
-    base, found = unwrapped(module), dict[str, Factors]()
+    base, found = base_of(module), dict[str, Factors]()
     while module is not base:
         kind = type(module)
         if f"{kind.__module__}.{kind.__name__}" != _WRAPPER or module.parameter_name not in {*names} - found.keys():

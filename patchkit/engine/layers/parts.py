@@ -102,7 +102,7 @@ class Part(ABC):
         """The input's gradient. Pops the tape, and fills in the frame's gradients of its own slots."""
 
 
-class Routing(NamedTuple):
+class RouterHooks(NamedTuple):
     """transformers collects router logits by a hook, which must hear of a router that has run inside a fused layer."""
 
     router: nn.Module
@@ -129,7 +129,7 @@ class Links:
     lends: Hashable | None = None
     buffers: list[tuple[int, nn.Module, str, torch.Size]] = field(default_factory=list)  # these get no gradient
     routing: Sequence[int] = ()  # the choices and gains of experts that are fused alone
-    router: Routing | None = None
+    router: RouterHooks | None = None
 
     @property
     def by_token(self) -> Sequence[int]:

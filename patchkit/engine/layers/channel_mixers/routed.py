@@ -12,10 +12,11 @@ from patchkit.engine.layers.channel_mixers import ChannelMixer
 from patchkit.engine.layers.channel_mixers.gated_mlp import GatedMLP
 from patchkit.engine.layers.experts import NAME, Experts, ExpertsOf, is_experts
 from patchkit.engine.layers.mixer import MixerForm
-from patchkit.engine.layers.parameter_lora import unwrapped
+from patchkit.engine.layers.parameter_lora import base_of
 from patchkit.engine.layers.parts import DecodeFrame, Footprint, Frame, Part, Reader
 from patchkit.engine.layers.projection import Projection, ProjectionOf, is_linear
-from patchkit.engine.layers.router import Router, RouterOf
+from patchkit.engine.layers.router import Router
+from patchkit.engine.layers.router_form import RouterOf
 from patchkit.engine.layers.trace import Mismatch, Node, Trace
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.tape import pop
@@ -118,9 +119,9 @@ def routed_form(
                 raise Mismatch("it changes its input")
             if is_experts(module) and len(routing) == 2:
                 return trace.note("experts", routing, ExpertsOf.recognise(module), x.shape)
-            if is_linear(unwrapped(module)) and not routing:  # as wide as what it multiplies
+            if is_linear(base_of(module)) and not routing:  # as wide as what it multiplies
                 return trace.note("gate" if getattr(module, "out_features", 0) == 1 else "linear", (), module, x.shape)
-            if sum(map(is_linear, unwrapped(module).children())) > 1 and not routing:
+            if sum(map(is_linear, base_of(module).children())) > 1 and not routing:
                 return trace.note("shared", (), form_of(module), x.shape)
             buffers = [None if each is None else trace.buffer_behind(each) for each in routing]
             router, tokens = RouterOf.recognise(module, x.shape[-1], x.ndim == 2, buffers), x.shape[-2]
