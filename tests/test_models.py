@@ -6,7 +6,7 @@ from tests.support import ROOT, TRAINED, run, runnable
 
 pytest.importorskip("triton")
 FUSED = {"llama", "mistral", "gemma", "gemma2", "gemma3", "gemma3_text", "qwen2", "qwen3", "phi3", "granite", "olmo2"}
-EXPERTS = {"mixtral", "qwen3_moe"}
+FUSED |= {"mixtral", "qwen3_moe"}
 IMAGES = {f"{name}/image" for name in ("gemma3", "paligemma", "qwen2_vl", "qwen2_5_vl")}
 HYBRIDS = {"qwen3_5", "gemma4", "lfm2"}
 
@@ -18,7 +18,7 @@ def rows(page):
 
 
 def test_the_named_families_match_stock_and_the_docs():
-    names = FUSED | EXPERTS | IMAGES | HYBRIDS
+    names = FUSED | IMAGES | HYBRIDS
     found = rows(run([ROOT / "tools" / "check_models.py", *sorted(names)]).stdout)
     assert found.keys() == names
     for name, row in found.items():

@@ -28,6 +28,8 @@ for name in "grpo-plain-on-policy-lora", "dpo", "sft":
     set_up(name, "hub-kernels", twist="hub_kernels")
 for name in "grpo-plain-on-policy-lora", "sft-lora":
     set_up(name, "quantised-dora", twist="quantised", lora={"use_dora": True}, model=plain)
+set_up("sft-lora", "quantised-experts", twist="quantised", model="moe-blocks")
+set_up("sft-moe-mixtral-full-balanced", "fsdp", sharded() | {"gradient_checkpointing": True})
 set_up("sft-lora", "fp4", twist="in_fp4", model=biased)
 set_up("sft-lora", "int8", precisions=["bf16"], twist="int8")
 set_up("sft-lora", "int8-outliers", precisions=["bf16"], twist="int8_outliers", unsaved={"packing": "outliers"})

@@ -23,6 +23,7 @@ from .setups import SCENARIOS
 QUANTISED = [f"{name}-lora-quantised" for name in ("grpo-plain-on-policy", "dpo", "sft")]
 QUANTISED += [f"{name}-bf16" for name in (QUANTISED if BACKEND == "triton" else QUANTISED[-1:])]
 RARER = ["sft-lora-fp4", "sft-lora-quantised-dora", "grpo-plain-on-policy-lora-quantised-dora"]
+RARER += ["sft-lora-quantised-experts"]
 QUANTISED += RARER * (BACKEND == "triton")
 COMPILED = ["sft-compiled"]
 OFFLOADING = ["sft-offloading", "dpo-offloading", "sft-offloading-no-checkpointing"]

@@ -43,7 +43,7 @@ OLDER = [
     "dpo-fsdp",
     "sft-lora-fsdp",
 ]
-INTERPRETED = ["sft-tied-fsdp", "grpo-plain-on-policy-lora-mostly-tied-fsdp"]
+INTERPRETED = ["sft-tied-fsdp", "grpo-plain-on-policy-lora-mostly-tied-fsdp", "sft-moe-mixtral-full-balanced-fsdp"]
 TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
 ZERO = "sft-zero-2", "sft-zero-3", "dpo-lora-zero-2", "dpo-lora-zero-3"
 ON_A_GPU = {

@@ -117,6 +117,7 @@ MIXTURES = {
     ),
     "deepseek": ("deepseek_v3", _ROUTED | _LATENT | _SPARSE | {"moe_intermediate_size": 32}),
 }
+MODELS["moe-blocks"] = ("qwen3_moe", MODELS["blocks"][1] | MODELS["moe"][1])
 MODELS |= {f"moe-{family}": each for family, each in MIXTURES.items()}  # each may also end in "-decisive"
 
 

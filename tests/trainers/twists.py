@@ -267,7 +267,7 @@ def quantised(setup, kind="nf4", nested=True):
     options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested, "bnb_4bit_compute_dtype": dtype}
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
     _reloaded(setup, quantization_config=config, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
-    assert type(setup["model"].model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
+    assert type(setup["model"].model.layers[0].self_attn.q_proj).__name__ == "Linear4bit"
     for module in setup["model"].modules():
         module.support_avx512bf16_for_cpu = False  # it would repack the weights in evaluation, and they are too small
 
