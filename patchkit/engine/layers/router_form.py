@@ -11,7 +11,7 @@ from patchkit.engine.layers.parameter_lora import base_of, read_factors
 from patchkit.engine.layers.parts import Reader, RouterHooks, Unfused
 from patchkit.engine.layers.router import Place, Router, holding, inner_graph
 from patchkit.engine.layers.trace import Mismatch
-from patchkit.engine.model.probe import attempt
+from patchkit.engine.model.probe import WAITING, attempt
 from patchkit.engine.model.rows import separate_random_state
 from patchkit.engine.provenance.fingerprint import SCALARS
 from patchkit.engine.reasons import Why
@@ -19,7 +19,7 @@ from patchkit.engine.walk import walk
 
 _CPU = torch.device("cpu")
 _TORCHS = vars(nn.Module()).keys() - {"training"}
-_UNSTEADY = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+_UNSTEADY = WAITING | {torch.Tag.nondeterministic_seeded}
 
 Buffer = tuple[nn.Module, str]
 

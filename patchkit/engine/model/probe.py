@@ -17,6 +17,7 @@ from patchkit.engine.recurrence import is_recurrent, redirect
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
 SMALL, HUGE = 2.0**-14, 2.0**40
+WAITING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})  # an operation so tagged waits
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 from patchkit.engine.attention import Switches
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.head_parts import token_layers
-from patchkit.engine.model.probe import ordinary_ids, twin_of
+from patchkit.engine.model.probe import WAITING, ordinary_ids, twin_of
 from patchkit.engine.model.rows import adapter_switches
 
-_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
 
@@ -43,7 +42,7 @@ class _Watcher(TorchDispatchMode):
         devices = {each.device for each in given + made}
         if self._device in devices:
             is_upload = operation is torch.ops.aten.lift_fresh.default and self._device.type != "cpu"
-            self.waits |= is_upload or (operation in _COPIES and len(devices) > 1) or bool(_WAITING & {*operation.tags})
+            self.waits |= is_upload or (operation in _COPIES and len(devices) > 1) or bool(WAITING & {*operation.tags})
         return result
 
 

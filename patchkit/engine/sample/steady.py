@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from patchkit.engine.model.probe import WAITING
+
 # Besides those on single elements, and views. Each also stands for its form in place.
 _KNOWN = """
     mm addmm bmm baddbmm embedding gather index_select topk sort max min amax amin argmax argmin sum mean var var_mean
@@ -24,7 +26,6 @@ KNOWN = frozenset(_KNOWN.split())
 _SCATTERS = "scatter", "scatter_add", "index_put", "index_add"  # whose deterministic forms may wait
 _INDEXED = "index", "index_put"  # which wait if they are given a mask
 _DRAWS = "native_dropout", "bernoulli", "uniform", "exponential", "rand_like"
-_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class _Watcher(TorchDispatchMode):
@@ -53,7 +54,7 @@ class _Watcher(TorchDispatchMode):
             accumulates = name == "index_put" and any(args[3:])
             return not (accumulates or torch.are_deterministic_algorithms_enabled())
         is_usual = operation.is_view or torch.Tag.pointwise in tags or name in KNOWN
-        return name == "index" or (is_usual and not tags & _WAITING)
+        return name == "index" or (is_usual and not tags & WAITING)
 
 
 def _contents(modules: Sequence[nn.Module]) -> dict[tuple[object, ...], object]:

@@ -15,9 +15,10 @@ from patchkit.kernels.decode.cache import Rows
 from patchkit.kernels.decode.expert_lists import Lists, find_group, group_ends, list_pairs
 from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
 from patchkit.kernels.decode.products import WIDE_BYTES, stages
+from patchkit.kernels.experts.activations import CLAMPED, KINDS, RELU2, halves
 from patchkit.kernels.experts.stacks import Activation, Stack
 from patchkit.kernels.launcher import ceil_div
-from patchkit.kernels.layers.glu import ACTIVATIONS, activate
+from patchkit.kernels.layers.glu import activate
 from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot
 
@@ -28,19 +29,13 @@ RESIDENT = 3  # programs that a multiprocessor holds at once, if their tiles fit
 DEEP = 256, 2  # DEPTH_BYTES and RESIDENT on Hopper, for a weight in which each output's inputs lie together
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself. Beyond, that is one more launch.
 
-KINDS = ACTIVATIONS | {"clamped": -1, "relu2": -2}
-_CLAMPED, _RELU2 = tl.constexpr(KINDS["clamped"]), tl.constexpr(KINDS["relu2"])
-
 
 @triton.jit
 def _gated(
     out: tl.tensor, alpha: tl.float32, limit: tl.float32, KIND: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
-    if INTERLEAVED:
-        gate, value = tl.split(tl.reshape(out, (out.shape[0], out.shape[1] // 2, 2)))
-    else:
-        gate, value = tl.split(tl.permute(tl.reshape(out, (out.shape[0], 2, out.shape[1] // 2)), (0, 2, 1)))
-    if KIND == _CLAMPED:
+    gate, value = halves(out, INTERLEAVED)
+    if KIND == CLAMPED:
         gate = tl.where(gate > limit, limit, gate)
         gate *= tl.sigmoid(alpha * gate)
         value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + 1.0
@@ -84,7 +79,7 @@ def thin_experts_kernel(
     """SHARING pairs read one row of x. The result has a row for each pair; with gains, it has a split for each slot."""
     TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     HALF: tl.constexpr = COLUMNS // 2
-    GATED: tl.constexpr = KIND is not None and KIND != _RELU2
+    GATED: tl.constexpr = KIND is not None and KIND != RELU2
     dtype = x_ptr.dtype.element_ty
     column = tl.arange(0, COLUMNS)
     wait(OVERLAPS)

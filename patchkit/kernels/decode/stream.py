@@ -80,7 +80,7 @@ def settle(stream: Stream, norm: Norm | None = None, dtype: torch.dtype | None =
     x, branch = stream.settled, stream.branch
     total = x if branch is None else torch.empty_like(x)
     out = None if dtype is None else torch.empty_like(x, dtype=dtype)
-    block = 1 << (x.shape[1] - 1).bit_length()
+    block = triton.next_power_of_2(x.shape[1])
     overlapping(settle_kernel, len(x))(
         *(x, branch, total, out, *norm_arguments(stream.norm), *norm_arguments(norm), float(stream.gain)),
         *(stream.factor, 0 if branch is None else len(branch), x.shape[1], block),

@@ -87,8 +87,12 @@ def experts_place_kernel(
         first += BLOCK
 
 
+def bins_for(experts: int) -> int:
+    return max(16, 1 << (experts - 1).bit_length())
+
+
 def sort(chosen: Tensor, experts: int) -> Order:
-    pairs, bins = chosen.numel(), max(16, 1 << (experts - 1).bit_length())
+    pairs, bins = chosen.numel(), bins_for(experts)
     block = min(max(_CELLS // bins, 1), 256)
     span = block * max(ceil_div(pairs, block * _MOST_PROGRAMS), 1)
     programs = ceil_div(pairs, span)

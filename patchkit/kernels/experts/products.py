@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchkit.kernels.experts.activations import KINDS
 from patchkit.kernels.experts.configurations import MOST_SHALLOW, Configuration, Tile, configuration, covering, options
-from patchkit.kernels.experts.order import Order, most_tiles
+from patchkit.kernels.experts.order import Order, bins_for, most_tiles
 from patchkit.kernels.experts.product_kernel import experts_product_kernel
 from patchkit.kernels.experts.stacks import Activation
 from patchkit.kernels.launcher import ceil_div, launcher
@@ -50,7 +50,7 @@ def _launch(
     _, outputs, inputs = weight.shape
     columns, rank = covering(outputs, tile.columns), 0 if b is None else b.shape[2]
     tensors = order.table, x, weight if address is None else address, low, b, bias, out, scale, first, *backwards
-    routing = order.experts, covering(order.experts, 2**30), order.slots
+    routing = order.experts, bins_for(order.experts), order.slots
     matrix = inputs, outputs, None if address is None else _DTYPES[weight.dtype], not weight.is_contiguous()
     adapter = rank, covering(rank, min(tile.depth, 32)), b is not None and not b.is_contiguous()
     kind, interleaved, alpha, limit = activation or Activation("")
