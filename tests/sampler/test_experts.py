@@ -63,7 +63,7 @@ def test_a_family(name, adapter, journal):
         ("granite4-moe", {}, {MODULES, ALONE}),  # whose states are in transformers' cache
         ("qwen3_moe", {"hidden_act": "relu"}, {MODULES}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 def test_other_forms(name, options, path, journal):
     assert_same_logits(shallow(name, **options), (2,), **STEPS)
