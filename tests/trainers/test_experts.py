@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import patchkit
+from patchkit.engine.layers.experts import ExpertsOf
+from patchkit.engine.layers.forms import Forms
+from patchkit.engine.model.describe import describe
 from patchkit.engine.request import Request
 from patchkit.kernels import graphs
 from tests.support import extended
@@ -167,6 +170,16 @@ def test_adapters_are_never_merged_and_can_be_switched_off(journal, monkeypatch)
     assert_fused(journal)
 
 
+def test_experts_are_recognised_anew_in_training_mode(monkeypatch):
+    """Their code may draw only then."""
+    model, modes, recognise = moe("qwen3_moe", num_hidden_layers=1), [], ExpertsOf.recognise
+    monkeypatch.setattr(ExpertsOf, "recognise", lambda module: modes.append(module.training) or recognise(module))
+    forms = Forms(describe(model).description)
+    for mode in False, True, False:
+        forms.experts(model.train(mode).model.layers[0].mlp.experts)
+    assert modes == [False, True]
+
+
 @pytest.mark.extended
 def test_weights_in_a_flat_buffer(journal):
     model = moe("qwen3_moe", num_hidden_layers=1)
@@ -196,10 +209,11 @@ def test_a_graph_copies_no_experts(name, options, replays, monkeypatch, journal)
 
 
 @pytest.mark.extended
-def test_a_fused_router_keeps_no_model_alive():
+def test_a_fused_router_keeps_no_model_alive(journal):
     model = moe("qwen3_moe")
     planned(model, *batch()[:2]).sum().backward()
     weight = weakref.ref(model.model.layers[0].mlp.gate.weight)
     del model
     gc.collect()
     assert weight() is None
+    assert_fused(journal)

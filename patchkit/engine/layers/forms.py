@@ -46,7 +46,7 @@ class Forms:
 
     def experts(self, module: nn.Module) -> ExpertsOf:
         self.require_plain(module)
-        return self._found((module, ExpertsOf), module, lambda: ExpertsOf.recognise(module))
+        return self._found((module, ExpertsOf, module.training), module, lambda: ExpertsOf.recognise(module))
 
     def _linears(self, module: nn.Module) -> list[nn.Module]:
         return [module] if is_linear(module) else [x for child in module.children() for x in self._linears(child)]
