@@ -15,10 +15,9 @@ from patchkit.kernels.decode.cache import Rows
 from patchkit.kernels.decode.expert_lists import Lists, find_group, group_ends, list_pairs
 from patchkit.kernels.decode.overlap import admit_next, overlapping, wait
 from patchkit.kernels.decode.products import WIDE_BYTES, stages
-from patchkit.kernels.experts.activations import CLAMPED, KINDS, RELU2, halves
+from patchkit.kernels.experts.activations import KINDS, RELU2, activated
 from patchkit.kernels.experts.stacks import Activation, Stack
 from patchkit.kernels.launcher import ceil_div
-from patchkit.kernels.layers.glu import activate
 from patchkit.kernels.layers.tiles import multiprocessors
 from patchkit.kernels.triton_math import dot
 
@@ -28,20 +27,6 @@ WARPS, MOST_STAGES = 4, 5
 RESIDENT = 3  # programs that a multiprocessor holds at once, if their tiles fit
 DEEP = 256, 2  # DEPTH_BYTES and RESIDENT on Hopper, for a weight in which each output's inputs lie together
 MOST_RANK = 64  # up to which each tile makes x @ a.T for itself. Beyond, that is one more launch.
-
-
-@triton.jit
-def _gated(
-    out: tl.tensor, alpha: tl.float32, limit: tl.float32, KIND: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> tl.tensor:
-    gate, value = halves(out, INTERLEAVED)
-    if KIND == CLAMPED:
-        gate = tl.where(gate > limit, limit, gate)
-        gate *= tl.sigmoid(alpha * gate)
-        value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value)) + 1.0
-    else:
-        gate, _ = activate(gate, KIND)
-    return gate * value
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -124,7 +109,7 @@ def thin_experts_kernel(
             out += tl.load(bias_ptr + expert * OUTPUTS + output, is_output, 0.0).to(tl.float32)[None, :]
 
         if GATED:
-            kept, hidden = tile * HALF + tl.arange(0, HALF)[None, :], _gated(out, alpha, limit, KIND, INTERLEAVED)
+            kept, hidden = tile * HALF + tl.arange(0, HALF)[None, :], activated(out, KIND, INTERLEAVED, alpha, limit)
             target = out_ptr + pair.to(tl.int64) * (OUTPUTS // 2) + kept
             tl.store(target, hidden.to(dtype), is_pair & (kept < OUTPUTS // 2))
         else:

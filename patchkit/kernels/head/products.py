@@ -51,17 +51,19 @@ def _padded(width: int) -> int:
     return -(-width // layout.ROW_ALIGNMENT) * layout.ROW_ALIGNMENT
 
 
-def tile_rows(device: torch.device, width: int, dtype: torch.dtype, *, roomy: bool = False) -> int:
+def tile_rows(device: torch.device, width: int, dtype: torch.dtype) -> int:
     fitting = max(1, TILE_BYTES[backend_for(device.type)] // (_padded(width) * dtype.itemsize))
-    rows = 1 << (fitting.bit_length() - 1)  # powers of two fill cuBLAS's waves best
-    return min(rows * 3 // 2 if roomy else rows, _MOST_ROWS)
+    return min(1 << (fitting.bit_length() - 1), _MOST_ROWS)  # powers of two fill cuBLAS's waves best
 
 
 class Workspace:
     """Room for some `tiles`, end to end, each of `rows` tokens by up to `width` vocabulary entries."""
 
     def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False, tiles: int = 1) -> None:
-        self.rows = tile_rows(hidden.device, width, dtype, roomy=roomy)
+        self.rows = tile_rows(hidden.device, width, dtype)
+        # For fewer tokens it gains little, and each new size would leave another block in the allocator's cache.
+        if roomy and len(hidden) >= 4 * self.rows:
+            self.rows = min(self.rows * 3 // 2, _MOST_ROWS)
         self._buffer = hidden.new_empty(min(len(hidden), tiles * self.rows), _padded(width), dtype=dtype)
 
     def held(self, slot: int, tokens: int, width: int) -> Tensor:
