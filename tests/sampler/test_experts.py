@@ -58,7 +58,7 @@ def test_a_family(name, adapter, journal):
     ("name", "options", "path"),
     [
         ("deepseek_v3", {"num_hidden_layers": 2, "first_k_dense_replace": 1}, OWN),
-        ("phimoe", {}, OWN),
+        ("phimoe", {}, OWN - {GRAPH} if ON_GPU else OWN),  # each step copies its rotary frequencies from the host
         ("qwen3_moe", {"lora": {"target_modules": "all-linear"}}, WHOLE),  # which adapts the router too
         ("granite4-moe", {}, {MODULES, ALONE}),  # whose states are in transformers' cache
         ("qwen3_moe", {"hidden_act": "relu"}, {MODULES}),
