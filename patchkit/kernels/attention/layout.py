@@ -64,6 +64,7 @@ class Layout:
     keys: list[Indices]
     columns: Indices  # for each token
     device: torch.device
+    blocks: Indices | None = None  # [tokens, 2]: the first and last column of its image, or else its own column twice
 
     @functools.cached_property
     def _queries(self) -> list[Indices]:
