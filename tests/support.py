@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -27,7 +28,7 @@ def extended(*values):
     return pytest.param(*values, marks=pytest.mark.extended)
 
 
-def installed(*requirements):
+def installed(*requirements, adjust=lambda folder: None):
     """A folder that holds those packages, installed from PyPI on first use."""
     folder = ROOT / ".releases" / "+".join(requirements).replace("==", "-")
     if not folder.is_dir():
@@ -35,11 +36,31 @@ def installed(*requirements):
         staging = tempfile.mkdtemp(dir=folder.parent)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "--target", staging, *requirements], check=True)
+        adjust(Path(staging))
         with contextlib.suppress(OSError):  # another test process got there first
             os.rename(staging, folder)
         shutil.rmtree(staging, ignore_errors=True)
     assert folder.is_dir()
     return folder
+
+
+# Beside a CPU build of torch, PyPI's torchvision cannot load its C++ operators, and then fails on describing two.
+_WITHOUT_OPERATORS = """\
+import torch
+from . import extension
+for _name in () if extension._has_ops() else ("nms", "qnms"):
+    torch.library.define(f"torchvision::{_name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+"""
+
+
+def with_torchvision():
+    """The folders that give a process torchvision. It stays out of .venv, where transformers would always import it."""
+
+    def adjust(folder):
+        first = folder / "torchvision" / "__init__.py"
+        first.write_text(_WITHOUT_OPERATORS + first.read_text())
+
+    return () if importlib.util.find_spec("torchvision") else (installed(PINNED["images"]["package"], adjust=adjust),)
 
 
 def trl_release(version):

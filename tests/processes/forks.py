@@ -22,7 +22,7 @@ def forking_python(environment):
 
     if sys.platform != "linux" or torch.cuda.is_available():  # even asking for a GPU spoils CUDA for a fork
         return [sys.executable]
-    paths = [path for path in environment["PYTHONPATH"].split(":") if not _holds_only_trl(Path(path))]
+    paths = [path for path in environment["PYTHONPATH"].split(":") if not _is_imported_later(Path(path))]
     environment = environment | {"PYTHONPATH": ":".join(paths)}
     key = frozenset(item for item in environment.items() if item[0].startswith(_READ_EARLY)) - {("RANK", "0")}
     if key not in _sockets:
@@ -30,9 +30,9 @@ def forking_python(environment):
     return [sys.executable, "-IS", HERE / "client.py", _sockets[key]]
 
 
-def _holds_only_trl(folder):
+def _is_imported_later(folder):
     """Then it cannot change what the server imports, and one server does for every release."""
-    return {package.parent.name for package in folder.glob("*/__init__.py")} == {"trl"}
+    return {package.parent.name for package in folder.glob("*/__init__.py")} in ({"trl"}, {"torchvision"})
 
 
 def _start_server(environment):
