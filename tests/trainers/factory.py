@@ -5,9 +5,11 @@ import importlib
 
 import peft
 import torch
+import transformers
 import trl
 
-from tests.trainers import tiny, twists
+from tests.trainers import image_data, tiny, twists, vision
+from tests.trainers.image_scenarios import WithImages
 from tests.trainers.scenarios import DISTILLERS, SAMPLERS
 
 ON_GPU = torch.cuda.is_available()
@@ -26,7 +28,11 @@ def classes(trainer):
 
 
 def save_model(scenario, folder):
-    models = {"model": tiny.model(scenario.model, reward=scenario.trainer == "Reward")}
+    if isinstance(scenario, WithImages):
+        models = {"model": vision.model(scenario.model)}
+        vision.processor(scenario.model).save_pretrained(folder / "model")
+    else:
+        models = {"model": tiny.model(scenario.model, reward=scenario.trainer == "Reward")}
     if scenario.trainer in WITH_TEACHER:
         models["teacher"] = tiny.model("tied", hidden_size=48, num_hidden_layers=1)
     for name, model in models.items():
@@ -41,6 +47,7 @@ def build(scenario, folder):
     torch.manual_seed(0)
     dtype = torch.bfloat16 if scenario.precision == "bf16" else torch.float32
     kind = tiny.auto_class(reward=scenario.trainer == "Reward")
+    kind = transformers.AutoModelForImageTextToText if isinstance(scenario, WithImages) else kind
     model = kind.from_pretrained(folder / "model", dtype=dtype, attn_implementation=scenario.attention)
     trainer_class, config_class = classes(scenario.trainer)
 
@@ -81,6 +88,8 @@ def build(scenario, folder):
         lora = {"r": 4, "target_modules": ["q_proj", "v_proj", "down_proj"], "task_type": "CAUSAL_LM"}
         lora |= {"task_type": "SEQ_CLS"} if scenario.trainer == "Reward" else {}
         setup["peft_config"] = peft.LoraConfig(**lora | scenario.lora)
+    if isinstance(scenario, WithImages):
+        image_data.set_up(scenario, setup, config)
     if scenario.twist:
         getattr(twists, scenario.twist)(setup)
     if scenario.trainer in set(SAMPLERS) - {"GRPO", "RLOO"} and "generate" not in vars(model):

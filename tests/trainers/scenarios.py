@@ -426,10 +426,6 @@ for model in "qwen3.5", "gemma4", "convolutional":
             for precision in "fp32", "bf16":  # in which GRPO's completions are replayed
                 rows = {} if base == "grpo-plain" else {"per_device_train_batch_size": 11}  # or one row's luck decides
                 vary(name, precision, rows, moves=False, precision=precision, extended=(NEW,))
-for model in "qwen3.5", "gemma4":
-    for base in "grpo-plain", "dpo", "sft":
-        lora = {"target_modules": r".*language_model.*\.(q|down)_proj"} if base == "dpo" else None
-        adapted(base, f"{model}-by-name", lora, usual=base == "grpo-plain", model=model, twist="by_name")
 
 
 def mixture(base, family, name, coefficient=0.0, config=None, precision=None, usual=False, trains=True, **changes):

@@ -2,10 +2,10 @@
 
 import torch
 
-from tests.trainers import intrusions
+from tests.trainers import image_scenarios, intrusions
 from tests.trainers.scenarios import SCENARIOS, declined, vary
 
-__all__ = ["SCENARIOS", "intrusions"]
+__all__ = ["SCENARIOS", "image_scenarios", "intrusions"]
 
 TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
 

@@ -38,23 +38,6 @@ def loss_reads_padding(setup):
     setup["class"] = Subclass
 
 
-def by_name(setup):
-    """TRL loads the checkpoint's own class. Its processor marks each token as text."""
-    name = next(name for name in ("qwen3.5", "gemma4") if tiny.MODELS[name][0] == setup["model"].config.model_type)
-    tiny.with_tower(name).save_pretrained(folder := setup["model"].name_or_path + f"-whole-{os.getpid()}")
-    setup["model"], setup["processing_class"] = folder, TextProcessor(setup["processing_class"])
-
-
-class TextProcessor(transformers.ProcessorMixin):
-    def __init__(self, tokenizer):
-        super().__init__(tokenizer, chat_template=tokenizer.chat_template)
-
-    def __call__(self, text, images=None, **options):
-        encoded = dict(self.tokenizer([text] if isinstance(text, str) else text, **options))
-        encoded["mm_token_type_ids"] = [[0] * len(ids) for ids in encoded["input_ids"]]
-        return transformers.BatchFeature(encoded, options.get("return_tensors"))
-
-
 def six_prompts(setup):
     setup["train_dataset"] = tiny.dataset("GRPO", 6)
 
@@ -110,6 +93,15 @@ def plain_trainer(setup, collator=None):
         model = model if peft_config is None else peft.get_peft_model(model, peft_config)
         padding = transformers.DataCollatorForSeq2Seq(processing_class)
         return transformers.Trainer(model, data_collator=collator or padding, **rest)
+
+    setup["class"] = build
+
+
+def bare_trainer(setup):
+    """transformers' own, for a set-up that has a collator."""
+
+    def build(model, peft_config=None, **rest):
+        return transformers.Trainer(model if peft_config is None else peft.get_peft_model(model, peft_config), **rest)
 
     setup["class"] = build
 

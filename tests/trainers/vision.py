@@ -25,6 +25,8 @@ _GEMMA4_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num
 _GEMMA4_TOWER |= {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 16}
 _MLLAMA_TOWER = _TOWER | {"num_hidden_layers": 1, "num_global_layers": 1, "attention_heads": 2, "image_size": 8}
 _MLLAMA_TOWER |= {"patch_size": 4, "intermediate_layers_indices": [0], "vision_output_dim": 32}
+_AUDIO_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+_AUDIO_TOWER |= {"subsampling_conv_channels": [128, 4], "use_clipped_linears": False}
 
 _WIDE = {"head_dim": 16, "initializer_range": 0.1}  # the narrowest heads that Triton's attention takes
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
@@ -54,6 +56,7 @@ FAMILIES = {
     "gemma3": ("gemma3", _GEMMA3, _SQUARE_TOWER | {"patch_size": 2, "vision_use_head": False}, _GEMMA3_IDS),
     "gemma4": ("gemma4", _GEMMA4 | {"use_bidirectional_attention": "vision"}, _GEMMA4_TOWER, _GEMMA4_IDS),
     "gemma4-causal": ("gemma4", _GEMMA4, _GEMMA4_TOWER, _GEMMA4_IDS),
+    "gemma4-audio": ("gemma4", _GEMMA4, _GEMMA4_TOWER, _GEMMA4_IDS | {"audio_config": _AUDIO_TOWER}),
     "llava": (
         "llava",
         _WIDE | {"model_type": "llama"},
