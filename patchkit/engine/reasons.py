@@ -69,11 +69,14 @@ class Why(Reasons):
     BATCH_ROUNDING = Expected("how a {module} rounds a token depends on the rest of the padded batch")
     SEPARATE_EXPERTS = Expected("which experts get a gradient, and so a weight decay, depends on the padding")
     TOKEN_NOISE = Expected("{model} draws random numbers for each token in training")
+    IMAGE_FORM = "{model} does more with an image than put its features in the place of its tokens"
+    BATCH_NORM = Expected("batch normalisation makes an image's features depend on the other images")
     NOT_A_DECODER = Expected("{model} is not a causal decoder with a backbone and a pad token")
     POOLING = "{model}'s reward comes from more than its backbone's states for the real tokens"
 
     # Packing: the batch
     OTHER_INPUTS = "the batch has {names}"
+    IMAGE_LAYOUT = "the batch's images cannot be matched one by one with their placeholder tokens"
     INPUT_SHAPES = "the batch's ids, mask and positions are not one number for each target"
     NO_CONTEXT = "the loss reads a position that no token precedes"
     EMPTY_WINDOW = "the loss reads a masked position that has no token in its window"

@@ -41,7 +41,7 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
     model, transform = described
     inputs, targets = request.forward_inputs(model.watched), request.targets.to(model.device)
 
-    limits = limits_of(model, inputs, targets.shape, caller, may_skip=own is None)
+    limits = limits_of(model, inputs, targets.shape, caller, may_skip=own is None, takes_images=True)
     plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
 
     project = own or functools.partial(head.token_scores, request, caller)

@@ -17,9 +17,11 @@ class Swap(enum.Enum):
     RECURRENCE = "packing", "a recurrent token mixer's forward", "the same, on padded rows (engine/recurrence.py)"
     CHECKPOINT = "packing", "a layer's checkpoint function", "the same with these swaps, or none (engine/attention.py)"
     NOISE = "packing", "the call of an embedding with NEFTune", "the same, on the padded shape (engine/run/noise.py)"
+    IMAGES = "packing", "the model's image encoder", "the same, once for each image (engine/images/features.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
     MIXER = "layers", "the forward of a layer's attention, MLP or experts", "its fused parts (engine/layers/fusion.py)"
     LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
+    ENCODING = "sampling", "generate's encoding of each row's images", "the prefill's (engine/sample/encoding.py)"
     TOKENS = "sampling", "PEFT's copy of a weight at each step", "one copy (engine/sample/trained_tokens.py)"
     DECODE = (
         "sampling",

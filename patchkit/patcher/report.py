@@ -110,6 +110,8 @@ class Report:
         if self.tokens:
             counts = (f"{self.tokens[kind]:,} {kind}" for kind in _TOKEN_KINDS if kind in self.tokens)
             parts.append("tokens: " + ", ".join(counts))
+        if "images" in self.tokens:
+            parts.append(f"images: {self.tokens['images']:,} stock, {self.tokens['encoded']:,} encoded")
         if self.seconds:
             parts.append("seconds: " + ", ".join(f"{seconds:,.1f} {kind}" for kind, seconds in self.seconds.items()))
         return "\n\n".join(parts)

@@ -100,7 +100,7 @@ def ignores_zeros_for(model: Model, name: str) -> bool:
     def compare(twin: Model, switches: Switches) -> bool:
         ids = ordinary_ids(model, _ROWS, _WIDTH)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        plain, marked = (_Watcher(twin, switches, False, **inputs, **more) for more in ({}, {name: ids * 0}))
+        plain, marked = (Watcher(twin, switches, False, **inputs, **more) for more in ({}, {name: ids * 0}))
         return not marked.unknown_attention(model.name, False) and all(map(torch.equal, plain.seen, marked.seen))
 
     def watch() -> bool:
@@ -110,7 +110,7 @@ def ignores_zeros_for(model: Model, name: str) -> bool:
     return model.description.once((ignores_zeros_for, name), watch)
 
 
-class _Watcher:
+class Watcher:
     """Runs the model with each token attending to itself alone, and notes what attention was asked to do."""
 
     def __init__(self, twin: Model, switches: Switches, poison: bool, **inputs: Tensor) -> None:
@@ -138,9 +138,9 @@ class _Watcher:
         self.seen += [x.transpose(1, 2).flatten(0, 1) for x in (q, k)]
         return v.transpose(1, 2).repeat_interleave(q.shape[1] // k.shape[1], dim=2)
 
-    def unknown_attention(self, name: str, flash_backend: bool) -> Reason | None:
+    def unknown_attention(self, name: str, flash_backend: bool, has_images: bool = False) -> Reason | None:
         for mask, module, options in self.calls:
-            if unknown := mask.unknown_terms or ["blocks"] * mask.has_blocks():
+            if unknown := mask.unknown_terms or ["blocks"] * (not has_images and mask.has_blocks()):
                 return Why.ATTENTION_MASK(model=name, terms=", ".join(unknown))
             if unknown := sorted(options.keys() - _OPTIONS):
                 return Why.ATTENTION_OPTIONS(model=name, options=", ".join(unknown))
@@ -154,7 +154,7 @@ class _Watcher:
         poisoned = self.seen[-1].isnan().any(-1) & attended
         return poisoned.nonzero().flatten().tolist() == [_POISONED]
 
-    def agrees_with(self, other: "_Watcher", attended: Tensor) -> bool:
+    def agrees_with(self, other: "Watcher", attended: Tensor) -> bool:
         tolerance = 1e-4 if all(seen.dtype == torch.float32 for seen in self.seen) else 2e-2
         for ours, theirs in zip(self.seen, other.seen, strict=True):
             ours, theirs = (seen[attended].float().nan_to_num() for seen in (ours, theirs))
@@ -169,12 +169,12 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
     ids = ordinary_ids(model, _ROWS, _WIDTH)
     mask = torch.ones_like(ids)
     mask[1, :_PADDING] = 0
-    padded = _Watcher(twin, switches, poison, input_ids=ids, attention_mask=mask)
+    padded = Watcher(twin, switches, poison, input_ids=ids, attention_mask=mask)
     if reason := padded.unknown_attention(model.name, backend not in _BACKENDS):
         return reason
 
-    def end_to_end(positions: Tensor, **inputs: Tensor) -> _Watcher:
-        return _Watcher(twin, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs)
+    def end_to_end(positions: Tensor, **inputs: Tensor) -> Watcher:
+        return Watcher(twin, switches, poison, input_ids=ids.view(1, -1), position_ids=positions.view(1, -1), **inputs)
 
     columns, ones = torch.arange(_WIDTH, device=device).repeat(_ROWS), torch.ones_like(ids).view(1, -1)
     flat = end_to_end(columns, attention_mask=ones)
@@ -214,7 +214,7 @@ def _may_apply_sinks(backend: str, device: torch.device) -> bool:
     return device.type != "cpu" and "logsumexp" in inspect.unwrap(ALL_ATTENTION_FUNCTIONS[backend]).__code__.co_names
 
 
-def _softcap_readings(watcher: _Watcher, backend: str, device: torch.device) -> set[bool]:
+def _softcap_readings(watcher: Watcher, backend: str, device: torch.device) -> set[bool]:
     """Which of applying a softcap and dropping it reproduce stock's attention, for one query, in every layer.
 
     Any sinks must count under either.

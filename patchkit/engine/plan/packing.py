@@ -44,6 +44,7 @@ class Packing:
         self._attended = np.ones(self._ids.shape, bool) if batch.attention_mask is None else batch.attention_mask != 0
         self._scored = batch.targets != IGNORED
         self._positions = positions_of(batch, decoder)
+        self._images, self._blocks = limits.images, limits.images.blocks if limits.images else None
         self._restarts = np.diff(self._positions) != 1 if batch.position_ids is not None else self._scored[:, :0]
         self._numbers = np.full(self._ids.shape, _ABSENT)
         self._sequences: list[_Sequence] = []
@@ -104,18 +105,23 @@ class Packing:
         for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
             attended, scored = self._attended[row, start:stop], self._scored[row, start:stop]
             matters = self._limits.routes | np.logical_or.accumulate(scored[::-1])[::-1]
+            if self._blocks is not None:  # such a row is one sequence
+                matters = matters[self._blocks[row, :, 0]]
             spans.append((start, scored | (attended & matters)))
         return spans
 
     def _prefixes(self) -> Indices:
         """For each place, one flat place that stands for all whose rows are alike up to and including that column."""
         # Without restarts, a row's positions follow from its first and from its mask.
-        texts = np.column_stack([self._positions[:, :1], 2 * self._ids + self._attended])
+        planes = 2 * self._ids + self._attended, *(self._images.planes if self._images else ())
+        texts = np.column_stack([self._positions[:, :1], np.stack(planes, 2).reshape(len(self._ids), -1)])
         prefixes = np.arange(self._ids.size).reshape(self._ids.shape)
         order = sorted(range(len(texts)), key=lambda row: texts[row].tobytes())  # rows that begin alike are neighbours
         for before, row in itertools.pairwise(order):
             differs = texts[before] != texts[row]
-            alike = max(differs.argmax() - 1, 0) if differs.any() else None
+            alike = max(differs.argmax() - 1, 0) // len(planes) if differs.any() else None
+            if alike is not None and self._blocks is not None:  # a token there depends on its whole block
+                alike = self._blocks[[before, row], alike, 0].min()
             prefixes[row, :alike] = prefixes[before, :alike]
         return prefixes
 
@@ -149,11 +155,16 @@ class Packing:
         # A token by itself at the batch's last position, if RoPE's scaling goes by that, or there is nothing to run.
         if self._decoder.length_dependent or not sequences:
             counts, keys = [*counts, 1], [*keys, np.array([len(own)])]
-            own = np.append(own, self._positions.argmax())
+            axes = self._images.axes if self._images else None
+            own = np.append(own, (self._positions if axes is None else axes.max(0)).argmax())
         columns = own % self._ids.shape[1]
         if idle:
             keys = [np.where(k < 0, len(own) + np.searchsorted(prefixes, k + first), k) for k in keys]
             columns = np.append(columns, places[prefixes] % self._ids.shape[1])
+        blocks = None
+        if self._blocks is not None:
+            blocks, laid_out = np.column_stack([columns, columns]), sum(len(each.own) for each in sequences)
+            blocks[:laid_out] = self._blocks.reshape(-1, 2)[own[:laid_out]]
         return PackedPass(
             tokens=len(own),
             idle=idle,
@@ -162,7 +173,7 @@ class Packing:
             destinations=destinations,
             input_ids=self._ids.take(own),
             position_ids=self._positions.take(own),
-            layout=Layout(counts, keys, columns, self._batch.device),
+            layout=Layout(counts, keys, columns, self._batch.device, blocks),
             handed_over=own[:0] if idle else prefixes,
             origins=own[:0],
             places=own,

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from patchkit.engine.images.batch import Images
 from patchkit.engine.model.decoder import Decoder
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import IGNORED
@@ -33,6 +34,7 @@ class Limits:
     may_skip: bool = True  # a pass may go without a backward pass
     routes: bool = False  # a balancing loss reads every token's router logits
     has_boundaries: bool = False  # the batch came packed for flash attention
+    images: Images | None = None  # those of the batch, if it is to be packed
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,4 @@ class Plan:
     passes: list[Pass]
     decoder: Decoder | None = None  # if they are packed
     outcomes: dict[str, Reason | str] = field(default_factory=dict)  # by feature: why not, or else what it does
+    images: Images | None = None  # if they are packed

@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchkit.engine.images.batch import IMAGE_INPUTS
+from patchkit.engine.images.form import images_of
+from patchkit.engine.images.pixels import PIXELS
 from patchkit.engine.model.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.routers import trains_routing
-from patchkit.engine.model.rows import has_recurrent_dropout, noisy_embedding, pins_rows
+from patchkit.engine.model.rows import has_dropout, has_recurrent_dropout, noisy_embedding, pins_rows
 from patchkit.engine.model.text import without_blank_types
 from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
@@ -19,7 +22,14 @@ from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED, Caller
 
 
-def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: Caller, may_skip: bool = True) -> Limits:
+def limits_of(
+    model: Model,
+    inputs: dict[str, Any],
+    shape: torch.Size,
+    caller: Caller,
+    may_skip: bool = True,
+    takes_images: bool = False,
+) -> Limits:
     asked = inputs.get("output_router_logits")
     routes = bool(getattr(model.config, "output_router_logits", False) if asked is None else asked)
     others = {name for name, x in inputs.items() if x is not None and x is not False} - {*PER_TOKEN, *SETTINGS}
@@ -32,8 +42,15 @@ def limits_of(model: Model, inputs: dict[str, Any], shape: torch.Size, caller: C
     noise = None if noisy_embedding(model) is None else Why.NEFTUNE()
     unshared = noise or (Why.RECURRENT_DROPOUT() if has_recurrent_dropout(model) else None)
     shares = (caller.shares and (unshared or caller.shares)) or None
+    pictured = IMAGE_INPUTS if takes_images and PIXELS in others else frozenset[str]()
+    decoder = _packable(model, inputs, shape, others - BOUNDARIES - pictured) if "packing" in caller.features else None
+    images = None
+    if pictured and isinstance(decoder, Decoder):  # rows with one image share its dropout, as they do a prompt's
+        found = images_of(model, decoder, inputs, merges=shares is True or not has_dropout(model.root))
+        decoder, images = (found, None) if isinstance(found, Reason) else (decoder, found)
     return Limits(
-        decoder=_packable(model, inputs, shape, others - BOUNDARIES) if "packing" in caller.features else None,
+        decoder=decoder,
+        images=images,
         shares=shares if "shared-prompt" in caller.features else None,
         idle=idle,
         idle_layers=caller.balancing if balances else None,
@@ -94,7 +111,7 @@ def _packed(batch: Batch, limits: Limits, decoder: Decoder) -> Plan | Reason:
     passes, window = packing.passes(), decoder.narrowest_window
     if window and packing.scores_masked_positions and any(each.layout.longest_reach >= window for each in passes):
         return Why.EMPTY_WINDOW()
-    plan = Plan(batch.targets.shape, batch.device, [*passes], decoder)
+    plan = Plan(batch.targets.shape, batch.device, [*passes], decoder, images=limits.images)
     if isinstance(limits.shares, Reason):
         plan.outcomes["shared-prompt"] = limits.shares
     elif limits.shares:
@@ -106,6 +123,8 @@ def _ambiguity(packing: Packing, batch: Batch, limits: Limits, decoder: Decoder)
     """The batches whose meaning depends on the attention back end or the model."""
     if packing.scores_before_any_token:
         return Why.NO_CONTEXT()
+    if limits.images and packing.has_restarts:
+        return Why.IMAGE_LAYOUT()
     if packing.scores_masked_positions and (decoder.flash_backend or decoder.counted_positions):
         return Why.MASKED_TARGETS()
     if decoder.flash_backend and (packing.has_restarts or limits.has_boundaries):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from patchkit.engine.attention import Switches
+from patchkit.engine.images.features import Features
 from patchkit.engine.model.describe import Model
 from patchkit.engine.plan.passes import PER_TOKEN, SETTINGS, PackedPass, PaddedPass, Plan
 from patchkit.engine.request import Caller
@@ -22,6 +23,8 @@ from patchkit.patcher.report import JOURNAL
 
 if TYPE_CHECKING:
     from patchkit.engine.layers.runner import Runner
+
+IMAGES = "images, each encoded once"
 
 
 class Step(NamedTuple):
@@ -36,6 +39,7 @@ class Step(NamedTuple):
     origins: Tensor | None = None
     places: tuple[Tensor, tuple[int, ...]] | None = None  # of packed tokens, and the shape of the batch they are in
     spared: int = 0  # as in a `Pass`
+    images: tuple[Features, Tensor] | None = None  # and which of those each packed placeholder gets
 
     def padded(self, states: Tensor, shape: torch.Size) -> Tensor:
         """The scored tokens' states, [tokens, size], in a batch of that shape, with zeros elsewhere."""
@@ -56,6 +60,7 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
     if any(each.spared for each in plan.passes):
         replace(caller, stage="head").record("skip-zero", "forward only")
     steps, states = [], deque[Sequence[Tensor]]()
+    features = Features(plan.images) if plan.images else None
     for each in plan.passes:
         scored = [each.sources, each.targets, each.destinations]
         if isinstance(each, PaddedPass):
@@ -82,6 +87,9 @@ def steps_of(plan: Plan, inputs: dict[str, Any], caller: Caller) -> list[Step]:
             each.sources,
         )
         step = Step(each.idle, sources, targets, ends, own, tokens, _unless_empty(origins), (places, plan.shape))
+        if plan.images and features:
+            pictured, picks = plan.images.at(each.places, plan.device)
+            step = step._replace(inputs=own | pictured, images=(features, picks))
         steps.append(step._replace(spared=each.spared))
     return steps
 
@@ -118,9 +126,13 @@ def packed(model: Model, step: Step, caller: Caller, runner: "Runner | None" = N
         stack.enter_context(switches.redirected(tokens.attend, tokens.recur))
         if step.places:
             stack.enter_context(stocks_noise(model, *step.places))
+        if step.images:
+            stack.enter_context(step.images[0].swapped_into(model, step.images[1]))
         if fuses(model, caller):
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 
             stack.enter_context(Fusion(model, tokens, caller, runner).swapped_into(switches.layers))
         yield step.inputs
     caller.record("packing", f"{tokens.backend} attention")
+    if step.images:
+        caller.record("packing", IMAGES)

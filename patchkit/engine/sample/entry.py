@@ -13,6 +13,7 @@ from transformers import GenerationMixin
 from patchkit.engine.context import Function, wrapped
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
+from patchkit.engine.sample.encoding import Encoding
 from patchkit.engine.sample.job import job_of, obstacle_to
 from patchkit.engine.sample.loop import sample
 from patchkit.engine.swaps import Swap
@@ -25,7 +26,7 @@ def generate(module: Any, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
     if reason := obstacle_to(module, kwargs):
         caller.record("sampling", reason)
         return module.generate(*args, **kwargs)
-    is_reached = False
+    is_reached, encoding = False, Encoding()
 
     def loop(stock: Function, inner: Any, input_ids: Tensor, **arguments: Any) -> Any:
         nonlocal is_reached
@@ -39,11 +40,11 @@ def generate(module: Any, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         job = job_of(module, inner, input_ids, arguments, as_stock, caller)
         if isinstance(result := job if isinstance(job, Reason) else sample(job), Reason):
             caller.record("sampling", result)
-            return as_stock()
+            return stock(inner, input_ids, **encoding.done(arguments))
         JOURNAL.seconds["sampling"] += time.perf_counter() - start
         return result
 
-    with wrapped(GenerationMixin, "_sample", loop, Swap.LOOP):
+    with wrapped(GenerationMixin, "_sample", loop, Swap.LOOP), encoding.put_off(kwargs):
         result = module.generate(*args, **kwargs)
     if not is_reached:
         caller.record("sampling", Why.DECODING_STRATEGY())

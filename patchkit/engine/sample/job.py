@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +13,9 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, Logits
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from patchkit.engine.context import around_call
+from patchkit.engine.images.batch import IMAGE_INPUTS, Images
+from patchkit.engine.images.form import images_of
+from patchkit.engine.images.pixels import PIXELS
 from patchkit.engine.model.decoder import Decoder, decoder_of
 from patchkit.engine.model.describe import Model, describe_backbone, read_by, with_head, without_adapter
 from patchkit.engine.model.fsdp import is_sharded
@@ -31,6 +34,7 @@ LONGEST = 2**31 - 1  # the kernels count columns in 32 bits
 # The methods that the sampler runs in the place of, in one release of transformers or another.
 _LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_initial_cache_position"
 _BYPASSED = (*_LOOP, "prepare_inputs_for_generation", "_has_unfinished_sequences")
+_BYPASSED += "_maybe_prepare_encoder_kwargs_for_generation", "_prepare_multimodal_encoder_kwargs_for_generation"
 _CACHES = "cache", "past_key_values"
 _OPTIONS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "return_legacy_cache"
 _INPUTS = {*PER_TOKEN, *BOUNDARIES, *_CACHES, "cache_position", "use_cache", "logits_to_keep", "return_dict"}
@@ -51,6 +55,7 @@ class Job:
     shifts: Indices  # and what turns a column into a position
     selects_logits: bool  # the forward takes `logits_to_keep`
     has_dropout: bool
+    images: Images | None
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """For each call of the model, if accelerate has wrapped the forward that the update calls."""
@@ -96,11 +101,15 @@ def job_of(
     if noisy_embedding(model) is not None:  # a wave could not draw its rows' earlier noise again
         return Why.NEFTUNE()
 
-    inputs = without_blank_types(model, _first_inputs(inner, stock))
+    inputs, images, drops = _first_inputs(inner, stock), None, has_dropout(model.root)
+    if inputs.get(PIXELS) is None:
+        inputs = without_blank_types(model, inputs)
     given = {name for name, value in inputs.items() if _is_given(value)}
-    if others := given - _INPUTS:
+    if others := given - _INPUTS - (IMAGE_INPUTS if PIXELS in given else set()):
         return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
-    if ids.device != model.device or (layout := _layout(ids, inputs, decoder)) is None:
+    if PIXELS in given and isinstance(images := _images(model, decoder, inputs, merges=not drops), Reason):
+        return images
+    if ids.device != model.device or (layout := _layout(ids, inputs, decoder, images)) is None:
         return Why.PROMPT_LAYOUT()
     max_length = max(math.ceil(min(float(criteria.max_length), LONGEST)), ids.shape[1] + 1)
     if decoder.length_dependent and max_length + layout[1].max() > (length := _unscaled_length(model)):
@@ -112,7 +121,7 @@ def job_of(
     if decoder.feels_padding and layout[0].any():
         return Why.RECURRENT_PADDING()
     described = model, decoder, caller, config, arguments["logits_processor"], criteria
-    return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, has_dropout(model.root))
+    return Job(*described, ids, max_length, *layout, "logits_to_keep" in inputs, drops, images)
 
 
 def _is_given(value: object) -> bool:
@@ -150,9 +159,30 @@ def _first_inputs(inner: nn.Module, stock: Callable[[], Any]) -> dict[str, Any]:
     raise AssertionError("generate's loop did not call the model")
 
 
-def _layout(ids: Tensor, inputs: dict[str, Any], decoder: Decoder) -> tuple[Indices, Indices] | None:
+def _images(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bool) -> Images | Reason:
+    """With the axes that `generate` has made, less any that it has put before them for the mask."""
+    if inputs.get("input_ids") is None:
+        return Why.PROMPT_LAYOUT()
+    given = inputs.get("position_ids")
+    has_axes = isinstance(given, Tensor) and given.ndim == 3
+    images = images_of(model, decoder, inputs | ({"position_ids": None} if has_axes else {}), merges)
+    if isinstance(images, Reason):
+        return images
+    if has_axes and (images.axes is None or given.shape[1:] != images.axes.shape[1:]):
+        return Why.PROMPT_LAYOUT()
+    if has_axes:
+        images = replace(images, axes=given[-len(images.axes) :].cpu().numpy())
+    ends_in_text = not images.marked[:, -1].any() and (images.axes is None or not np.ptp(images.axes[..., -1], 0).any())
+    return images if ends_in_text else Why.PROMPT_LAYOUT()
+
+
+def _layout(
+    ids: Tensor, inputs: dict[str, Any], decoder: Decoder, images: Images | None
+) -> tuple[Indices, Indices] | None:
     """A job's paddings and shifts, if those say it all. Waits for the device."""
     given = {name: inputs[name] for name in PER_TOKEN if inputs.get(name) is not None}
+    if images and images.axes is not None:  # those are the prompts', and the rows go on from the last
+        given["position_ids"] = torch.from_numpy(images.axes[0, :, -1:] + np.arange(1 - ids.shape[1], 1)).to(ids)
     if getattr(axes := given.get("position_ids"), "ndim", 0) == 3 and bool((axes == axes[:1]).all()):  # type: ignore[index]
         given["position_ids"] = given["position_ids"][0]  # text has one position on all of M-RoPE's axes
     shapes = {tuple(getattr(each, "shape", ())) for each in given.values()}

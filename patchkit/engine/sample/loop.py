@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchkit.engine.images.batch import placeholder_of
 from patchkit.engine.model.rows import random_state, set_random_state
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.run.steps import IMAGES
 from patchkit.engine.sample.choice import ByProcessors, Chooser
 from patchkit.engine.sample.job import Job
 from patchkit.engine.sample.prefill import prefill
@@ -44,6 +46,9 @@ def _in_waves(job: Job) -> Any | Reason:
     waves, chooser, stepper = [first], _chooser_for(job), Stepper(job)
     while waves:
         wave = waves.pop()
+        if job.images and (chooser.sequences[wave.rows, width : wave.column] == placeholder_of(job.model)).any():
+            set_random_state(first.random_state, device)  # as a prompt's, such a token would ask for an image
+            return Why.SAMPLER_MEMORY()
         states, fitted = _attempt(job, wave, chooser, stepper)
         ends = chooser.read_ends()[wave.rows]
         left = wave.rows[ends == 0] if chooser.drops_rows or ends.all() else wave.rows
@@ -62,6 +67,8 @@ def _in_waves(job: Job) -> Any | Reason:
     JOURNAL.tokens.update(sampled=int((chooser.read_ends() - width).sum()))
     stepper.report()
     job.caller.record("sampling", chooser.name)
+    if job.images:
+        job.caller.record("sampling", IMAGES)
     return chooser.result(last.column)
 
 

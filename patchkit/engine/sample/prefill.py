@@ -55,7 +55,8 @@ def prefill(
         position_ids=columns + job.shifts[rows, None],
     )
     # Rows that shared a prompt would share its dropout, and a group's rewards are compared with each other.
-    packing = Packing(batch, Limits(shares=not job.has_dropout), replace(job.decoder, length_dependent=False))
+    limits = Limits(shares=not job.has_dropout, images=job.images.taken(rows, columns) if job.images else None)
+    packing = Packing(batch, limits, replace(job.decoder, length_dependent=False))
     (whole,) = packing.passes()
     lasts, firsts, groups = np.unique(whole.sources, return_index=True, return_inverse=True)
     plan = Plan(
@@ -63,6 +64,7 @@ def prefill(
         model.device,
         [replace(whole, sources=lasts, handed_over=np.arange(whole.tokens), branches=lasts)],
         job.decoder,
+        images=limits.images,
     )
 
     caller = _Unreported(**vars(job.caller))

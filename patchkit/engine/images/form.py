@@ -1,0 +1,92 @@
+"""Whether a model's images can be packed: all that it does with one is to encode it and fill its placeholders.
+
+A twin is watched on one short row around a real image, as stock would run it and as a packed pass would.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.attention import Switches
+from patchkit.engine.images import batch
+from patchkit.engine.images.batch import NO_FEATURE, Images
+from patchkit.engine.images.features import ENCODER, picked
+from patchkit.engine.model.decoder import Decoder, Watcher
+from patchkit.engine.model.describe import Model
+from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of
+from patchkit.engine.reasons import Reason, Why
+
+
+def images_of(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bool) -> Images | Reason:
+    """For `inputs` with ids and pixels. If it `merges`, equal images are encoded once. Waits for the device."""
+    if not hasattr(model.inner.base_model, ENCODER):
+        return Why.IMAGE_FORM(model=model.name)
+    if any(each.training for each in _batch_norms(model)):
+        return Why.BATCH_NORM()
+    if not isinstance(images := attempt(lambda: batch.read(model, inputs, merges)), Images):
+        return Why.IMAGE_LAYOUT()
+    key = images_of, *images.distinct[0].inputs, *images.types
+    found = model.description.once(key, lambda: _is_two_way(model, decoder, _short_row(model, inputs, images)))
+    return found if isinstance(found, Reason) else replace(images, is_two_way=found)
+
+
+@once_per_model
+def _batch_norms(model: Model) -> list[nn.Module]:
+    return [each for each in model.description.modules if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+
+
+def _short_row(model: Model, inputs: dict[str, Any], images: Images) -> dict[str, Tensor]:
+    """Padding, and the smallest image between its own opening and closing tokens, with a word on either side."""
+    index, ids = int(images.sizes.argmin()), inputs["input_ids"]
+    row, first = np.argwhere(images.features == images.sizes[:index].sum())[0]
+    size, word = int(images.sizes[index]), ordinary_ids(model, 1, 1)[0].to(ids)
+
+    def beside(column: int) -> Tensor:
+        is_text = 0 <= column < ids.shape[1] and images.features[row, column] == NO_FEATURE
+        return ids[row, column : column + 1] if is_text else word
+
+    own = torch.cat([word, word, beside(first - 1), ids[row, first].expand(size), beside(first + size), word])[None]
+    columns = torch.arange(size + 5, device=ids.device)[None]
+    types = dict.fromkeys(images.types, ((columns >= 3) & (columns < 3 + size)).long())
+    return {"input_ids": own, "attention_mask": (columns > 0).long()} | types | images.distinct[index].inputs
+
+
+def _is_two_way(model: Model, decoder: Decoder, row: dict[str, Tensor]) -> bool | Reason:
+    with twin_of(model) as (twin, twins):
+        found = attempt(lambda: _compare(twin, Switches.of(twins[model.scope.decoder], None), decoder, row))
+    return Why.PROBE_FAILED(model=model.name, what="images", error=found) if isinstance(found, Exception) else found
+
+
+def _compare(twin: Model, switches: Switches, decoder: Decoder, row: dict[str, Tensor]) -> bool | Reason:
+    """The encoder runs once for both, so that its rounding cannot tell them apart."""
+    backbone, encoded, images = twin.inner.base_model, list[Any](), batch.read(twin, row, merges=False)
+    stock, places = getattr(backbone, ENCODER), np.arange(1, row["input_ids"].shape[1])
+
+    def encode(*args: Any, **kwargs: Any) -> Any:
+        encoded.append(stock(*args, **kwargs))
+        return encoded[-1]
+
+    vars(backbone)[ENCODER] = encode
+    padded = Watcher(twin, switches, False, **row)
+    if images is None or len(encoded) != 1:
+        return Why.IMAGE_FORM(model=twin.name)
+    if reason := padded.unknown_attention(twin.name, decoder.flash_backend, has_images=True):
+        return reason
+    blocks = [ids[0].cpu().numpy() for mask, *_ in padded.calls if (ids := mask.block_ids) is not None]
+    if not all(np.array_equal(ids >= 0, images.marked[0]) and len({*ids[ids >= 0]}) == 1 for ids in blocks):
+        return Why.ATTENTION_MASK(model=twin.name, terms="blocks that are not its images")
+    if blocks and decoder.flash_backend:
+        return Why.ATTENTION_MASK(model=twin.name, terms="blocks, which flash attention may drop")
+
+    own, picks = images.at(places, twin.device)
+    vars(backbone)[ENCODER] = lambda *_, **__: picked(encoded[0], images.sizes.tolist(), picks)
+    positions = torch.as_tensor(places - decoder.counted_positions, device=twin.device)[None]
+    text = {name: row[name][:, 1:] for name in ("input_ids", "attention_mask")} | {"position_ids": positions}
+    packed = Watcher(twin, switches, False, **text | own)
+    padded.seen = [each[1:] for each in padded.seen]
+    is_alike = tuple(mask.window for mask, *_ in padded.calls) == decoder.windows
+    is_alike = is_alike and packed.agrees_with(padded, text["attention_mask"][0] != 0)
+    return bool(blocks) if is_alike else Why.IMAGE_FORM(model=twin.name)
