@@ -20,10 +20,11 @@ from patchkit.engine import context, recurrence
 from patchkit.engine.context import Function
 from patchkit.engine.recurrence import Recur
 from patchkit.engine.swaps import Swap
+from patchkit.kernels.attention.layout import TwoWay
 from patchkit.patcher.errors import PatchkitError
 
 _BACKEND = "patchkit"
-_BLOCKS = "blockwise_overlay"  # made from token types, which no packed pass has
+_CAUSAL, _WINDOW, _BLOCKS = "causal_mask_function", "sliding_window_overlay", "blockwise_overlay"
 CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', and torch's CheckpointWrapper's
 
 # Takes the mask, the attention module, [batch, heads, tokens, size] queries, keys and values, and the module's options.
@@ -48,26 +49,42 @@ class Mask:
                 f"the model now masks its attention with {', '.join(unknown)}, which it did not do when patchkit first "
                 "saw it. Call patch_all(skip='packing')."
             )
-        return self.terms.get("sliding_window_overlay", {}).get("sliding_window")
+        return self.terms.get(_WINDOW, {}).get("sliding_window")
 
     @property
     def unknown_terms(self) -> list[str]:
-        """Whatever makes this more, or less, than a causal mask with perhaps a window."""
-        missing = [] if "causal_mask_function" in self.terms else ["no causality"]
-        return sorted(self.terms.keys() - {"causal_mask_function", "sliding_window_overlay", _BLOCKS}) or missing
+        """Whatever makes this more, or less, than a causal mask with perhaps a window and blocks."""
+        missing = [] if _CAUSAL in self.terms else ["no causality"]
+        return sorted(self.terms.keys() - {_CAUSAL, _WINDOW, _BLOCKS}) or missing
+
+    @property
+    def two_way(self) -> TwoWay:
+        """How the tokens of a block see each other. In a packed pass, the layout says which those are."""
+        return self.terms.get(_BLOCKS, {}).get("two_way", TwoWay.NEVER)
+
+    @property
+    def block_ids(self) -> Tensor | None:
+        """[batch, tokens]: the number of each token's block, or -1. None if the mask has no such term."""
+        return self.terms.get(_BLOCKS, {}).get("block_sequence_ids")
 
     def has_blocks(self) -> bool:
         """Whether some tokens see each other both ways, as an image's do. Waits for the device."""
-        return _BLOCKS in self.terms and bool((self.terms[_BLOCKS]["block_sequence_ids"] >= 0).any())
+        return self.block_ids is not None and bool((self.block_ids >= 0).any())
 
 
 def _terms(function: Callable[..., Any]) -> dict[str, dict[str, Any]]:
+    """Blocks must be an exception to causality. If they are joined in any other way, that joining is a term itself."""
     name = f"{function.__module__}.{function.__qualname__}".removeprefix("transformers.masking_utils.")
     name, variables = name.partition(".<locals>")[0], dict(inspect.getclosurevars(function).nonlocals)
     parts = list(map(_terms, variables["mask_functions"])) if name in ("and_masks", "or_masks") else []
-    if name != "and_masks" and [[*each] for each in parts[1:]] != [[_BLOCKS]]:
-        return {name: variables}
-    return {name: found for part in parts for name, found in part.items()}
+    joined = {name: found for part in parts for name, found in part.items()}
+    is_each_once = len(joined) == sum(map(len, parts))
+    if name == "or_masks" and [[*each] for each in parts[1:]] == [[_BLOCKS]] and is_each_once:
+        two_way = TwoWay.BEYOND_WINDOW if _WINDOW in joined else TwoWay.WITHIN_WINDOW
+        return joined | {_BLOCKS: joined[_BLOCKS] | {"two_way": two_way}}
+    if name == "and_masks" and all(is_each_once and _CAUSAL in part for part in parts if _BLOCKS in part):
+        return joined
+    return {name: variables}
 
 
 def _build_mask(*, mask_function: Callable[..., Any], **_: Any) -> Mask:

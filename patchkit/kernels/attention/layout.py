@@ -1,5 +1,6 @@
 """Which keys each packed query sees, and the same as the index tensors that each implementation needs."""
 
+import enum
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,14 @@ def to_device(arrays: Sequence[Indices], device: torch.device, dtype: torch.dtyp
     joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(dtype)
     pieces = joined.to(device, non_blocking=True).split([array.size for array in arrays])
     return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+
+
+class TwoWay(enum.Enum):
+    """Whether a layer lets a query see the later tokens of its block, and so what it does with the earlier ones."""
+
+    NEVER = enum.auto()
+    WITHIN_WINDOW = enum.auto()  # window and (causal or block)
+    BEYOND_WINDOW = enum.auto()  # (window and causal) or block
 
 
 class Varlen(NamedTuple):
