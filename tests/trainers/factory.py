@@ -30,7 +30,6 @@ def classes(trainer):
 def save_model(scenario, folder):
     if isinstance(scenario, WithImages):
         models = {"model": vision.model(scenario.model)}
-        vision.processor(scenario.model).save_pretrained(folder / "model")
     else:
         models = {"model": tiny.model(scenario.model, reward=scenario.trainer == "Reward")}
     if scenario.trainer in WITH_TEACHER:

@@ -8,13 +8,15 @@ import numpy as np
 from trl.trainer import sft_trainer
 
 from tests.trainers import tiny, vision
+from tests.trainers.scenarios import SAMPLERS
 
 # The seed, and the tokens down and across. "a" has the pixel values of "A" under another grid.
 PICTURES = {"A": (0, 2, 3), "a": (0, 3, 2), "B": (1, 2, 3), "C": (2, 3, 3), "D": (3, 1, 2)}
 # A row is the number of its text, its pictures, and "=" if its group's rewards are tied. Four make a step of GRPO or
-# RLOO, or a micro-batch of DPO or SFT. So in GRPO's second step only tied groups have pictures, and DPO's third has none.
+# RLOO, or a micro-batch of DPO or SFT. In GRPO's second step only tied groups have pictures. DPO's third has none.
 MIXED = "0A 0a 1A 1B  2C= 2 3DA= 3  4AB 4AC 5B 6B  7CC 7C 8 8D  9 10"
 TABLES = dict.fromkeys(("mixed", "chats"), MIXED) | {
+    "apart": "0A 0a 1A 1B  2C= 4AB 4AD 3DA=  7 8 9= 10",  # GRPO and RLOO fail on a mix, if they call `generate`
     "swapped": MIXED.replace("1A 1B", "1B 1A"),
     "one-grid": MIXED.replace("a", "A"),
     "illustrated": "0A 0a 1A 1B  2C= 2D 3DA= 3D  4AB 4AC 5B 6B  7CC 7C 8A= 8D",
@@ -43,7 +45,12 @@ def _row(scenario, number, entry):
     row = {"prompt": [*system, {"role": "user", "content": content}], "images": pictures}
     for column in {"DPO": ("chosen", "rejected"), "SFT": ("completion",)}.get(scenario.trainer, ()):
         row[column] = [{"role": "assistant", "content": _words(f"{column} {number}")}]
-    if scenario.trainer == "SFT" and scenario.rows in ("chats", "video", "audio"):  # the loss is on every token
+    if scenario.trainer == "SFT" and scenario.rows in (
+        "chats",
+        "one-each",
+        "video",
+        "audio",
+    ):  # the loss is on every token
         return {"messages": row["prompt"] + row["completion"], "images": pictures}
     return row | ({"is_tied": bool(tie)} if scenario.trainer in ("GRPO", "RLOO") else {})
 
@@ -70,6 +77,8 @@ def _collator(processor, is_causal):
 def set_up(scenario, setup, config):
     model, processor = setup["model"], vision.processor(scenario.model)
     setup["processing_class"] = processor
+    if scenario.trainer in SAMPLERS and not scenario.pads_right:  # as TRL asks
+        processor.tokenizer.padding_side = "left"
     if scenario.rows != "text":
         table = TABLES["one-each" if scenario.rows in ("video", "audio") else scenario.rows]
         copies = 1 if scenario.precision is None else 4  # or one row's luck decides
@@ -84,4 +93,4 @@ def set_up(scenario, setup, config):
     if scenario.is_causal or scenario.twist == "bare_trainer":
         setup["data_collator"] = _collator(processor, scenario.is_causal)
     if scenario.by_name:
-        setup["model"], setup["processing_class"] = model.name_or_path, None
+        setup["model"] = model.name_or_path

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tests.trainers.scenarios import SCENARIOS, Scenario, unsaved
+from tests.trainers.scenarios import NO_CALL, SCENARIOS, Scenario, unsaved
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,8 @@ class WithImages(Scenario):
 
     rows: str = "mixed"  # a table in image_data.py
     frozen: str | None = None  # "tower", or "tower and projector"
-    by_name: bool = False  # TRL loads the model and the processor
+    by_name: bool = False  # TRL loads the model
+    pads_right: bool = False  # so in GRPO the processor's token types are not where the tokens are
     is_causal: bool = False  # the model is not told which tokens form an image
 
 
@@ -29,9 +30,11 @@ GROUPS = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "sh
 GROUPS |= {"temperature": 0.7, "beta": 0.0}
 IN_ORDER = {"train_sampling_strategy": "sequential", "max_length": None}
 TRAINERS = {
-    "grpo": WithImages("GRPO", GROUPS),
-    "grpo-replayed": WithImages("GRPO", GROUPS, twist="replayed", **unsaved(sample="own-generate")),
-    "rloo": WithImages("RLOO", GROUPS),
+    "grpo": WithImages("GRPO", GROUPS, rows="apart"),
+    "grpo-replayed": WithImages("GRPO", GROUPS, twist="rollout_with_images", **unsaved(sample=NO_CALL)),
+    "rloo": WithImages("RLOO", GROUPS, rows="apart"),
+    "grpo-lenient": WithImages("GRPO", GROUPS, twist="lenient_processor"),
+    "rloo-lenient": WithImages("RLOO", GROUPS, twist="lenient_processor"),
     "dpo": WithImages("DPO", IN_ORDER),
     "sft": WithImages("SFT", IN_ORDER),
     "trainer": WithImages("SFT", IN_ORDER | {"remove_unused_columns": False}, twist="bare_trainer"),
@@ -54,7 +57,7 @@ def scenario(trainer, family, tuning, *options, **changes):
         config |= OPTIONS[option]
     if "kl" in options:
         changes["unsaved"] = base.unsaved | {"skip-zero": "every-row" if base.trainer == "GRPO" else "no-idle-rows"}
-    flags = [flag.removeprefix("is_").replace("_", "-") for flag in ("by_name", "is_causal") if changes.get(flag)]
+    flags = [name.removeprefix("is_").replace("_", "-") for name, value in changes.items() if value is True]
     words = ["images", trainer, family, tuning, *options, *flags, changes.get("rows"), changes.get("precision")]
     name = "-".join(filter(None, words))
     SCENARIOS[name] = replace(base, config=config, model=family, releases=(), **TUNINGS[tuning], **changes)
@@ -102,6 +105,9 @@ FURTHER = table("""
     rloo llava full kl twice
     dpo llava lora reentrant
     sft llava frozen
+    grpo-lenient qwen3-vl full
+    grpo-lenient gemma4 full
+    rloo-lenient gemma3 projector
     trainer qwen3-vl full
     trainer gemma3 lora
     trainer llava projector
@@ -128,7 +134,8 @@ table(_HALVES, precision="fp32")
 
 INTERPRETED = table("grpo-replayed qwen3-vl lora \n sft qwen2.5-vl frozen \n dpo gemma3 frozen \n sft gemma4 lora")
 OLDER = table("grpo qwen3-vl full \n grpo gemma3 lora kl twice \n dpo qwen2.5-vl tower-lora \n sft llava frozen")
-REPLICATED = table("grpo qwen3-vl full unused \n dpo gemma3 lora \n sft llava projector unused")
+REPLICATED = table("dpo gemma3 lora \n sft llava projector unused")
+REPLICATED += table("grpo qwen3-vl full \n rloo gemma4 projector", rows="illustrated")
 SHARDED = table("grpo qwen3-vl full fsdp \n dpo gemma3 lora fsdp \n sft qwen2.5-vl full fsdp", rows="illustrated")
 
 # Each is stock's run, and one that is wrong as a fault of ours would be.
@@ -146,5 +153,6 @@ AS_STOCK = {
     scenario("sft", "qwen2.5-vl", "full", rows="video"): "other-inputs",
     scenario("sft", "gemma4-audio", "lora", rows="audio"): "other-inputs",
     scenario("sft", "mllama", "full", rows="one-each"): "other-inputs",
+    scenario("grpo", "gemma3", "lora", pads_right=True): "image-layout",
     scenario("grpo", "qwen2.5-vl", "lora", rows="video"): "other-inputs",
 }

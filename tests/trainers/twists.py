@@ -68,6 +68,27 @@ def rollout(setup):
     setup["rollout_func"] = complete
 
 
+def rollout_with_images(setup):
+    """The one way in which stock's GRPO takes rows with images and without in one batch."""
+
+    def complete(prompts, trainer):
+        ids = trainer.processing_class.apply_chat_template(prompts, tokenize=True, add_generation_prompt=True)
+        rows = tiny.replayed_generate(torch.full((len(ids), 1), trainer.state.global_step))[:, 1:].tolist()
+        return {"prompt_ids": ids, "completion_ids": [row[: row.index(tiny.EOS) + 1] for row in rows], "logprobs": None}
+
+    setup["rollout_func"] = complete
+
+
+def lenient_processor(setup):
+    """It takes the None that GRPO and RLOO give for a row without images."""
+
+    class Lenient(type(setup["processing_class"])):
+        def __call__(self, images=None, **options):
+            return super().__call__(images=images and [each or [] for each in images], **options)
+
+    setup["processing_class"].__class__ = Lenient
+
+
 def compute_metrics(setup):
     def metrics(prediction):
         assert prediction.predictions.shape[-1] == tiny.VOCABULARY

@@ -1,0 +1,159 @@
+"""Vision-language models, with their own processors: patched trainers against stock ones."""
+
+import contextlib
+
+import pytest
+import torch
+
+from tests.support import extended, with_torchvision
+
+from . import image_scenarios as named
+from .contract import (
+    BACKEND,
+    assert_fused,
+    assert_head_ran,
+    assert_same_training,
+    assert_sampled,
+    assert_savings,
+    error_ratios,
+    paths_of,
+    stages_of,
+    whole,
+)
+from .launch import Workers, compared
+from .ranks import two_checked_ranks, two_cpu_ranks
+from .scenarios import FOURTH, NEW, OLD, SCENARIOS, float32_twin
+from .test_ranks import assert_in_step
+
+ONCE = "images, each encoded once"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, request):
+    """Gives a scenario's results in a mode. One process for each mode and release trains all that are selected."""
+    wanted = {}
+    for item in request.session.items:
+        if item.path == request.path and "runs" in item.fixturenames:
+            params = item.callspec.params
+            name, release = params["name"], params.get("release", NEW)
+            wanted.setdefault((release, "stock"), []).extend([name, params.get("mistake", float32_twin(name))])
+            if "mistake" not in params:
+                wanted.setdefault((release, params.get("mode", "patched")), []).append(name)
+    with contextlib.ExitStack() as stack:
+        workers = {}
+
+        def result(mode, name, release=NEW):
+            for key in {(release, "stock"), (release, mode)} - workers.keys():
+                ranks = [{"TRITON_INTERPRET": 1} if key[1] == "interpreted" else {}]
+                arguments = release, key[1].replace("interpreted", "patched"), dict.fromkeys(wanted[key]), ranks
+                workers[key] = stack.enter_context(
+                    Workers(tmp_path_factory.mktemp(key[1]), *arguments, with_torchvision())
+                )
+            return workers[release, mode].result(name)
+
+        yield result
+
+
+def assert_encoded_once(patched, scenario):
+    """In every pass."""
+    assert {stage for stage, _, detail in paths_of(patched, "packing") if detail == ONCE} >= stages_of(scenario)
+    assert 0 < patched["tokens"]["encoded"] < patched["tokens"]["images"]
+
+
+def assert_all_ran(patched, scenario, backend=BACKEND):
+    assert_head_ran(patched, scenario, backend)
+    assert_savings(patched, scenario)
+    assert_sampled(patched, scenario)
+    if backend == "triton":
+        assert_fused(patched, scenario)
+    if scenario.rows != "text":
+        assert_encoded_once(patched, scenario)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *((NEW, name) for name in named.USUAL + named.TEXT),
+        *(extended(NEW, name) for name in named.FURTHER + named.FURTHER_TEXT),
+        *(extended(release, name) for release in (OLD, FOURTH) for name in named.OLDER),
+    ],
+)
+def test_float32(runs, release, name):
+    patched, stock = runs("patched", name, release), runs("stock", name, release)
+    assert_same_training(patched, stock)
+    assert all(whole(step).any() for step in stock["gradients"])
+    assert_all_ran(patched, SCENARIOS[name])
+
+
+@pytest.mark.parametrize("name", ["images-grpo-replayed-llava-projector-unchecked"])
+def test_where_only_tied_groups_have_images_the_projector_has_a_gradient_of_zero(runs, name):
+    for mode in "patched", "stock":
+        steps = [[x for label, x in step.items() if "projector" in label] for step in runs(mode, name)["gradients"]]
+        assert [[bool(x.any()) for x in step] for step in steps] == [[True] * 4, [False] * 4, [True] * 4]
+
+
+@pytest.mark.parametrize("name", ["images-dpo-gemma4-full"])
+def test_a_step_without_images_leaves_the_tower_no_gradient(runs, name):
+    for mode in "patched", "stock":
+        assert [any("vision" in label for label in step) for step in runs(mode, name)["gradients"]] == [
+            True,
+            True,
+            False,
+        ]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("name", "mistake"), named.MISTAKES)
+def test_a_mistake_moves_the_gradient_far_beyond_the_bound(runs, name, mistake):
+    right, wrong = (whole(runs("stock", each)["gradients"][0]) for each in (name, mistake))
+    assert (wrong - right).norm() > 1e-2 * right.norm()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", named.HALVES)
+def test_bfloat16(runs, name):
+    patched = runs("patched", name)
+    assert_all_ran(patched, SCENARIOS[name])
+    assert max(error_ratios(patched, runs("stock", name), runs("stock", float32_twin(name)))) <= 1.5
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU every scenario runs the Triton kernels")
+@pytest.mark.parametrize(("mode", "name"), [("interpreted", name) for name in named.INTERPRETED])
+def test_through_the_triton_interpreter(runs, mode, name):
+    patched = runs(mode, name)
+    assert_same_training(patched, runs("stock", name))
+    assert_all_ran(patched, SCENARIOS[name], "triton")
+
+
+@pytest.mark.parametrize("name", named.AS_STOCK)
+def test_other_inputs_stay_padded_with_a_reason(runs, name):
+    patched, scenario = runs("patched", name), SCENARIOS[name]
+    assert_same_training(patched, runs("stock", name))
+    assert ("training", "declined", named.AS_STOCK[name]) in paths_of(patched, "packing"), patched["paths"]
+    assert not patched["tokens"]["encoded"], patched["paths"]
+    assert_sampled(patched, scenario)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    results = {}
+
+    def trained(name):
+        names, ranks = (
+            (named.SHARDED, two_checked_ranks) if name in named.SHARDED else (named.REPLICATED, two_cpu_ranks)
+        )
+        if ranks not in results:
+            results[ranks] = compared(tmp_path_factory, names, ranks, paths=with_torchvision())
+        return results[ranks]
+
+    return trained
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", named.REPLICATED + named.SHARDED)
+def test_on_two_ranks(on_two_ranks, name):
+    results = on_two_ranks(name)
+    assert_in_step(results, name)
+    for patched in results["patched"][name]:
+        assert_encoded_once(patched, SCENARIOS[name])
