@@ -147,8 +147,11 @@ def launch_mixers(dtype: torch.dtype, plain: bool) -> None:
         launch_sinks(dtype)
 
 
-def launch_attention(dtype: torch.dtype, size: int = 128, group: int = 2, window: int | None = None) -> None:
-    layout = Layout([5], [np.arange(5)], np.arange(5), torch.device("cpu"))
+def launch_attention(
+    dtype: torch.dtype, size: int = 128, group: int = 2, window: int | None = None, two_way: bool = False
+) -> None:
+    blocks = np.tile([0, 4], (5, 1)) if two_way else None
+    layout = Layout([5], [np.arange(5)], np.arange(5), torch.device("cpu"), blocks)
     heads = 2 * group, 2, 2
     if tiled.supports(layout, heads, size, dtype, 0.1, window):
         tiling = tiled.Tiling(layout, *heads[:2], size, 0.1, window)
@@ -208,6 +211,9 @@ def launch(part: str, name: str) -> None:
     if part == "attention":
         for size, group, window in (128, 2, None), (256, 8, 512), (512, 8, None):
             launch_attention(half, size, group, window)
+    elif part == "two-way":
+        for (size, group), window in itertools.product([(128, 2), (256, 2), (512, 8)], (None, 1024)):
+            launch_attention(half, size, group, window, two_way=True)
     elif part == "experts":
         launch_expert_forms(half)
     elif part == "extremes":
@@ -238,10 +244,10 @@ def main() -> None:
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=["usual", "extremes", "attention", "experts"],
+        choices=["usual", "extremes", "attention", "two-way", "experts"],
         default=["usual"],
         help="every kernel at usual sizes; every head size and the largest tiles; only attention, for heads from 128;"
-        " only routed experts, in every form",
+        " the same with two-way blocks; only routed experts, in every form",
     )
     given, run = parser.parse_args(), triton.JITFunction.run
     variants: dict[tuple[str, str], set[Any]] = defaultdict(set)

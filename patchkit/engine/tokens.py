@@ -87,7 +87,8 @@ class PackedTokens:
         options = {"scale": given.get("scaling"), "softcap": softcap, "dropout": given.get("dropout", 0.0)}
         options["sinks"] = given.get("s_aux")
         if self.padding is None:
-            mixed, self.backend = packed_attention(query, key, value, self.layout, window=mask.window, **options)
+            layout = self.layout.under(mask.two_way)
+            mixed, self.backend = packed_attention(query, key, value, layout, window=mask.window, **options)
             return mixed[None]
         first = self.padding.first
         query, rest, key, value = query[:first], query[first:], key[:first], value[:first]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from patchkit.engine.attention import Mask
+from patchkit.kernels.attention.layout import TwoWay
 
 # These say nothing that a part needs. A trace gives them as None, so a module that does read one has no fused form.
 _UNREAD = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
@@ -18,6 +19,11 @@ class Given(NamedTuple):
     angles: Sequence[Tensor]  # the rotary cos and sin, or empty
     side: Tensor | None = None  # a second input, [1, tokens, features]
     shared: MutableMapping[Hashable, Sequence[Tensor]] | None = None  # keys and values that pass between layers
+
+    @property
+    def masking(self) -> tuple[int | None, TwoWay]:
+        """All that a part needs of the mask: its window, and what it does with blocks."""
+        return (self.mask.window, self.mask.two_way) if self.mask else (None, TwoWay.NEVER)
 
 
 class Call(NamedTuple):

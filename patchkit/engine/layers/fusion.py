@@ -170,7 +170,7 @@ class Fusion:
 
     def _mixer(self, module: nn.Module, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         call, given = call_of(args, kwargs)
-        if (key := (module, call, given.mask and given.mask.window)) not in self._mixers:
+        if (key := (module, call, given.masking)) not in self._mixers:
             try:
                 form = self._forms.mixer(module, call, given.shared)
                 runs = [self._part(each, given, each is form.recipes[-1]) for each in form.recipes]

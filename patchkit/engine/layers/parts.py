@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.reasons import Reason
 from patchkit.engine.tokens import NextTokens, PackedTokens
+from patchkit.kernels.attention.layout import TwoWay
 from patchkit.kernels.backend import FLOAT_DTYPES
 from patchkit.kernels.tape import Tape
 
@@ -144,6 +145,7 @@ class Reader:
     autocast: torch.dtype | None
     stream_dtype: torch.dtype
     window: int | None  # of the layer's mask
+    two_way: TwoWay  # likewise
     require_plain: Callable[[nn.Module], None]  # raises Unfused if there is code in it that fusing would bypass
     dtype: torch.dtype | None = None  # of the weights
     tensors: list[Tensor] = field(default_factory=list)

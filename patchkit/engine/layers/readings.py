@@ -46,10 +46,10 @@ class Readings:
         return reading, links
 
     def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
-        window, autocast = given.mask.window if given.mask else None, autocast_dtype(self._device.type)
-        if found := self._kept.get(key := (key, window, autocast, given.x.dtype)):
+        masking, autocast = given.masking, autocast_dtype(self._device.type)
+        if found := self._kept.get(key := (key, masking, autocast, given.x.dtype)):
             return found
-        reader = Reader(self._device, autocast, given.x.dtype, window, self.forms.require_plain)
+        reader = Reader(self._device, autocast, given.x.dtype, *masking, self.forms.require_plain)
         part = self._kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
         found = Reading(part, reader.tensors, autocast or reader.dtype), reader.links
         return self._kept.setdefault(key, found) if reader.lasts else found

@@ -102,7 +102,7 @@ class Runner:
         has_backward = torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in own))
         is_taped = has_backward and not recompute
         with torch.cuda.device_of(x):
-            same = self._graphs.get(kind := (part, x.device, dtype, forms, is_taped))
+            same = self._graphs.get(kind := (part, x.device, dtype, forms, is_taped, tokens.layout.is_two_way))
             work = same.work if same else Work(part, tokens, dtype, len(angles), own)
             has_state = work.token_mixer and not links.borrowed
             tensors = [x, *angles, *(tokens.take_prefix() if has_state else ()), *own]

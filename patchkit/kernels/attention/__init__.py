@@ -2,7 +2,7 @@
 
 `flash` is torch's variable-length kernel. `dense` takes whatever that cannot: a CPU, a T4, ROCm, float32, a softcap,
 odd masks. `by_hand` serves the fused layer, and runs `tiled`, in Triton, on the GPUs that `configurations` covers.
-Sinks, and heads too wide for `flash`, get `tiled` here too. `sums` adds up the gradients of shared keys.
+Sinks, two-way blocks and heads too wide for `flash` get `tiled` here too. `sums` adds up the gradients of shared keys.
 """
 
 import torch
@@ -35,7 +35,7 @@ def packed_attention(
         value: As `key`.
         layout: Which keys each query sees.
         scale: Multiplies the scores. By default, 1 / sqrt(size).
-        window: A query sees only this many columns, its own included.
+        window: A query looks back over only this many columns, its own included.
         softcap: c in c * tanh(scores / c).
         dropout: The chance that an attention weight is dropped.
         sinks: [heads]. One more score in each query's softmax, with no value. It is neither scaled nor capped.
@@ -45,7 +45,7 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if softcap is None and sinks is None and flash.supports(query, key, value, layout, window, dropout):
         return flash.attend(query, key, value, layout, scale, window, dropout), "flash"
-    is_beyond_flash = sinks is not None or query.shape[-1] > 128
+    is_beyond_flash = sinks is not None or layout.is_two_way or query.shape[-1] > 128
     if softcap is None and not dropout and is_beyond_flash and backend_for(query.device.type) == "triton":
         tiled = imported("patchkit.kernels.attention.tiled_autograd")
         if tiled.supports(query, key, value, layout, scale, window):

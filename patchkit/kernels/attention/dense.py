@@ -46,8 +46,11 @@ class _Job(NamedTuple):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """The tensors hold only the queries `rows` and the keys `seen`. Dropout draws from `noise`, if there is one."""
-        own, others = self.bucket.query_columns[:, None, rows, None], self.bucket.key_columns[:, None, None, seen]
-        visible = others <= own if self.window is None else (others <= own) & (others > own - self.window)
+        bucket, others = self.bucket, self.bucket.key_columns[:, None, None, seen]
+        own, first, last = (x[:, None, rows, None] for x in (bucket.query_columns, bucket.firsts, bucket.lasts))
+        visible = others <= last
+        if self.window is not None:
+            visible &= others >= first.minimum(own - (self.window - 1))
         if self.softcap is not None:
             scores = (q @ k.mT * (self.scale / self.softcap)).tanh() * self.softcap
         elif noise is None and sinks is None:
@@ -78,7 +81,7 @@ def _noise(seed: int | None, device: torch.device) -> torch.Generator | None:
 
 def _in_blocks(job: _Job, seed: int | None, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
     out, noise = q.new_empty(*q.shape[:3], v.shape[3]), _noise(seed, q.device)
-    for rows, seen in job.bucket.blocks(MOST_QUERIES, job.window):
+    for rows, seen in job.bucket.runs(MOST_QUERIES, job.window):
         out[:, :, rows] = job.block(rows, seen, noise, q[:, :, rows], k[:, :, seen], v[:, :, seen], *sinks)
     return out
 
@@ -99,7 +102,7 @@ class _InBlocks(torch.autograd.Function):
             if torch.is_grad_enabled():
                 return None, *by_formula(lambda *given: _in_blocks(job, ctx.seed, *given), inputs, [grad])
             totals = [torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in inputs]
-            for rows, seen in job.bucket.blocks(MOST_QUERIES, job.window):
+            for rows, seen in job.bucket.runs(MOST_QUERIES, job.window):
                 spans = (rows, seen, seen, _ALL)[: len(inputs)]
                 parts = [x.detach()[:, :, span].requires_grad_() for x, span in zip(inputs, spans, strict=True)]
                 with own_graph():

@@ -17,7 +17,7 @@ def is_aligned(x: Tensor) -> bool:
 def supports(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, dropout: float) -> bool:
     if not card.describe(query.device).is_cuda_from(8) or query.shape[-1] % 8:
         return False
-    if not layout.goes_by_index(window):
+    if layout.is_two_way or not layout.goes_by_index(window):
         return False
     if not (is_aligned(query) and is_aligned(key) and is_aligned(value)):
         return False

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,20 +45,23 @@ class Bucket(NamedTuple):
     keys: Tensor  # [sequences, keys]
     query_columns: Tensor
     key_columns: Tensor  # a repeat's lies beyond every query
-    host_columns: tuple[Indices, Indices]  # of the queries and of the keys
-    is_triangle: bool  # each sequence's keys are its queries
+    firsts: Tensor  # a query sees from this column on, however narrow the window
+    lasts: Tensor  # and up to this one
+    host_columns: Sequence[Indices]  # those four
+    is_triangle: bool  # each sequence's keys are its queries, and none sees a later one
 
-    def blocks(self, most: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    def runs(self, most: int, window: int | None) -> Iterator[tuple[slice, slice]]:
         """Even runs of at most that many queries, each with the run of keys that any of them sees.
 
         The last come first. They see most, so the others fit in the memory that they leave.
         """
-        queries, keys = self.host_columns
+        queries, keys, firsts, lasts = self.host_columns
         count = -(-queries.shape[1] // most)
         for index in reversed(range(count)):
             start, stop = index * queries.shape[1] // count, (index + 1) * queries.shape[1] // count
-            first = 0 if window is None else min(map(np.searchsorted, keys, queries[:, start] - window + 1))
-            yield slice(start, stop), slice(int(first), int(max(map(np.searchsorted, keys, queries[:, stop - 1] + 1))))
+            lows = keys[:, 0] if window is None else np.minimum(queries[:, start] - window + 1, firsts[:, start])
+            first, last = min(map(np.searchsorted, keys, lows)), max(map(np.searchsorted, keys, lasts[:, stop - 1] + 1))
+            yield slice(start, stop), slice(int(first), int(last))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,9 @@ class Layout:
 
     A query sees those of its sequence's keys whose column is not beyond its own; there must be one. Windows are
     measured in columns too. Tokens after the last query serve as keys alone.
+
+    With `blocks`, a query also sees the rest of its block. That has no gaps, and from the query on it lies among the
+    sequence's own tokens.
     """
 
     query_counts: list[int]
@@ -74,6 +80,29 @@ class Layout:
     columns: Indices  # for each token
     device: torch.device
     blocks: Indices | None = None  # [tokens, 2]: the first and last column of its image, or else its own column twice
+    widens_windows: bool = False  # to the start of a query's block
+
+    @functools.cached_property
+    def is_two_way(self) -> bool:
+        """Whether any query is in a block."""
+        return self.blocks is not None and bool(np.diff(self.blocks[: sum(self.query_counts)]).any())
+
+    def under(self, two_way: TwoWay) -> "Layout":
+        """As a layer with such a mask attends."""
+        return self._variants.get(two_way, self) if self.is_two_way else self
+
+    @functools.cached_property
+    def _variants(self) -> dict[TwoWay, "Layout"]:
+        return {TwoWay.NEVER: replace(self, blocks=None), TwoWay.BEYOND_WINDOW: replace(self, widens_windows=True)}
+
+    @functools.cached_property
+    def margins(self) -> Indices:
+        """[2, tokens]: how many tokens of its block lie before each, and how many after it."""
+        return np.zeros((2, len(self.columns)), np.int64) if self.blocks is None else abs(self.blocks.T - self.columns)
+
+    def overhangs(self, window: int | None) -> Indices:
+        """As `margins`, but only those that a window would hide from the token, or hide it from, and does not."""
+        return (self.margins + 1 - window).clip(min=0) if window and self.widens_windows else 0 * self.margins
 
     @functools.cached_property
     def _queries(self) -> list[Indices]:
@@ -131,13 +160,15 @@ class Layout:
         arrays, on_host, places, start = [], [], np.empty(sum(self.query_counts), np.int64), 0
         for members in classes.values():
             (queries, real_queries), (keys, real_keys) = map(_stacked, zip(*members, strict=True))
-            columns = self.columns[queries], np.where(real_keys, self.columns[keys], self.columns.max() + 1)
+            own, (before, after) = self.columns[queries], self.margins[:, queries]
+            others = np.where(real_keys, self.columns[keys], self.columns.max() + 1)
+            columns = own, others, own - before * self.widens_windows, own + after
             arrays += [queries, keys, *columns]
-            on_host.append((columns, np.array_equal(queries, keys)))
+            on_host.append((columns, np.array_equal(queries, keys) and not after.any()))
             places[queries[real_queries]] = start + np.flatnonzero(real_queries)
             start += queries.size
         *tensors, order = to_device([*arrays, places], self.device)
-        return [Bucket._make((*tensors[4 * i : 4 * i + 4], *rest)) for i, rest in enumerate(on_host)], order
+        return [Bucket._make((*tensors[6 * i : 6 * i + 6], *rest)) for i, rest in enumerate(on_host)], order
 
 
 def _stacked(rows: Sequence[Indices]) -> tuple[Indices, NDArray[np.bool_]]:

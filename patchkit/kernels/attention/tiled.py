@@ -10,6 +10,9 @@ atomics: one kernel makes dq, and another makes dk and dv, for each sequence tha
 A head's sink is the score that its rows' softmax starts from, so it counts once however the keys are cut up. It has no
 value, and the backward kernels see it only in each row's total. Its own gradient is -p_sink * sum(dout * out).
 
+In a two-way block, a query sees the keys up to the block's end, and a key is seen from the block's start. A program
+reads those margins for its own tile, before its loop. Both limits rise along a sequence, so the tile's ends bound it.
+
 A head of 256 or 512 may not fit. Then a program makes one of PARTS runs of the result's columns, and reads the factors
 of its scores in CHUNKS runs of columns, for each block anew. And dk and dv may have a launch each.
 
@@ -32,7 +35,8 @@ from patchkit.kernels.attention.layout import Layout, to_device
 from patchkit.kernels.launcher import launcher
 from patchkit.kernels.triton_math import LOG2_E
 
-_VARYING = {"do_not_specialize": ["all_rows"], "do_not_specialize_on_alignment": ["tiles_ptr", "keys_ptr"]}
+_TABLES = ["tiles_ptr", "keys_ptr", "margins_ptr"]
+_VARYING = {"do_not_specialize": ["all_rows"], "do_not_specialize_on_alignment": _TABLES}
 
 
 @triton.jit
@@ -92,11 +96,20 @@ def _row_sums(a: tl.tensor, b: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sees(place: tl.tensor, key: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def _sees(
+    place: tl.tensor, key: tl.tensor, far_place: tl.tensor, far_key: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """The window is measured between the last two. Outside blocks, those are the first two."""
     seen = key <= place
     if WINDOW is not None:
-        seen &= key > place - WINDOW
+        seen &= far_key > far_place - WINDOW
     return seen
+
+
+@triton.jit
+def _margins(margins_ptr: tl.tensor, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """By how many places its block takes a query, or a key, past the diagonal, and past the window's edge."""
+    return tl.load(margins_ptr + 2 * token), tl.load(margins_ptr + 2 * token + 1)
 
 
 @triton.jit
@@ -106,6 +119,26 @@ def _reach(first: tl.tensor, KEYS: tl.constexpr, WINDOW: tl.constexpr) -> tuple[
     if WINDOW is not None:
         low, partial = tl.maximum(first + 1 - WINDOW, 0), 0
     return low, partial
+
+
+@triton.jit
+def _widened(
+    margins_ptr: tl.tensor,
+    offset: tl.tensor,
+    place: tl.tensor,
+    first: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For the queries from place `first` to before `high`: their two places for `_sees`, and the keys to read.
+
+    `offset` leads from a query's place to its token.
+    """
+    ahead, behind = _margins(margins_ptr, offset + place)
+    if WINDOW is not None:
+        low = tl.maximum(low - _margins(margins_ptr, offset + first)[1], 0)
+    return place + ahead, place - behind, low, high + _margins(margins_ptr, offset + high - 1)[0]
 
 
 @triton.jit(**_VARYING)
@@ -118,6 +151,7 @@ def attend_kernel(
     sinks_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     keys_ptr: tl.tensor,
+    margins_ptr: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
@@ -144,12 +178,16 @@ def attend_kernel(
     out = tl.zeros((ROWS, SIZE // PARTS), tl.float32)
     low, partial = _reach(shared + start // GROUP, KEYS, WINDOW)
     high = tl.minimum(shared + (start + ROWS - 1) // GROUP + 1, keys)
+    far = place
+    if margins_ptr is not None:
+        offset = first_row // GROUP - shared
+        place, far, low, high = _widened(margins_ptr, offset, place, shared + start // GROUP, low, high, WINDOW)
     for block in range(low, high, KEYS):
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
         scores = _inner(q, _factor(k_ptr, source, k_stride, head, SIZE, CHUNKS), CHUNKS)
         if ALWAYS_MASKS or block >= partial:
-            scores = tl.where(_sees(place[:, None], key, WINDOW), scores, -float("inf"))
+            scores = tl.where(_sees(place[:, None], key, far[:, None], key, WINDOW), scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
         p, decay = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * decay + tl.sum(p, 1)
@@ -172,6 +210,7 @@ def query_gradient_kernel(
     mean_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     keys_ptr: tl.tensor,
+    margins_ptr: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
@@ -201,6 +240,10 @@ def query_gradient_kernel(
     q_grad = tl.zeros((ROWS, SIZE // PARTS), tl.float32)
     low, partial = _reach(shared + start // GROUP, KEYS, WINDOW)
     high = tl.minimum(shared + (start + ROWS - 1) // GROUP + 1, keys)
+    far = place
+    if margins_ptr is not None:
+        offset = first_row // GROUP - shared
+        place, far, low, high = _widened(margins_ptr, offset, place, shared + start // GROUP, low, high, WINDOW)
     for block in range(low, high, KEYS):
         key = block + tl.arange(0, KEYS)
         source = tl.load(keys_ptr + first_key + tl.minimum(key, keys - 1))
@@ -208,7 +251,7 @@ def query_gradient_kernel(
         v = _factor(v_ptr, source, v_stride, head, SIZE, CHUNKS)
         p = tl.exp2(_inner(q, k, CHUNKS) * (scale * LOG2_E) - log_total[:, None])
         if ALWAYS_MASKS or block >= partial:
-            p = tl.where(_sees(place[:, None], key, WINDOW), p, 0.0)
+            p = tl.where(_sees(place[:, None], key, far[:, None], key, WINDOW), p, 0.0)
         p *= _inner(grad, v, CHUNKS) - mean[:, None]
         if PARTS * CHUNKS > 1:
             k = tl.load(_at(k_ptr, source, k_stride, head, SIZE, PARTS))
@@ -229,6 +272,7 @@ def key_gradient_kernel(
     mean_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     keys_ptr: tl.tensor,
+    margins_ptr: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
@@ -251,10 +295,16 @@ def key_gradient_kernel(
     v = _factor(v_ptr, source, v_stride, head, SIZE, CHUNKS)
     k_grad, v_grad = tl.zeros((KEYS, SIZE // PARTS), tl.float32), tl.zeros((KEYS, SIZE // PARTS), tl.float32)
     width: tl.constexpr = KEY_HEADS * GROUP * SIZE
+    near, far, first, last = key, key, start, start
+    if margins_ptr is not None:
+        behind, ahead = _margins(margins_ptr, source)
+        near, far = key - behind, key + ahead
+        first -= _margins(margins_ptr, tl.load(keys_ptr + first_key + start))[0]
+        last += _margins(margins_ptr, tl.load(keys_ptr + first_key + tl.minimum(start + KEYS, keys) - 1))[1]
     high = rows
     if WINDOW is not None:
-        high = tl.minimum((start + KEYS - 1 + WINDOW - shared) * GROUP, rows)
-    for block in range(tl.maximum(start - shared, 0) * GROUP, high, ROWS):
+        high = tl.minimum((last + KEYS - 1 + WINDOW - shared) * GROUP, rows)
+    for block in range(tl.maximum(first - shared, 0) * GROUP, high, ROWS):
         own = block + tl.arange(0, ROWS)
         row = tl.minimum(own, rows - 1)
         token, query_head = (first_row + row) // GROUP, head * GROUP + row % GROUP
@@ -263,7 +313,8 @@ def key_gradient_kernel(
         log_total = tl.load(log_total_ptr + head * all_rows + first_row + own, own < rows, float("inf"))
         mean = tl.load(mean_ptr + head * all_rows + first_row + own, own < rows, 0.0)
         p = tl.exp2(_inner(k, q, CHUNKS) * (scale * LOG2_E) - log_total)
-        p = tl.where(_sees(shared + own // GROUP, key[:, None], WINDOW), p, 0.0)
+        place = shared + own // GROUP
+        p = tl.where(_sees(place, near[:, None], place, far[:, None], WINDOW), p, 0.0)
         if v_grad_ptr is not None:
             part = grad if PARTS * CHUNKS == 1 else tl.load(_at(grad_ptr, token, width, query_head, SIZE, PARTS))
             v_grad = tl.dot(p.to(part.dtype), part, v_grad)
@@ -312,9 +363,12 @@ class Tiling:
         tables = [np.concatenate(each.keys) for each in (layout, self.copies)]
         tables += [tiles.by_rows(layout, self._group, each) for each in rows]
         tables += [tiles.by_keys(self.copies, each, window) for each in keys]
+        if layout.is_two_way:  # a query's block takes it past the diagonal forwards, and a key's backwards
+            tables += map(np.column_stack, zip(layout.margins[::-1], layout.overhangs(window), strict=True))
         self._keys, self._copied_keys, *sent = to_device(tables, layout.device, torch.int32)
-        self._by_rows = {each: (sent.pop(0), self._keys) for each in rows}
-        self._by_keys = {each: (sent.pop(0), self._copied_keys) for each in keys}
+        of_queries, of_keys = sent[-2:] if layout.is_two_way else (None, None)
+        self._by_rows = {each: (sent.pop(0), self._keys, of_queries) for each in rows}
+        self._by_keys = {each: (sent.pop(0), self._copied_keys, of_keys) for each in keys}
 
     def _launch(self, kernel: triton.JITFunction, options: dict[str, int], *tensors: Any) -> None:
         q, k, v, *_ = tensors

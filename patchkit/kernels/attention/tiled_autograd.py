@@ -1,7 +1,8 @@
-"""`tiled` under autograd, for a model's own attention module with sinks, or heads too wide for flash attention."""
+"""`tiled` under autograd, for a model's own attention module with sinks, blocks, or heads too wide for `flash`."""
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def attend(
 ) -> Tensor:
     settings, made = (query.shape[1], key.shape[1], key.shape[2], scale, window), _TILINGS.setdefault(layout, {})
     if settings not in made:
-        made[settings] = tiled.Tiling(layout, *settings)
+        made[settings] = tiled.Tiling(replace(layout), *settings)  # an entry that held its own key would never go
 
     def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         return dense.attend(q, k, v, layout, sinks, scale=scale, window=window, softcap=None, dropout=0.0)

@@ -5,6 +5,7 @@ most work come first, so that a launch does not end on a long one.
 """
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,18 +31,19 @@ def cut(layout: Layout, size: int, window: int | None, programs: float) -> Layou
     """The same attention, in sequences so short that tiles of `size` keys keep about that many programs equally busy.
 
     Each run of a sequence's queries becomes a sequence, which shares the keys before it. The copies that this adds are
-    in proportion to `programs`, however long the sequences are.
+    in proportion to `programs`, however long the sequences are. No run ends inside a block.
     """
     share = int(_seen_by(by_keys(layout, size, window), size, window).sum() / programs)
     run = 1 << max(share, FEWEST_QUERIES).bit_length() - 1  # a power of two, so that a run ends where a tile does
-    counts, seen = [], []
+    counts, seen, after, overhangs = [], [], layout.margins[1], layout.overhangs(window)[0]
     for count, keys in zip(layout.query_counts, layout.keys, strict=True):
         first = len(keys) - count
         inner = range(first // run * run + run, len(keys), run) if count > run else ()
-        for start, stop in itertools.pairwise([first, *inner, len(keys)]):
+        ends = sorted({first, *(end + int(after[keys[end - 1]]) for end in inner), len(keys)})
+        for start, stop in itertools.pairwise(ends):
             counts.append(stop - start)
-            seen.append(keys[0 if window is None else max(start + 1 - window, 0) : stop])
-    return Layout(counts, seen, layout.columns, layout.device)
+            seen.append(keys[0 if window is None else max(start + 1 - window - overhangs[keys[start]], 0) : stop])
+    return replace(layout, query_counts=counts, keys=seen)
 
 
 def _counts(layout: Layout) -> Indices:

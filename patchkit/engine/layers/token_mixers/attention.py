@@ -18,6 +18,7 @@ from patchkit.engine.layers.trace import Trace
 from patchkit.engine.reasons import Why
 from patchkit.engine.tokens import PackedTokens
 from patchkit.kernels.attention.by_hand import AttentionKernels, Sinks
+from patchkit.kernels.attention.layout import TwoWay
 from patchkit.kernels.attention.padding_by_hand import PaddedKernels
 from patchkit.kernels.decode import attention as decode_kernels
 from patchkit.kernels.decode.store import Heads, store
@@ -53,6 +54,7 @@ class Attention(TokenMixer):
     borrowed: tuple[int, ...] = ()  # the slots of an earlier layer's keys and values, with any prefix. It has no state.
     lends: bool = False
     sinks: int | None = None  # the slot of one more score for each head's softmax
+    two_way: TwoWay = TwoWay.NEVER
 
     @classmethod
     def recognise(cls, module: nn.Module, traced: Callable[[], Trace]) -> MixerForm | None:
@@ -66,7 +68,8 @@ class Attention(TokenMixer):
             borrowed = links.borrowed = () if form.borrows is None else (reader.open_slot(), reader.open_slot())
             usual = form.heads, form.size, query_norm, key_norm, value_norm, form.rotary, form.scale, reader.window
             sinks = _slot_of_sinks(reader, *form.sinks, form.heads[0]) if form.sinks else None
-            return cls(*usual, form.softcap, form.gated, form.values_from_keys, borrowed, form.lends is not None, sinks)
+            exchange = borrowed, form.lends is not None
+            return cls(*usual, form.softcap, form.gated, form.values_from_keys, *exchange, sinks, reader.two_way)
 
         return MixerForm(cls, (form.first, read, form.last), trace.returns, only_reads=form.borrows is not None)
 
@@ -75,7 +78,8 @@ class Attention(TokenMixer):
         settings = self.heads, self.size, dtype, self.scale, self.window, softcap, self.sinks is not None
         if padding := tokens.padding:
             return tokens.once(settings, lambda: PaddedKernels(padding, *settings))
-        return tokens.once(settings, lambda: AttentionKernels(tokens.layout, *settings))
+        layout = tokens.layout.under(self.two_way)
+        return tokens.once((layout, settings), lambda: AttentionKernels(layout, *settings))
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
         """Each sequence has its own gradient of shared keys. Flash attention also copies those keys."""
