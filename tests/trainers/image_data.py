@@ -14,13 +14,13 @@ from tests.trainers.scenarios import SAMPLERS
 PICTURES = {"A": (0, 2, 3), "a": (0, 3, 2), "B": (1, 2, 3), "C": (2, 3, 3), "D": (3, 1, 2)}
 # A row is the number of its text, its pictures, and "=" if its group's rewards are tied. Four make a step of GRPO or
 # RLOO, or a micro-batch of DPO or SFT. In GRPO's second step only tied groups have pictures. DPO's third has none.
-MIXED = "0A 0a 1A 1B  2C= 2 3DA= 3  4AB 4AC 5B 6B  7CC 7C 8 8D  9 10"
+MIXED = "0A 0a 0B 1B  2C= 2 3DA= 3  4AB 4AC= 5B 6B  7CC 7C 8 8D  9 10"
 TABLES = dict.fromkeys(("mixed", "chats"), MIXED) | {
-    "apart": "0A 0a 1A 1B  2C= 4AB 4AD 3DA=  7 8 9= 10",  # GRPO and RLOO fail on a mix, if they call `generate`
-    "swapped": MIXED.replace("1A 1B", "1B 1A"),
+    "apart": "0A 0a 0B 1B  2C= 4AB 4AA 3DA  7 8 9 10",  # GRPO and RLOO fail on a mix, if they call `generate`
+    "swapped": MIXED.replace("0A 0a 0B", "0B 0a 0A"),
     "one-grid": MIXED.replace("a", "A"),
-    "illustrated": "0A 0a 1A 1B  2C= 2D 3DA= 3D  4AB 4AC 5B 6B  7CC 7C 8A= 8D",
-    "one-each": "0A 0a 1A 1B  2C= 2D 3A= 3D  4A 4C 5B 6B",
+    "illustrated": "0A 0a 0B 1B  2C= 2D 3DA= 3D  4AB 4AC 5B 6B  7CC 7C 8A= 8D",
+    "one-each": "0A 0a 0B 1B  2C= 2D 3A= 3D  4A 4C 5B 6B",
 }
 EVALUATED = "0A 0B 1A 1a"
 TOWER = re.compile(r"\.(visual|vision_tower|vision_model)\.(?!.*merger)")
@@ -37,8 +37,8 @@ def _row(scenario, number, entry):
     pictures = [vision.picture(scenario.model, *PICTURES[letter]) for letter in letters]
     content = _words(text)
     if scenario.rows in ("video", "audio"):
-        frames = np.stack([pictures[0], np.flip(pictures[0], 0)])
-        medium = frames if scenario.rows == "video" else np.resize(frames, 300 * len(frames[0])) / 255
+        frames, sound = [pictures[0], pictures[0].rotate(180)], np.resize(pictures[0], 300 * pictures[0].height) / 255
+        medium = frames if scenario.rows == "video" else sound
         content = [{"type": scenario.rows, scenario.rows: medium}, {"type": "text", "text": content}]
         pictures = []
     system = [{"role": "system", "content": _words("system")}] if text in ("4", "6") else []

@@ -149,10 +149,11 @@ MISTAKES = [
     for family in families.split()
 ]
 
-AS_STOCK = {
-    scenario("sft", "qwen2.5-vl", "full", rows="video"): "other-inputs",
-    scenario("sft", "gemma4-audio", "lora", rows="audio"): "other-inputs",
-    scenario("sft", "mllama", "full", rows="one-each"): "other-inputs",
-    scenario("grpo", "gemma3", "lora", pads_right=True): "image-layout",
-    scenario("grpo", "qwen2.5-vl", "lora", rows="video"): "other-inputs",
-}
+OTHER_MEDIA = [
+    scenario("sft", "qwen2.5-vl", "full", rows="video"),
+    scenario("sft", "gemma4-audio", "lora", rows="audio"),
+    scenario("sft", "mllama", "full", rows="one-each"),
+]
+SAMPLED_VIDEO = scenario("grpo", "qwen2.5-vl", "lora", rows="video", **unsaved(sample="other-inputs"))
+MISALIGNED = scenario("grpo", "gemma3", "lora", pads_right=True)
+STOCK_FAILS = table("grpo qwen3-vl full \n rloo gemma3 full", rows="mixed")

@@ -55,15 +55,20 @@ def runs(tmp_path_factory, request):
 
 
 def assert_encoded_once(patched, scenario):
-    """In every pass."""
+    """In every pass, and for all the rows of a group or a pair together."""
+    rows = {"GRPO": 4, "RLOO": 4, "DPO": 2}.get(scenario.trainer, 1)
     assert {stage for stage, _, detail in paths_of(patched, "packing") if detail == ONCE} >= stages_of(scenario)
-    assert 0 < patched["tokens"]["encoded"] < patched["tokens"]["images"]
+    encoded, images = patched["tokens"]["encoded"], patched["tokens"]["images"]
+    assert 0 < encoded < images and rows * encoded <= images
 
 
 def assert_all_ran(patched, scenario, backend=BACKEND):
     assert_head_ran(patched, scenario, backend)
     assert_savings(patched, scenario)
     assert_sampled(patched, scenario)
+    for feature in ("packing",) if scenario.trainer == "SFT" else ("packing", "shared-prompt"):
+        paths = paths_of(patched, feature)
+        assert all(status == "ran" for _, status, _ in paths), paths  # and not just for the batches without images
     if backend == "triton":
         assert_fused(patched, scenario)
     if scenario.rows != "text":
@@ -105,8 +110,11 @@ def test_a_step_without_images_leaves_the_tower_no_gradient(runs, name):
 @pytest.mark.extended
 @pytest.mark.parametrize(("name", "mistake"), named.MISTAKES)
 def test_a_mistake_moves_the_gradient_far_beyond_the_bound(runs, name, mistake):
-    right, wrong = (whole(runs("stock", each)["gradients"][0]) for each in (name, mistake))
-    assert (wrong - right).norm() > 1e-2 * right.norm()
+    right, wrong = (runs("stock", each)["gradients"][0] for each in (name, mistake))
+    floor = 1e-6 * whole(right).norm()
+    assert any(
+        (wrong[key] - x).norm() > 100 * (1e-4 * x.norm() + floor) for key, x in right.items() if "language" in key
+    )
 
 
 @pytest.mark.extended
@@ -126,13 +134,37 @@ def test_through_the_triton_interpreter(runs, mode, name):
     assert_all_ran(patched, SCENARIOS[name], "triton")
 
 
-@pytest.mark.parametrize("name", named.AS_STOCK)
-def test_other_inputs_stay_padded_with_a_reason(runs, name):
-    patched, scenario = runs("patched", name), SCENARIOS[name]
+@pytest.mark.parametrize("name", named.OTHER_MEDIA)
+def test_video_audio_and_cross_attention_stay_padded_with_a_reason(runs, name):
+    patched = runs("patched", name)
     assert_same_training(patched, runs("stock", name))
-    assert ("training", "declined", named.AS_STOCK[name]) in paths_of(patched, "packing"), patched["paths"]
-    assert not patched["tokens"]["encoded"], patched["paths"]
-    assert_sampled(patched, scenario)
+    assert set(paths_of(patched, "packing")) == {
+        (stage, "declined", "other-inputs") for stage in ("training", "no-grad")
+    }
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", [named.SAMPLED_VIDEO])
+def test_generate_samples_from_a_video(runs, name):
+    patched = runs("patched", name)
+    assert_same_training(patched, runs("stock", name))
+    assert_sampled(patched, SCENARIOS[name])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", [named.MISALIGNED])
+def test_token_types_that_mark_padding_stay_padded(runs, name):
+    patched = runs("patched", name)
+    assert_same_training(patched, runs("stock", name))
+    assert ("training", "declined", "image-layout") in paths_of(patched, "packing")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", named.STOCK_FAILS)
+def test_stock_cannot_sample_for_prompts_with_images_and_without_at_once(runs, name):
+    for mode in "patched", "stock":
+        with pytest.raises(AssertionError, match=r"TypeError: .*NoneType"):
+            runs(mode, name)
 
 
 @pytest.fixture(scope="module")
