@@ -70,7 +70,6 @@ class Why(Reasons):
     SEPARATE_EXPERTS = Expected("which experts get a gradient, and so a weight decay, depends on the padding")
     TOKEN_NOISE = Expected("{model} draws random numbers for each token in training")
     IMAGE_FORM = "{model} does more with an image than put its features in the place of its tokens"
-    BATCH_NORM = Expected("batch normalisation makes an image's features depend on the other images")
     NOT_A_DECODER = Expected("{model} is not a causal decoder with a backbone and a pad token")
     POOLING = "{model}'s reward comes from more than its backbone's states for the real tokens"
 

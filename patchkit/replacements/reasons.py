@@ -38,6 +38,7 @@ class TrainerWhy(Reasons):
     EVERY_ROW = Expected("{term} can give every row a gradient")
     ROPE_WIDTH = Expected("RoPE's scaling depends on each micro-batch's width")
     SPANS_STEPS = Expected("the micro-batches belong to different optimizer steps")
+    SOME_IMAGES = Expected("some rows have no image, and moving them could change which micro-batches run the tower")
     ONE_TOKEN = Expected("only this rank's completions are all one token long")
 
 

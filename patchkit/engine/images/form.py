@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from patchkit.engine.attention import Switches
 from patchkit.engine.images import batch
@@ -16,7 +16,7 @@ from patchkit.engine.images.batch import NO_FEATURE, Images
 from patchkit.engine.images.features import ENCODER, picked
 from patchkit.engine.model.decoder import Decoder, Watcher
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of
+from patchkit.engine.model.probe import attempt, ordinary_ids, twin_of
 from patchkit.engine.reasons import Reason, Why
 
 
@@ -24,18 +24,11 @@ def images_of(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bo
     """For `inputs` with ids and pixels. If it `merges`, equal images are encoded once. Waits for the device."""
     if not hasattr(model.inner.base_model, ENCODER):
         return Why.IMAGE_FORM(model=model.name)
-    if any(each.training for each in _batch_norms(model)):
-        return Why.BATCH_NORM()
     if not isinstance(images := attempt(lambda: batch.read(model, inputs, merges)), Images):
         return Why.IMAGE_LAYOUT()
     key = images_of, *images.distinct[0].inputs, *images.types
     found = model.description.once(key, lambda: _is_two_way(model, decoder, _short_row(model, inputs, images)))
     return found if isinstance(found, Reason) else replace(images, is_two_way=found)
-
-
-@once_per_model
-def _batch_norms(model: Model) -> list[nn.Module]:
-    return [each for each in model.description.modules if isinstance(each, nn.modules.batchnorm._BatchNorm)]
 
 
 def _short_row(model: Model, inputs: dict[str, Any], images: Images) -> dict[str, Tensor]:

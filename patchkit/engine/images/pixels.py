@@ -25,12 +25,13 @@ def split(inputs: Mapping[str, Any]) -> list[Image] | None:
     given = {name: inputs[name] for name in NAMES if inputs.get(name) is not None}
     if not all(type(each) is Tensor and not each.requires_grad and each.numel() for each in given.values()):
         return None
-    match given.pop(PIXELS), *given.items():
-        case pixels, (name, grid) if name == GRID and pixels.ndim == 2 and grid.shape[1:] == (3,):
+    pixels = given.pop(PIXELS)
+    match list(given.items()):
+        case [(name, grid)] if name == GRID and pixels.ndim == 2 and grid.shape[1:] == (3,):
             lengths = weights = grid.prod(1).tolist()
-        case pixels, (name, places) if name != GRID and pixels.ndim == 3 and places.shape == (*pixels.shape[:2], 2):
+        case [(name, places)] if name != GRID and pixels.ndim == 3 and places.shape == (*pixels.shape[:2], 2):
             lengths, weights = [1] * len(pixels), (places != -1).all(2).sum(1).tolist()
-        case (pixels,) if pixels.ndim == 4:
+        case [] if pixels.ndim == 4:
             lengths = weights = [1] * len(pixels)
         case _:
             return None

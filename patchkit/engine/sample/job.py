@@ -33,8 +33,8 @@ from patchkit.kernels.attention.layout import Indices
 LONGEST = 2**31 - 1  # the kernels count columns in 32 bits
 # The methods that the sampler runs in the place of, in one release of transformers or another.
 _LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_initial_cache_position"
-_BYPASSED = (*_LOOP, "prepare_inputs_for_generation", "_has_unfinished_sequences")
-_BYPASSED += "_maybe_prepare_encoder_kwargs_for_generation", "_prepare_multimodal_encoder_kwargs_for_generation"
+_ENCODING = "_maybe_prepare_encoder_kwargs_for_generation", "_prepare_multimodal_encoder_kwargs_for_generation"
+_BYPASSED = (*_LOOP, *_ENCODING, "prepare_inputs_for_generation", "_has_unfinished_sequences")
 _CACHES = "cache", "past_key_values"
 _OPTIONS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "return_legacy_cache"
 _INPUTS = {*PER_TOKEN, *BOUNDARIES, *_CACHES, "cache_position", "use_cache", "logits_to_keep", "return_dict"}
@@ -101,13 +101,13 @@ def job_of(
     if noisy_embedding(model) is not None:  # a wave could not draw its rows' earlier noise again
         return Why.NEFTUNE()
 
-    inputs, images, drops = _first_inputs(inner, stock), None, has_dropout(model.root)
+    inputs, drops = _first_inputs(inner, stock), has_dropout(model.root)
     if inputs.get(PIXELS) is None:
         inputs = without_blank_types(model, inputs)
     given = {name for name, value in inputs.items() if _is_given(value)}
     if others := given - _INPUTS - (IMAGE_INPUTS if PIXELS in given else set()):
         return Why.OTHER_INPUTS(names=", ".join(sorted(others)))
-    if PIXELS in given and isinstance(images := _images(model, decoder, inputs, merges=not drops), Reason):
+    if isinstance(images := _images(model, decoder, inputs, not drops) if PIXELS in given else None, Reason):
         return images
     if ids.device != model.device or (layout := _layout(ids, inputs, decoder, images)) is None:
         return Why.PROMPT_LAYOUT()
@@ -163,15 +163,14 @@ def _images(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bool
     """With the axes that `generate` has made, less any that it has put before them for the mask."""
     if inputs.get("input_ids") is None:
         return Why.PROMPT_LAYOUT()
-    given = inputs.get("position_ids")
-    has_axes = isinstance(given, Tensor) and given.ndim == 3
-    images = images_of(model, decoder, inputs | ({"position_ids": None} if has_axes else {}), merges)
+    axes = inputs["position_ids"] if getattr(inputs.get("position_ids"), "ndim", 0) == 3 else None
+    images = images_of(model, decoder, inputs if axes is None else inputs | {"position_ids": None}, merges)
     if isinstance(images, Reason):
         return images
-    if has_axes and (images.axes is None or given.shape[1:] != images.axes.shape[1:]):
-        return Why.PROMPT_LAYOUT()
-    if has_axes:
-        images = replace(images, axes=given[-len(images.axes) :].cpu().numpy())
+    if axes is not None:
+        if images.axes is None or axes.shape[1:] != images.axes.shape[1:]:
+            return Why.PROMPT_LAYOUT()
+        images = replace(images, axes=axes[-len(images.axes) :].cpu().numpy())
     ends_in_text = not images.marked[:, -1].any() and (images.axes is None or not np.ptp(images.axes[..., -1], 0).any())
     return images if ends_in_text else Why.PROMPT_LAYOUT()
 

@@ -46,7 +46,7 @@ def _in_waves(job: Job) -> Any | Reason:
     waves, chooser, stepper = [first], _chooser_for(job), Stepper(job)
     while waves:
         wave = waves.pop()
-        if job.images and (chooser.sequences[wave.rows, width : wave.column] == placeholder_of(job.model)).any():
+        if job.images and placeholder_of(job.model) in chooser.sequences[wave.rows, width : wave.column]:
             set_random_state(first.random_state, device)  # as a prompt's, such a token would ask for an image
             return Why.SAMPLER_MEMORY()
         states, fitted = _attempt(job, wave, chooser, stepper)

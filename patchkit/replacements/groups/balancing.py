@@ -39,11 +39,11 @@ def trls_function() -> Any:
     return modeling_mixtral.load_balancing_loss_func
 
 
-def ties_rows(trainer: Any, model: Model) -> Reason | None:
+def ties_rows(trainer: Any, model: Model, has_images: bool = False) -> Reason | None:
     """Unless the balancing loss lets rows move between micro-batches."""
     if not is_on(trainer):
         return None
-    trains = is_weighted(trainer) and trains_routing(model)
+    trains = is_weighted(trainer) and (has_images or trains_routing(model))
     is_free = not trains and calls_score_policy(trainer) and is_usual(trls_function()) and balances_as_usual(model)
     return None if is_free else TrainerWhy.COUPLED_ROWS(term=TERM)
 

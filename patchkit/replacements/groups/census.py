@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from patchkit.engine.images import pixels
+from patchkit.engine.model.text import TYPES
+
 # Which positions a mean is over: the loss's tokens; those of them with a log-prob from the sampler; and the loss's
 # tokens, except that in a micro-batch one token wide GRPO counts every row.
 _TOKENS, _SAMPLED, _TOKENS_OR_ROWS = range(3)
@@ -42,6 +45,10 @@ class Census:
         rows, full = self.homes.shape[1], self.counted.shape[-1]
 
         def trimmed(name: str, column: Any, width: int) -> Any:
+            if name in pixels.NAMES:
+                return torch.cat(column) if isinstance(column, list) else column
+            if name in TYPES and column is not None:  # which cover the prompts too
+                return column[:, : column.shape[1] - full + width]
             is_per_token = isinstance(column, Tensor) and column.shape[1:2] == (full,) and not name.startswith("prompt")
             return column[:, :width] if is_per_token else column
 

@@ -47,11 +47,6 @@ MODEL_COLUMNS |= {"pixel_position_ids"}
 _COLUMNS = TEXT_COLUMNS | MODEL_COLUMNS
 
 
-def has_other_inputs(batch: dict[str, Any]) -> bool:
-    """Whether the model gets more than text from this batch. The sampling mask goes no further than the head."""
-    return any(batch.get(name) is not None for name in MODEL_COLUMNS - {"sampling_mask"})
-
-
 def has_advantages(trainer: Any) -> bool:
     return any(cls.__module__ in (GRPO, RLOO) for cls in type(trainer).__mro__)
 

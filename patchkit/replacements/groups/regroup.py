@@ -14,7 +14,8 @@ from patchkit.engine.provenance.hooks import gradient_watcher
 from patchkit.engine.provenance.scope import blame
 from patchkit.replacements.groups.balancing import ties_rows
 from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
-from patchkit.replacements.groups.losses import depends_on_grouping, has_other_inputs
+from patchkit.replacements.groups.images import drop_if_empty, has_images, image_keys, stay_in_place
+from patchkit.replacements.groups.losses import depends_on_grouping
 from patchkit.replacements.groups.trial import keeps_means
 from patchkit.replacements.overrides import micro_batch_watcher, reads_captures, replaced_reduction
 from patchkit.replacements.reasons import Reason, TrainerWhy, Why, record
@@ -40,9 +41,10 @@ def count_micro_batch(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """
     taken, census = _taken_in_this_step(trainer), census_of(trainer)
     trainer._patchkit_taken = _Taken(trainer.state, trainer.state.global_step, taken + 1)
-    if taken or census is None or census.step == trainer.state.global_step:
+    if census is None:
         return batch
-    if (obstacle := _obstacle(trainer, census)) is None:
+    if taken or census.step == trainer.state.global_step or (obstacle := _obstacle(trainer, census)) is None:
+        drop_if_empty(batch)
         return batch
     record("shared-prompt", trainer, "regrouping", obstacle)
     remember(trainer, None)
@@ -60,11 +62,13 @@ def _block(trainer: Any) -> int:
 
 
 def _obstacle(trainer: Any, census: Census) -> Reason | None:
-    if isinstance(model := describe(trainer.model_wrapped), Reason) or has_other_inputs(census.batch):
+    if isinstance(model := describe(trainer.model_wrapped), Reason):
         return Why.PADDED()
     decoder = decoder_of(model := read_by(lambda: reads_captures(trainer), model))
     if isinstance(decoder, Reason) or pins_rows(model):
         return Why.PADDED()
+    if reason := stay_in_place(trainer, model, decoder, census.batch):
+        return reason
     if noisy_embedding(model) is not None:
         return Why.NEFTUNE()
     if replaced := replaced_reduction(trainer):
@@ -74,7 +78,8 @@ def _obstacle(trainer: Any, census: Census) -> Reason | None:
     trained = [parameter for parameter in model.description.parameters if parameter.requires_grad]
     if watcher := gradient_watcher(trained) or micro_batch_watcher(trainer):
         return blame(Why.FOREIGN_GRADIENTS, watcher)
-    return depends_on_grouping(trainer, census.batch, census.trimmed) or ties_rows(trainer, model)
+    reason = depends_on_grouping(trainer, census.batch, census.trimmed)
+    return reason or ties_rows(trainer, model, has_images(census.batch))
 
 
 def _moves_means(trainer: Any, census: Census) -> Reason | None:
@@ -102,7 +107,7 @@ def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) 
     prompts = batch["prompt_ids"].masked_fill(batch["prompt_mask"] == 0, -1)
     live = (batch["advantages"] != 0).reshape(len(prompts), -1).any(1, keepdim=True)
     size = len(prompts) // trainer.args.steps_per_generation * _block(trainer)
-    blocks = torch.cat([live.to(prompts), prompts], dim=1).cpu().split(size)
+    blocks = torch.cat([torch.cat([live.to(prompts), prompts], dim=1).cpu(), image_keys(batch)], dim=1).split(size)
     order = [i * size + row for i, block in enumerate(blocks) for row in _by_prompt(block[:, 1:], block[:, 0])]
     remember(trainer, census.after(order))
     return rows_of(batch, order)
