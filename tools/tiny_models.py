@@ -40,9 +40,11 @@ _WITH_IMAGES: dict[str, tuple[dict[str, Any], ...]] = {
     "paligemma": ({"image_token_index": _IMAGE, "projection_dim": 64}, _SIGLIP, {}),
     "qwen2_vl": (_QWEN_TOKENS, _QWEN_VISION, _QWEN_ROPE),
     "qwen2_5_vl": (_QWEN_TOKENS, _QWEN_VISION, _QWEN_ROPE),
+    "qwen3_vl": (_QWEN_TOKENS, _QWEN_VISION | {"deepstack_visual_indexes": [0]}, _QWEN_ROPE),
+    "llava": ({"image_token_index": _IMAGE}, _SIGLIP, {}),
 }
 # Families that have no class for text alone, besides those.
-_ONLY_WITH_TOWERS = "lfm2_vl", "mistral3", "qwen3_vl", "qwen3_vl_moe"
+_ONLY_WITH_TOWERS = "lfm2_vl", "mistral3", "qwen3_vl_moe"
 
 _CHECKPOINTS = tomllib.loads(Path(__file__).with_name("checkpoints.toml").read_text(encoding="utf-8"))
 _CHECKPOINTS |= {
@@ -199,5 +201,6 @@ def batch(name: str) -> dict[str, Any]:
             inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
         else:
             inputs["pixel_values"] = torch.randn(1, 3, 8, 8, generator=generator)
+        if model_type in ("gemma3", "paligemma"):
             inputs["token_type_ids"] = is_image if model_type == "gemma3" else (torch.arange(9) > 5).long().repeat(2, 1)
     return inputs | {"labels": ids.masked_fill((inputs["attention_mask"] == 0) | (ids == _IMAGE), -100)}

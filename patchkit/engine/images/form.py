@@ -1,6 +1,6 @@
 """Whether a model's images can be packed: all that it does with one is to encode it and fill its placeholders.
 
-A twin is watched on one short row around a real image, as stock would run it and as a packed pass would.
+A twin is watched on one short row that has a real image twice, as stock would run it and as a packed pass would.
 """
 
 from dataclasses import replace
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from patchkit.engine.attention import Switches
-from patchkit.engine.images import batch
+from patchkit.engine.images import batch, pixels
 from patchkit.engine.images.batch import NO_FEATURE, Images
 from patchkit.engine.images.features import ENCODER, picked
 from patchkit.engine.model.decoder import Decoder, Watcher
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import attempt, ordinary_ids, twin_of
 from patchkit.engine.reasons import Reason, Why
+from patchkit.kernels.attention.layout import Indices
 
 
 def images_of(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bool) -> Images | Reason:
@@ -32,7 +33,7 @@ def images_of(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bo
 
 
 def _short_row(model: Model, inputs: dict[str, Any], images: Images) -> dict[str, Tensor]:
-    """Padding, and the smallest image between its own opening and closing tokens, with a word on either side."""
+    """Padding, and then twice the smallest image between its own opening and closing tokens, among words."""
     index, ids = int(images.sizes.argmin()), inputs["input_ids"]
     row, first = np.argwhere(images.features == images.sizes[:index].sum())[0]
     size, word = int(images.sizes[index]), ordinary_ids(model, 1, 1)[0].to(ids)
@@ -41,10 +42,11 @@ def _short_row(model: Model, inputs: dict[str, Any], images: Images) -> dict[str
         is_text = 0 <= column < ids.shape[1] and images.features[row, column] == NO_FEATURE
         return ids[row, column : column + 1] if is_text else word
 
-    own = torch.cat([word, word, beside(first - 1), ids[row, first].expand(size), beside(first + size), word])[None]
-    columns = torch.arange(size + 5, device=ids.device)[None]
-    types = dict.fromkeys(images.types, ((columns >= 3) & (columns < 3 + size)).long())
-    return {"input_ids": own, "attention_mask": (columns > 0).long()} | types | images.distinct[index].inputs
+    once = beside(first - 1), ids[row, first].expand(size), beside(first + size), word
+    own = torch.cat([word, word, *once, *once])[None]
+    mask = (torch.arange(own.shape[1], device=ids.device) > 0).long()[None]
+    types = dict.fromkeys(images.types, (own == ids[row, first]).long())
+    return {"input_ids": own, "attention_mask": mask} | types | pixels.joined([images.distinct[index]] * 2)
 
 
 def _is_two_way(model: Model, decoder: Decoder, row: dict[str, Tensor]) -> bool | Reason:
@@ -69,17 +71,20 @@ def _compare(twin: Model, switches: Switches, decoder: Decoder, row: dict[str, T
     if reason := padded.unknown_attention(twin.name, decoder.flash_backend, has_images=True):
         return reason
     blocks = [ids[0].cpu().numpy() for mask, *_ in padded.calls if (ids := mask.block_ids) is not None]
-    if not all(np.array_equal(ids >= 0, images.marked[0]) and len({*ids[ids >= 0]}) == 1 for ids in blocks):
+    if not all(np.array_equal(ids >= 0, images.marked[0]) and len({*ids[ids >= 0]}) == 2 for ids in blocks):
         return Why.ATTENTION_MASK(model=twin.name, terms="blocks that are not its images")
     if blocks and decoder.flash_backend:
         return Why.ATTENTION_MASK(model=twin.name, terms="blocks, which flash attention may drop")
 
-    own, picks = images.at(places, twin.device)
-    vars(backbone)[ENCODER] = lambda *_, **__: picked(encoded[0], images.sizes.tolist(), picks)
-    positions = torch.as_tensor(places - decoder.counted_positions, device=twin.device)[None]
-    text = {name: row[name][:, 1:] for name in ("input_ids", "attention_mask")} | {"position_ids": positions}
-    packed = Watcher(twin, switches, False, **text | own)
+    def packed(places: Indices) -> Watcher:
+        own, picks = replace(images, distinct=images.distinct[:1]).at(places, twin.device)
+        vars(backbone)[ENCODER] = lambda *_, **__: picked(encoded[0], images.sizes.tolist(), picks)
+        positions = torch.as_tensor(places - decoder.counted_positions, device=twin.device)[None]
+        text = {name: row[name][:, places] for name in ("input_ids", "attention_mask")} | {"position_ids": positions}
+        return Watcher(twin, switches, False, **text | own)
+
+    packed(places[:1])  # a pass may have no placeholder at all
     padded.seen = [each[1:] for each in padded.seen]
     is_alike = tuple(mask.window for mask, *_ in padded.calls) == decoder.windows
-    is_alike = is_alike and packed.agrees_with(padded, text["attention_mask"][0] != 0)
+    is_alike = is_alike and packed(places).agrees_with(padded, row["attention_mask"][0, 1:] != 0)
     return bool(blocks) if is_alike else Why.IMAGE_FORM(model=twin.name)
