@@ -7,7 +7,8 @@ from tests.support import ROOT, TRAINED, run, runnable
 pytest.importorskip("triton")
 FUSED = {"llama", "mistral", "gemma", "gemma2", "gemma3", "gemma3_text", "qwen2", "qwen3", "phi3", "granite", "olmo2"}
 FUSED |= {"mixtral", "qwen3_moe"}
-IMAGES = {f"{name}/image" for name in ("gemma3", "paligemma", "qwen2_vl", "qwen2_5_vl")}
+FUSED |= {"gemma3/image", "qwen2_vl/image", "qwen2_5_vl/image"}
+PADDED = {"paligemma/image"}
 HYBRIDS = {"qwen3_5", "gemma4", "lfm2"}
 
 
@@ -18,17 +19,17 @@ def rows(page):
 
 
 def test_the_named_families_match_stock_and_the_docs():
-    names = FUSED | IMAGES | HYBRIDS
+    names = FUSED | PADDED | HYBRIDS
     found = rows(run([ROOT / "tools" / "check_models.py", *sorted(names)]).stdout)
     assert found.keys() == names
     for name, row in found.items():
-        assert row["Head"] and bool(row["Packed"]) == bool(row["Shared"]) == (name not in IMAGES), name
+        assert row["Head"] and bool(row["Packed"]) == bool(row["Shared"]) == (name not in PADDED), name
         if name in HYBRIDS:
             assert row["Checkpoint"] and (row["Fused"], row["Sampled"]) == ("yes", "fused"), name
             continue
         assert {"RMSNorm", "RoPE", "GLU"} <= set(row["Kernels"].split(", ")), name
         assert (row["Fused"] == "yes") == (name in FUSED), name
-        assert (row["Sampled"] == "fused") == (name in FUSED | {"gemma3/image"} or name.startswith("qwen2_")), name
+        assert (row["Sampled"] == "fused") == (name in FUSED), name
     assert "LayerNorm" in found["paligemma/image"]["Kernels"]
     documented = rows((ROOT / "docs" / "reference" / "models.md").read_text(encoding="utf-8"))
     assert found == {name: documented.get(name) for name in names}

@@ -40,7 +40,7 @@ take another path, which its [report](api.md#report) shows.
 
 A family that takes images is built as its `...ForConditionalGeneration` class, as TRL builds it from a name, and gets
 text alone. `emu3`, and each name that ends in `_text`, is a class for text. A name that ends in `/image` had an image
-in its training batch, which keeps the batch padded.
+in its training batch, and was sampled on text.
 
 Each model runs in float32 under Triton's interpreter. Its loss and every parameter's gradient are compared with stock's
 under the [contract](contract.md), once from a plain call and once from `Trainer.compute_loss`. So are the sampler's
