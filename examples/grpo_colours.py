@@ -99,8 +99,7 @@ def main() -> None:
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    report = patchkit.report()
-    print(f"\n{report}\n\nThe passes held {report.tokens['images']} images, and encoded {report.tokens['encoded']}.")
+    print(f"\n{patchkit.report()}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ PICTURES = {"A": (0, 2, 3), "a": (0, 3, 2), "B": (1, 2, 3), "C": (2, 3, 3), "D":
 # RLOO, or a micro-batch of DPO or SFT. In GRPO's second step only tied groups have pictures. DPO's third has none.
 MIXED = "0A 0a 0B 1B  2C= 2 3DA= 3  4AB 4AC= 5B 6B  7CC 7C 8 8D  9 10"
 TABLES = dict.fromkeys(("mixed", "chats"), MIXED) | {
-    "apart": "0A 0a 0B 1B  2C= 4AB 4AA 3DA  7 8 9 10",  # GRPO and RLOO fail on a mix, if they call `generate`
+    "apart": "0A 0a 0B 1B  2C= 4AB 4AA 3DA  7 8 9 10",  # GRPO fails on a mix, if it calls `generate`
     "swapped": MIXED.replace("0A 0a 0B", "0B 0a 0A"),
     "one-grid": MIXED.replace("a", "A"),
     "illustrated": "0A 0a 0B 1B  2C= 2D 3DA= 3D  4AB 4AC 5B 6B  7CC 7C 8A= 8D",

@@ -32,9 +32,8 @@ IN_ORDER = {"train_sampling_strategy": "sequential", "max_length": None}
 TRAINERS = {
     "grpo": WithImages("GRPO", GROUPS, rows="apart"),
     "grpo-replayed": WithImages("GRPO", GROUPS, twist="rollout_with_images", **unsaved(sample=NO_CALL)),
-    "rloo": WithImages("RLOO", GROUPS, rows="apart"),
+    "rloo": WithImages("RLOO", GROUPS),
     "grpo-lenient": WithImages("GRPO", GROUPS, twist="lenient_processor"),
-    "rloo-lenient": WithImages("RLOO", GROUPS, twist="lenient_processor"),
     "dpo": WithImages("DPO", IN_ORDER),
     "sft": WithImages("SFT", IN_ORDER),
     "trainer": WithImages("SFT", IN_ORDER | {"remove_unused_columns": False}, twist="bare_trainer"),
@@ -107,7 +106,6 @@ FURTHER = table("""
     sft llava frozen
     grpo-lenient qwen3-vl full
     grpo-lenient gemma4 full
-    rloo-lenient gemma3 projector
     trainer qwen3-vl full
     trainer gemma3 lora
     trainer llava projector
@@ -156,4 +154,4 @@ OTHER_MEDIA = [
 ]
 SAMPLED_VIDEO = scenario("grpo", "qwen2.5-vl", "lora", rows="video", **unsaved(sample="other-inputs"))
 MISALIGNED = scenario("grpo", "gemma3", "lora", pads_right=True)
-STOCK_FAILS = table("grpo qwen3-vl full \n rloo gemma3 full", rows="mixed")
+STOCK_FAILS = scenario("grpo", "qwen3-vl", "full", rows="mixed")

@@ -160,8 +160,8 @@ def test_token_types_that_mark_padding_stay_padded(runs, name):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", named.STOCK_FAILS)
-def test_stock_cannot_sample_for_prompts_with_images_and_without_at_once(runs, name):
+@pytest.mark.parametrize("name", [named.STOCK_FAILS])
+def test_stocks_grpo_cannot_sample_for_prompts_with_images_and_without_at_once(runs, name):
     for mode in "patched", "stock":
         with pytest.raises(AssertionError, match=r"TypeError: .*NoneType"):
             runs(mode, name)

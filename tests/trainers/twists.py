@@ -80,7 +80,7 @@ def rollout_with_images(setup):
 
 
 def lenient_processor(setup):
-    """It takes the None that GRPO and RLOO give for a row without images."""
+    """It takes the None that GRPO gives for a row without images."""
 
     class Lenient(type(setup["processing_class"])):
         def __call__(self, images=None, **options):

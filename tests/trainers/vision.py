@@ -79,6 +79,8 @@ def model(family, attention=None, **changes):
     for label, parameter in built.named_parameters():
         if label.endswith("mm_input_projection_weight"):  # it starts at zero, and would hide the picture
             parameter.normal_(std=0.2)
+        elif label.endswith("position_embedding_table"):  # it starts the same everywhere, and would hide the grid
+            parameter.normal_(std=0.2)
         elif label.endswith(("attn_gate", "mlp_gate")):  # likewise
             parameter.fill_(0.5)
         elif model_type == "gemma4" and "k_norm" in label:  # its attention would be nearly one-hot
