@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from patchkit.kernels.attention import Layout, dense, flash, packed_attention, tiles
+from patchkit.kernels.attention import dense, flash, packed_attention, tiles
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from patchkit.kernels.attention.layout import TwoWay
 from patchkit.kernels.attention.narrowing import narrowed
 from tests.support import extended
 
-from .reference import error
 from .test_attention import DEVICE, FOR_TILES, layout_of, on_gpu, take_tiles_of
 
 WITHIN, BEYOND = TwoWay.WITHIN_WINDOW, TwoWay.BEYOND_WINDOW
@@ -38,6 +37,7 @@ LAYOUTS = {
         *[(5, 1125), (1131, 1387), (1845, 2101), (2101, 2357), (2600, 2880)],
     ),
 }
+LAYOUTS["narrowed"], _ = narrowed(LAYOUTS["long"], np.array([100, 160, 205]))  # its queries start inside a block
 
 
 def formula(query, key, value, layout, window, two_way, scale=0.3):
@@ -90,13 +90,15 @@ def test_the_torch_path(name, window, two_way, most_queries, monkeypatch):
 @pytest.mark.parametrize(
     ("tiles_of", "name", "window", "two_way", "heads", "size"),
     [
-        ("sm_90", "short", None, WITHIN, (3, 1, 1), 16),
-        ("sm_90", "long", 20, WITHIN, (1, 1, 1), 128),
+        ("sm_90", "short", 8, WITHIN, (3, 1, 1), 16),
+        extended("sm_90", "long", 20, WITHIN, (1, 1, 1), 128),
         ("sm_90", "long", 20, BEYOND, (1, 1, 1), 16),
-        ("sm_90", "holes", None, WITHIN, (2, 1, 1), 16),
+        ("sm_90", "narrowed", 20, BEYOND, (1, 1, 1), 16),
+        extended("sm_90", "narrowed", 20, WITHIN, (2, 1, 1), 256),
+        extended("sm_90", "holes", None, WITHIN, (2, 1, 1), 16),
         ("sm_90", "short", 8, BEYOND, (2, 1, 1), 256),
         ("sm_90", "borrowed", 2, WITHIN, (4, 2, 2), 512),
-        ("sm_89", "short", 8, WITHIN, (2, 1, 1), 16),
+        extended("sm_89", "short", 8, WITHIN, (2, 1, 1), 16),
         *(
             extended(tiles_of, "long", window, two_way, (3, 1, 1), size)
             for tiles_of in ("sm_90", "sm_89")
