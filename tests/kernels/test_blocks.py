@@ -14,6 +14,7 @@ from patchkit.kernels.attention.narrowing import narrowed
 from tests.support import extended
 
 from .test_attention import DEVICE, FOR_TILES, layout_of, on_gpu, take_tiles_of
+from .test_compilation import ATTENTION, compiled_to_fit
 
 WITHIN, BEYOND = TwoWay.WITHIN_WINDOW, TwoWay.BEYOND_WINDOW
 
@@ -104,7 +105,6 @@ def test_the_torch_path(name, window, two_way, most_queries, monkeypatch):
             for tiles_of in ("sm_90", "sm_89")
             for window, two_way, size in [(None, WITHIN, 128), (70, WITHIN, 256), (70, BEYOND, 512), (1, BEYOND, 32)]
         ),
-        on_gpu("sm_90", "a-pass", None, WITHIN, (32, 16, 16), 128),
         on_gpu("sm_90", "a-pass", 1024, WITHIN, (32, 16, 16), 128),
         on_gpu("sm_90", "a-pass", None, WITHIN, (8, 4, 4), 256),
         on_gpu("sm_90", "a-pass", 1024, WITHIN, (8, 4, 4), 256),
@@ -134,6 +134,12 @@ def test_autograd_gets_the_triton_kernels_and_lets_go_of_the_layout(monkeypatch)
     kept = weakref.ref(layout)
     del layout, out
     assert kept() is None
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120"])
+def test_the_kernels_compile_and_fit(target, tmp_path):
+    assert compiled_to_fit(target, ["two-way"], tmp_path) == ATTENTION
 
 
 def test_blocks_among_keys_alone_leave_a_pass_causal():

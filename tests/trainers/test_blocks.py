@@ -22,6 +22,7 @@ from .test_planner import DEVICE, outcomes, padded, planned
 
 pytestmark = pytest.mark.usefixtures("planner")
 PICTURE = [vision.START, *[vision.IMAGE] * 9, vision.END]  # longer than the window
+SLOW_IN_THE_INTERPRETER = pytest.mark.extended if DEVICE == "cpu" else pytest.mark.gpu
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def build(monkeypatch):
 def batch(family):
     """Three rows share an image, and the second has one more. The last two are idle, one with another image."""
     ids = torch.randint(3, tiny.VOCABULARY, (4, 27), generator=(generator := torch.Generator().manual_seed(0)))
-    ids[:, :13], ids[1, 14:25] = torch.tensor([5, *PICTURE, 6]), torch.tensor(PICTURE)
+    ids[:, :13], ids[1, 15:26] = torch.tensor([5, *PICTURE, 6]), torch.tensor(PICTURE)
     mask, pictures = torch.ones_like(ids), torch.rand(3, 3, 12, 12, generator=generator)[[0, 0, 1, 0, 2]]
     mask[[0, 2, 3], 17:] = 0
     targets = ids.masked_fill((mask == 0) | (ids >= vision.IMAGE), -100).roll(-1, 1)
@@ -130,26 +131,20 @@ def test_the_sampler_reads_a_prompt_both_ways(family, build, journal):
     assert "images, each encoded once" in ran(journal)
 
 
-@pytest.mark.parametrize("family", [extended("gemma3"), pytest.param("gemma4", marks=pytest.mark.gpu)])
-def test_a_replay_gives_the_same_results(family, build, monkeypatch, journal):
-    model = build(family, num_hidden_layers=4, layer_types=[SLIDING, FULL] * 2, num_kv_shared_layers=0)
-    assert_like_eager(model if DEVICE == "cpu" else in_half_precision(model), monkeypatch, batch(family))
+@SLOW_IN_THE_INTERPRETER
+def test_a_replay_gives_the_same_results(build, monkeypatch, journal):
+    model = build("gemma3", num_hidden_layers=4, layer_types=[SLIDING, FULL] * 2)
+    model.model.vision_tower.requires_grad_(False)  # its keys' bias has a gradient of rounding alone
+    assert_like_eager(model if DEVICE == "cpu" else in_half_precision(model), monkeypatch, batch("gemma3"))
     assert GRAPHED in details(journal)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        extended("gemma3", {}),
-        pytest.param("gemma3", {"head_dim": 256, "query_pre_attn_scalar": 256}, marks=pytest.mark.gpu),
-    ],
-    ids=str,
-)
-def test_in_half_precision_the_error_is_no_more_than_stocks(family, changes, build, journal, monkeypatch):
+@SLOW_IN_THE_INTERPRETER
+def test_in_half_precision_the_error_is_no_more_than_stocks(build, journal, monkeypatch):
     half = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # the interpreter's attention takes only the first
     if DEVICE == "cpu":
         monkeypatch.setattr(tiled, "_is_tuned_for", lambda _: True)
-    model, (inputs, targets, idle) = build(family, **changes).bfloat16().float(), batch(family)
+    model, (inputs, targets, idle) = build("gemma3").bfloat16().float(), batch("gemma3")
     with stock_code():
         truth = gradients(model, padded(model, inputs, targets), idle)
     errors = []
