@@ -51,7 +51,13 @@ def new_processor() -> Any:
 
 def new_model() -> Any:
     transformers.set_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes: dict[str, float] = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    sizes |= {"initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(
         "llava",
         text_config=sizes | {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1},
@@ -69,7 +75,7 @@ class Progress(TrainerCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="default: 40")
+    parser.add_argument("--steps", type=int, default=30, help="default: 30")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")

@@ -51,6 +51,7 @@ QUICK = (
     # Patched against stock.
     *(f"trainers/test_parity.py::test_float32[{NEW}-{name}]" for name in SCENARIOS.split()),
     *(f"trainers/test_parity.py::test_half_precision[{NEW}-{name}]" for name in ("grpo-bf16", "sft-lora-bf16")),
+    f"trainers/test_image_parity.py::test_float32[{NEW}-images-grpo-qwen3-vl-full]",
     "trainers/test_foreign_code.py::test_each_kind_*[*_hook]",
     "dataset/test_parity.py::test_a_user_sees_what_stock_shows",
 )

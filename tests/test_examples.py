@@ -48,6 +48,13 @@ def test_grpo_from_an_installed_wheel(model_folder, tmp_path):
     assert_trained(output)
 
 
+def test_grpo_on_pictures_learns_and_encodes_each_once(tmp_path):
+    output = run([ROOT / "examples" / "grpo_colours.py"], cwd=tmp_path, forked=True, CUDA_VISIBLE_DEVICES="").stdout
+    assert int(re.findall(r"correct +(\d+)%", output)[-1]) >= 75  # the text alone would give 25
+    counts = "images: 3,840 stock, 480 encoded"
+    assert counts in output and counts in (ROOT / "docs" / "guide" / "images.md").read_text()
+
+
 def test_a_custom_rule():
     folder = ROOT / "examples" / "custom_rule"
     output = run([folder / "main.py"]).stdout

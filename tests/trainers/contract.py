@@ -38,14 +38,18 @@ def over_padding(scenario, release):
     return MEAN_LOGITS if sums_all_logits and is_padded else scenario.over_padding
 
 
-def assert_same_training(patched, stock, over_padding=()):
-    """The float32 contract."""
+def assert_same_gradients(patched, stock):
     assert len(patched["gradients"]) == len(stock["gradients"]) == 3
     for ours, theirs in zip(patched["gradients"], stock["gradients"], strict=True):
         assert ours.keys() == theirs.keys()
         floor = 1e-6 * whole(theirs).norm()
         for name, gradient in theirs.items():
             assert (ours[name] - gradient).norm() <= 1e-4 * gradient.norm() + floor, name
+
+
+def assert_same_training(patched, stock, over_padding=()):
+    """The float32 contract."""
+    assert_same_gradients(patched, stock)
     regrouped = any(path[1:3] == ("regrouping", "ran") for path in patched["paths"])
     for ours, theirs in zip(patched["logs"], stock["logs"], strict=True):
         assert ours.keys() == theirs.keys()

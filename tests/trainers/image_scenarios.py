@@ -131,10 +131,12 @@ HALVES = table(_HALVES, precision="bf16")
 table(_HALVES, precision="fp32")
 
 INTERPRETED = table("grpo-replayed qwen3-vl lora \n sft qwen2.5-vl frozen \n dpo gemma3 frozen \n sft gemma4 lora")
-OLDER = table("grpo qwen3-vl full \n grpo gemma3 lora kl twice \n dpo qwen2.5-vl tower-lora \n sft llava frozen")
+OLDER = table("grpo qwen3-vl full \n dpo qwen2.5-vl tower-lora \n sft llava frozen")
+OLDER += table("grpo gemma3 lora kl twice", rows="one-each")  # TRL 1.9 takes the images of such a model for its rows
 REPLICATED = table("dpo gemma3 lora \n sft llava projector unused")
 REPLICATED += table("grpo qwen3-vl full \n rloo gemma4 projector", rows="illustrated")
-SHARDED = table("grpo qwen3-vl full fsdp \n dpo gemma3 lora fsdp \n sft qwen2.5-vl full fsdp", rows="illustrated")
+SHARDED = table("rloo qwen2.5-vl tower-lora fsdp \n dpo gemma3 lora fsdp \n sft gemma4 full fsdp", rows="illustrated")
+LONE_HEAD = scenario("grpo", "qwen3-vl", "full", "fsdp", rows="illustrated")
 
 # Each is stock's run, and one that is wrong as a fault of ours would be.
 MISTAKES = [

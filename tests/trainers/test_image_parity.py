@@ -1,6 +1,7 @@
 """Vision-language models, with their own processors: patched trainers against stock ones."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from .contract import (
     BACKEND,
     assert_fused,
     assert_head_ran,
+    assert_same_gradients,
     assert_same_training,
     assert_sampled,
     assert_savings,
@@ -169,15 +171,13 @@ def test_stocks_grpo_cannot_sample_for_prompts_with_images_and_without_at_once(r
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
-    results = {}
+    """Gives the results of the sharded scenarios, or of the replicated ones."""
 
-    def trained(name):
-        names, ranks = (
-            (named.SHARDED, two_checked_ranks) if name in named.SHARDED else (named.REPLICATED, two_cpu_ranks)
-        )
-        if ranks not in results:
-            results[ranks] = compared(tmp_path_factory, names, ranks, paths=with_torchvision())
-        return results[ranks]
+    @functools.cache
+    def trained(is_sharded):
+        names = [*named.SHARDED, named.LONE_HEAD] if is_sharded else named.REPLICATED
+        ranks = two_checked_ranks if is_sharded else two_cpu_ranks
+        return compared(tmp_path_factory, names, ranks, paths=with_torchvision())
 
     return trained
 
@@ -185,7 +185,16 @@ def on_two_ranks(tmp_path_factory):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", named.REPLICATED + named.SHARDED)
 def test_on_two_ranks(on_two_ranks, name):
-    results = on_two_ranks(name)
+    results = on_two_ranks(name in named.SHARDED)
     assert_in_step(results, name)
     for patched in results["patched"][name]:
         assert_encoded_once(patched, SCENARIOS[name])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", [named.LONE_HEAD])
+def test_a_head_that_is_sharded_alone(on_two_ranks, name):
+    """There TRL 1.20's own head gives a wrong gradient, so the yardstick is stock under DDP."""
+    patched, stock = on_two_ranks(True)["patched"][name][0], on_two_ranks(False)["stock"][name.replace("-fsdp", "")][0]
+    assert_same_gradients(patched, stock)
+    assert_encoded_once(patched, SCENARIOS[name])
