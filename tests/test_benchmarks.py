@@ -24,6 +24,17 @@ def test_a_stack_that_fails_costs_no_other_its_record(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(("study", "job"), [("images", "grpo"), ("images", "sft"), ("sampling", "grpo")])
+def test_the_jobs_with_images_train_as_stock(study, job, tmp_path):
+    case = "--studies", study, "--jobs", f"{job}-images", "--model", "tiny-vl", "--warm-up", 1, "--steps", 1
+    run([TOOL, *case, "--stacks", "stock", "patchkit", "--data", data := tmp_path / "steps.json"])
+    stock, patched = json.loads(data.read_text())
+    assert all(stock["grad_norm"] + patched["grad_norm"])
+    if study == "images":  # in the other, only stock's warm-up is replayed
+        assert patched["grad_norm"] == pytest.approx(stock["grad_norm"], rel=2e-2)
+
+
 def test_unsloth_gets_only_the_options_that_its_trainer_has(monkeypatch):
     monkeypatch.syspath_prepend(TOOL.parent)
     from steps import stacks, studies

@@ -3,6 +3,7 @@
     python tools/bench_steps.py --jobs grpo-context sft --tunes lora --profile 10
     python tools/bench_steps.py --studies all --unsloth DIR --data steps.json --plot steps.png
     python tools/bench_steps.py --studies sampling --model qwen3-30b-a3b --stacks patchkit --warm-up 1 --paths
+    python tools/bench_steps.py --studies sampling --model qwen3-vl-2b --jobs grpo-images --stacks no-cudnn patchkit
     python tools/bench_steps.py --show --data steps.json --plot steps.png
 
 A step is everything but sampling. `no-cudnn` is stock with attention kept off cuDNN, which plans anew for each length.
@@ -15,6 +16,7 @@ cold       the first step, with empty patchkit and Triton caches
 longest    the longest completions, eight to a micro-batch, that GRPO trains in 24 GiB
 long-row   one row of 32,768 tokens with QLoRA on Llama-3.1-8B's shape, with activations offloaded
 sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
+images     GRPO and SFT on Qwen3-VL-2B's shape, with a 768-pixel JPEG in each prompt
 
 `sft-weighted` and `sft-smoothed` take their loss from the logits. `sft-offloaded` offloads its activations.
 Adapters have rank 16. On a model with experts, `lora` adapts only attention, and `expert-lora` the experts too.
@@ -32,7 +34,7 @@ from steps import figures, processes, studies
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--studies", nargs="+", choices=[*studies.STUDIES, "all"])
-    parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS])
+    parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS, *studies.IMAGE_JOBS])
     parser.add_argument("--tunes", nargs="+", choices=studies.TUNES)
     parser.add_argument("--stacks", nargs="+")
     parser.add_argument("--model", choices=tomllib.loads(Path(__file__).with_name("shapes.toml").read_text()))

@@ -18,6 +18,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+import workload_images
 
 GROUP, PAD, EOS, FIRST_WORD = 8, 0, 1, 3
 MODELS = tomllib.loads(Path(__file__).with_name("shapes.toml").read_text())
@@ -28,6 +29,15 @@ _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 def has_experts(model: str) -> bool:
     return "num_experts_per_tok" in MODELS[model]
+
+
+def has_tower(model: str) -> bool:
+    return "vision_config" in MODELS[model]
+
+
+def word_limit(model: str) -> int:
+    """The ids from here on mark images."""
+    return MODELS[model]["vocab_size"] - has_tower(model) * len(workload_images.MARKERS)
 
 
 def shortened(length: int, model: str) -> int:
@@ -45,6 +55,7 @@ class Job:
     rows: int = 8  # in a micro-batch; for the preference trainers, pairs
     is_even: bool = False  # every completion is of the longest length, and in GRPO has a gradient
     weighs_tokens: bool = False  # in a `compute_loss` of its own, on the logits
+    image: int = 0  # the side of each prompt's image, in pixels
     config: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,6 +74,11 @@ JOBS = {
     "cpo": Job("CPO", 600, 250, 1024, 2),
     "gkd": Job("GKD", 200, 400, 1024, 12, rows=4),  # with 8 rows, stock does not fit in 140 GiB
 }
+IMAGE_JOBS = {  # for a model with a tower
+    "grpo-images": Job("GRPO", 40, 200, 512, 8, image=768),
+    "sft-images": Job("SFT", 40, 200, 512, 8, image=768),
+}
+ALL_JOBS = JOBS | IMAGE_JOBS
 _COMPLETIONS = {"GRPO": (), "SFT": ("completion",), "GKD": ("completion",)}
 _PAIR = ("chosen", "rejected")
 
@@ -91,8 +107,8 @@ class Example:
 
     def _tokens(self, median: int, sigma: float, most: int) -> list[int]:
         count = min(max(round(median * math.exp(self._rng.gauss(0, sigma))), 16), most)
-        count = max(shortened(count, self._model), 2)
-        return [self._rng.randrange(FIRST_WORD, MODELS[self._model]["vocab_size"]) for _ in range(count)]
+        count, limit = max(shortened(count, self._model), 2), word_limit(self._model)
+        return [self._rng.randrange(FIRST_WORD, limit) for _ in range(count)]
 
 
 def text(ids: list[int]) -> str:
@@ -100,13 +116,24 @@ def text(ids: list[int]) -> str:
 
 
 @functools.cache
-def tokenizer(size: int) -> Any:
-    vocabulary = {"<pad>": PAD, "<eos>": EOS, "<unk>": 2} | {f"w{i}": i for i in range(FIRST_WORD, size)}
+def tokenizer(size: int, markers: tuple[str, ...] = ()) -> Any:
+    words = [*(f"w{i}" for i in range(FIRST_WORD, size - len(markers))), *markers]
+    vocabulary = {"<pad>": PAD, "<eos>": EOS, "<unk>": 2} | {word: i for i, word in enumerate(words, FIRST_WORD)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    core.add_special_tokens(list(markers))
     names = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
+
+
+@functools.cache
+def processing_class(model: str) -> Any:
+    if not has_tower(model):
+        return tokenizer(MODELS[model]["vocab_size"])
+    marked = tokenizer(MODELS[model]["vocab_size"], tuple(workload_images.MARKERS.values()))
+    marked.padding_side = "left"  # as GRPO loads it
+    return workload_images.processor(marked, MODELS[model]["vision_config"])
 
 
 @torch.no_grad()
@@ -123,6 +150,9 @@ def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
     shape = copy.deepcopy(MODELS[name]) | {"pad_token_id": PAD, "eos_token_id": EOS}
     if period := shape.get("layer_types"):
         shape["layer_types"] = period * (shape["num_hidden_layers"] // len(period))
+    if has_tower(name):
+        outer = {key: shape.pop(key) for key in ("model_type", "vision_config", "tie_word_embeddings")}
+        shape = outer | workload_images.marker_ids(shape["vocab_size"]) | {"text_config": shape}
     config = transformers.AutoConfig.for_model(**shape)
     torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -130,6 +160,8 @@ def random_model(name: str, dtype: torch.dtype, seed: int = 0) -> Any:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             model.config.dtype = dtype
             _spread_the_routing(model)
+        elif has_tower(name):
+            model = transformers.AutoModelForImageTextToText.from_config(config)
         else:
             model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
@@ -159,9 +191,11 @@ def _replay(examples: list[Example]) -> dict[str, Any]:
     by_text = {text(example.prompt): example for example in examples}
     rewards = {tuple(ids): reward for e in examples for ids, reward in zip(e.completions, e.rewards, strict=True)}
 
-    def rollout(prompts: list[str], _trainer: Any) -> dict[str, Any]:
-        completions = [by_text[prompt].completions[row % GROUP] for row, prompt in enumerate(prompts)]
-        return {"prompt_ids": [by_text[t].prompt for t in prompts], "completion_ids": completions, "logprobs": None}
+    def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        rows = [by_text[workload_images.words_of(prompt)] for prompt in prompts]
+        ids = [e.prompt for e in rows] if isinstance(prompts[0], str) else workload_images.prompt_ids(trainer, prompts)
+        completions = [example.completions[row % GROUP] for row, example in enumerate(rows)]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None}
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return [rewards[tuple(ids)] for ids in completion_ids]
@@ -179,13 +213,14 @@ def _weighted(_trainer: Any, model: Any, inputs: dict[str, Any], num_items_in_ba
 def sampled(name: str, model_name: str, setup: dict[str, Any]) -> None:
     """Have GRPO sample, and reward any completion. Each prompt has a pass rate, as in the replay."""
 
-    def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
-        rates = [random.Random(prompt).betavariate(0.7, 0.7) for prompt in prompts]
-        return [float(random.Random(c).random() < rate) for c, rate in zip(completions, rates, strict=True)]
+    def reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        rates = [random.Random(workload_images.words_of(prompt)).betavariate(0.7, 0.7) for prompt in prompts]
+        texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+        return [float(random.Random(each).random() < rate) for each, rate in zip(texts, rates, strict=True)]
 
     setup["reward_funcs"] = reward
     # A random model is about uniform, so this many end tokens give the job's median length.
-    median = shortened(JOBS[name].completion, model_name)
+    median = shortened(ALL_JOBS[name].completion, model_name)
     count = round(MODELS[model_name]["vocab_size"] * math.log(2) / median)
     setup["model"].generation_config.eos_token_id = [EOS, *range(FIRST_WORD, FIRST_WORD + count - 1)]
 
@@ -205,7 +240,9 @@ def build(
 
     With `completion_length`, a GRPO step is one group of such completions. `adapt` may edit the trainer's arguments.
     """
-    job, setup = JOBS[name], {"model": random_model(model_name, dtype)}
+    if (name in IMAGE_JOBS) != has_tower(model_name):
+        raise ValueError(f"{name} cannot train {model_name}: the jobs with images are for the models with a tower")
+    job, setup = ALL_JOBS[name], {"model": random_model(model_name, dtype)}
     if completion_length:
         job = replace(job, longest_completion=completion_length, micro_batches=1, is_even=True)
     count = steps * job.rows * job.micro_batches // (GROUP if job.trainer == "GRPO" else 1)
@@ -220,14 +257,15 @@ def build(
     config |= {"gradient_checkpointing": True, "bf16": dtype == torch.bfloat16, "fp16": False, "seed": 0}
     config |= {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config |= {"use_cpu": not torch.cuda.is_available(), "output_dir": tempfile.gettempdir()}
-    setup |= {
-        "train_dataset": datasets.Dataset.from_dict(table),
-        "processing_class": tokenizer(MODELS[model_name]["vocab_size"]),
-    }
+    side = job.image // 4 if model_name.startswith("tiny") else job.image  # a sixteenth of the tokens
+    setup["train_dataset"] = workload_images.dataset(table, side) if side else datasets.Dataset.from_dict(table)
+    setup["processing_class"] = processing_class(model_name)
     if job.trainer == "GRPO":
         config |= {"num_generations": GROUP, "max_completion_length": job.longest_completion, "shuffle_dataset": False}
         config |= {"beta": 0.0, "loss_type": "dapo"}
         setup |= _replay(examples)
+        if markers := list(range(word_limit(model_name), MODELS[model_name]["vocab_size"])):
+            config["generation_kwargs"] = {"suppress_tokens": markers}  # stock cannot train on a sampled placeholder
     else:
         config["max_length"] = 4096
     if job.trainer == "GKD":  # on the dataset's completions, and from a teacher of the same shape

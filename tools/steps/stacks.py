@@ -46,9 +46,10 @@ def prepare(case: Case) -> None:
     """What is slow and is not measured: the imports, the CUDA context and the tokenizer."""
     import workloads
 
-    workloads.tokenizer(workloads.MODELS[case.model]["vocab_size"])
+    workloads.processing_class(case.model)
     if case.stack != "unsloth":
-        build(dataclasses.replace(case, model="tiny-moe" if workloads.has_experts(case.model) else "tiny"))
+        kind = "-vl" if workloads.has_tower(case.model) else "-moe" if workloads.has_experts(case.model) else ""
+        build(dataclasses.replace(case, model=f"tiny{kind}"))
 
 
 def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **options: Any) -> Any:
@@ -57,7 +58,7 @@ def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **
 
     options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
     options["adapt"] = [functools.partial(_adapted_by_unsloth, case), *adapt] if case.stack == "unsloth" else adapt
-    if case.stack == "unsloth" and "activation_offloading" in workloads.JOBS[case.job].config:  # it has its own
+    if case.stack == "unsloth" and "activation_offloading" in workloads.ALL_JOBS[case.job].config:  # it has its own
         options["activation_offloading"] = False
     if case.stack == BATCHING:
         options["use_transformers_continuous_batching"] = True
@@ -76,10 +77,11 @@ def _adapted_by_unsloth(case: Case, setup: dict[str, Any]) -> None:
     """Its default checkpointing offloads to the host. It gets that only where the other stacks offload too."""
     import workloads
 
-    config = workloads.JOBS[case.job].config
+    config = workloads.ALL_JOBS[case.job].config
     checkpointing = {"use_gradient_checkpointing": "unsloth" if config.get("activation_offloading") else True}
     loading = {"max_seq_length": config.get("max_length", 8192), "load_in_4bit": case.tune == "qlora"}
-    loader, lora = importlib.import_module("unsloth").FastLanguageModel, setup.pop("peft_config")
+    kind = "FastVisionModel" if workloads.has_tower(case.model) else "FastLanguageModel"
+    loader, lora = getattr(importlib.import_module("unsloth"), kind), setup.pop("peft_config")
     with tempfile.TemporaryDirectory() as folder:
         dtype = setup["model"].dtype
         for part in "model", "processing_class":

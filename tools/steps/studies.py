@@ -11,6 +11,7 @@ PEERS = ("liger", "unsloth")
 BATCHING = "batching"  # stock, sampling by transformers' continuous batching
 JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
 OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "sft-long", "orpo", "cpo", "gkd")
+IMAGE_JOBS = ("grpo-images", "sft-images")
 TUNES = ("full", "lora", "qlora", "expert-lora")
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 
@@ -33,6 +34,7 @@ STUDIES = {
     "longest": Study(("stock", "patchkit"), ["grpo-math"], ["lora"], warm_up=0, steps=2),
     "long-row": Study(("unsloth", "patchkit"), ["sft-long"], ["qlora"], "llama3.1-8b", warm_up=1, steps=1),
     "sampling": Study(("no-cudnn", BATCHING, "unsloth", "patchkit"), ["grpo-math"], ["lora"], steps=1),
+    "images": Study((*STOCK, *PEERS, "patchkit"), IMAGE_JOBS, ["lora"], "qwen3-vl-2b"),
 }
 
 
