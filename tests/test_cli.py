@@ -99,7 +99,7 @@ def test_diff_of_one_module_one_feature_or_as_counts():
     counts = patchkit("diff", "trl.trainer.grpo_trainer", "--stat", "--feature", "head", *path).stdout
     assert counts.splitlines()[0] == "trl/trainer/grpo_trainer.py | +2 -1"
     assert patchkit("diff", "--feature", "head", *path).stdout.count("+++ b/trl/trainer/") == 7
-    assert patchkit("diff", "--feature", "dataset", *path).stdout.count("+++ b/") == 1
+    assert patchkit("diff", "--feature", "dataset", *path).stdout.count("+++ b/trl/") == 3
     layers = patchkit("diff", "transformers.models.qwen3").stdout
     assert layers.count("+++ b/") == 1 and all(name in layers for name in ("fused_rms_norm", "fused_rope", "gated("))
 

@@ -1,7 +1,7 @@
 """What the engine puts in the place of a live model's code, which no rewrite of source shows. Imports no torch.
 
-Each lasts for one scoring or sampling call, for the recomputation of one layer, or for one micro-batch of a loss on
-logits, and only in the calling thread.
+Each lasts for one scoring or sampling call, for the recomputation of one layer, for one micro-batch of a loss on
+logits, or for one call of a loader or a processor, and only in the calling thread.
 """
 
 import enum
@@ -28,6 +28,8 @@ class Swap(enum.Enum):
         "the attention back end, and layers and a head that are fused",
         "one step (engine/sample/step.py)",
     )
+    DECODER = "dataset", "the decoding of a batch", "each distinct image once (replacements/images/decoding.py)"
+    PROCESSOR = "dataset", "an image processor's call", "each distinct image once (replacements/images/processing.py)"
 
     def __init__(self, feature: str, replaces: str, runs: str) -> None:
         self.feature, self.replaces, self.runs = feature, replaces, runs

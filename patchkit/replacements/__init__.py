@@ -38,6 +38,7 @@ _FUNCTIONS = {
     """,
     "sampling": "generate_for",
     "dataset.passes": "sft_prepare_dataset",
+    "images.sites": "next_batch process_images",
     "loops.grpo": "grpo_accumulated_loss",
     "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
@@ -52,7 +53,7 @@ _FUNCTIONS = {
 _RULES = """
     fused_head policy_logits dpo_logits dpo_concatenated kto_logits kto_labelled concatenated_logits online_dpo
     distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sampling
-    sft_dataset
+    sft_dataset images
 """
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")

@@ -65,6 +65,10 @@ class DatasetWhy(Reasons):
     TOKENIZER_RENDERER = "{name} renders chats in a way of its own"
     TOKENIZER_EFFECTS = "tokenizing a row uses `{name}`, which is not known to be safe to repeat"
 
+    IMAGES_FOREIGN = "{code} takes part in decoding or processing the images"
+    IMAGES_TOGETHER = Expected("{name} is not known to treat each image alone, with this processor and these options")
+    IMAGES_NOT_PILLOWS = Expected("the images are not Pillow's")
+
 
 def record(feature: str, trainer: Any, stage: str, outcome: Reason | str) -> None:
     """`outcome` is why the feature did not run, or else how it did."""

@@ -76,6 +76,7 @@ def _sampled(case: Case) -> Record:
     trainer = stacks.build(case, [functools.partial(workloads.sampled, case.job, case.model)])
     generate, seconds = trainer._generate_single_turn, []
 
+    @patchkit.tokenwise  # it reads none of the tensors
     def timed(*args: Any, **kwargs: Any) -> Any:
         start = now()
         result = generate(*args, **kwargs)

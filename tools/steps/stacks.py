@@ -65,6 +65,8 @@ def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **
         options["transformers_continuous_batching_config"] = _BATCHING if torch.cuda.is_available() else None
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     trainer = workloads.build(case.job, case.model, case.tune, case.warm_up + case.steps, dtype, **options)
+    if rollout := getattr(trainer, "rollout_func", None):  # it only uploads the pixels, as TRL's sampling does
+        patchkit.tokenwise(rollout)
     if case.tune == "qlora":  # the weights from before they were quantised must not count as reserved
         gc.collect()
         torch.cuda.empty_cache()

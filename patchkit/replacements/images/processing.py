@@ -1,0 +1,111 @@
+"""Has a processor work once on each distinct image, and make the large tensors on the device that they are for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import PIL.Image
+import torch
+
+from patchkit.engine.context import unwrapped, wrapped
+from patchkit.engine.provenance import origins
+from patchkit.engine.provenance.reach import foreign_behind
+from patchkit.engine.swaps import Swap
+from patchkit.replacements.reasons import DatasetWhy, Reason
+
+# Each result of these is the images' own, end to end. After scaling the pixels, they only move values about.
+_PROCESSORS = {
+    "Qwen2VLProcessor": {"Qwen2VLImageProcessor"},
+    "Qwen2_5_VLProcessor": {"Qwen2VLImageProcessor"},
+    "Qwen3VLProcessor": {"Qwen2VLImageProcessor"},
+    "Gemma3Processor": {"Gemma3ImageProcessor"},
+    "Gemma4Processor": {"Gemma4ImageProcessor"},
+    "LlavaProcessor": {"LlavaImageProcessor", "CLIPImageProcessor", "SiglipImageProcessor"},
+}
+_PADS_ALONE = {"LlavaImageProcessor", "Gemma4ImageProcessor"}  # the others pad to the batch's largest image
+
+
+def _foreign_in(part: Any) -> str | None:
+    if not type(part).__module__.startswith("transformers.models."):
+        return type(part).__name__
+    values = [value for holder in (part, *type(part).__mro__) for value in vars(holder).values()]
+    values.append(unwrapped(_owner(part, "__call__"), "__call__"))
+    routines = (value for value in values if isinstance(value, FunctionType | MethodType | functools.partial))
+    entries = (function for routine in routines for function in origins.functions_of(routine))
+    unknown = (f for f in entries if not origins.is_known(f) and not origins.home_of(f).startswith("huggingface_hub."))
+    return next(map(origins.label, unknown), None)
+
+
+def _why_not(processor: Any, options: dict[str, Any]) -> Reason | None:
+    part = processor.image_processor
+    if name := _foreign_in(processor) or _foreign_in(part):
+        return DatasetWhy.IMAGES_FOREIGN(code=name)
+    name, settings = type(part).__name__, functools.partial(_setting, part, options)
+    is_listed = name in _PROCESSORS.get(type(processor).__name__, ()) and settings("backend") == "torchvision"
+    pads = settings("do_pad") and name not in _PADS_ALONE
+    if not is_listed or pads or settings("disable_grouping") is False or settings("device") is not None:
+        return DatasetWhy.IMAGES_TOGETHER(name=name)
+    helper = foreign_behind(type(part), ("_preprocess", "resize"))
+    return DatasetWhy.IMAGES_FOREIGN(code=helper.name) if helper else None
+
+
+def _setting(part: Any, options: dict[str, Any], name: str) -> Any:
+    return options[name] if options.get(name) is not None else getattr(part, name, None)
+
+
+def _flat(images: Any) -> list[Any]:
+    return [image for each in images for image in _flat(each)] if isinstance(images, list | tuple) else [images]
+
+
+def _firsts(images: list[Any]) -> list[int]:
+    """For each image, the place of the first that is equal to it. Only those that look alike are read whole."""
+    alike: dict[object, list[int]] = {}
+    whole, firsts = functools.cache(lambda place: images[place].tobytes()), []
+    for place, image in enumerate(images):
+        sample = image.resize((8, 8), PIL.Image.Resampling.NEAREST).tobytes()
+        notes = repr((image.palette and image.getpalette(None), image.info.get("transparency"), image.info.get("exif")))
+        others = alike.setdefault((image.mode, image.size, sample, notes), [])
+        pixels = image.tobytes() if any(images[other] is not image for other in others) else None
+        firsts.append(next((other for other in others if images[other] is image or whole(other) == pixels), place))
+        others += [place] * (firsts[-1] == place)
+    return firsts
+
+
+def _joined(parts: list[Any]) -> Any:
+    """TRL makes a NumPy array of a list, so that stays on the host."""
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)
+    return [each.to("cpu", copy=True) if isinstance(each, torch.Tensor) else each for part in parts for each in part]
+
+
+def _owner(part: Any, name: str) -> type:
+    return next(kind for kind in type(part).__mro__ if name in vars(kind))
+
+
+@contextlib.contextmanager
+def each_once(processor: Any, device: torch.device | None, report: Callable[[Reason | str], None]) -> Iterator[None]:
+    """For calls of the processor by code that will only move their results to `device`, or by any if that is None."""
+    part = processor.image_processor
+
+    def scale(stock: Callable[..., Any], own: Any, images: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Bytes go up in the place of floats. The arithmetic on them rounds alike on a CPU and a GPU."""
+        return stock(own, images.to(device), *args, **kwargs)
+
+    def process(stock: Callable[..., Any], own: Any, /, *args: Any, **options: Any) -> Any:
+        if own is not part or len(args) != 1 or not (images := _flat(args[0])):
+            return stock(own, *args, **options)
+        reason = _why_not(processor, options)
+        if not all(type(image).__module__.startswith("PIL.") for image in images):
+            reason = reason or DatasetWhy.IMAGES_NOT_PILLOWS()
+        report(reason or f"images, each processed once{', on the device' if device else ''}")
+        if reason:
+            return stock(own, *args, **options)
+        firsts, scaling = _firsts(images), "rescale_and_normalize"
+        with wrapped(_owner(part, scaling), scaling, scale, None) if device else contextlib.nullcontext():
+            results = {first: stock(own, [images[first]], **options) for first in dict.fromkeys(firsts)}
+        return type(results[0])({key: _joined([results[first][key] for first in firsts]) for key in results[0]})
+
+    with wrapped(_owner(part, "__call__"), "__call__", process, Swap.PROCESSOR):
+        yield
