@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support import ROOT, run
+from tests.support import ROOT, run, with_torchvision
 
 TOOL = ROOT / "tools" / "bench_steps.py"
 
@@ -28,7 +28,8 @@ def test_a_stack_that_fails_costs_no_other_its_record(tmp_path):
 @pytest.mark.parametrize(("study", "job"), [("images", "grpo"), ("images", "sft"), ("sampling", "grpo")])
 def test_the_jobs_with_images_train_as_stock(study, job, tmp_path):
     case = "--studies", study, "--jobs", f"{job}-images", "--model", "tiny-vl", "--warm-up", 1, "--steps", 1
-    run([TOOL, *case, "--stacks", "stock", "patchkit", "--data", data := tmp_path / "steps.json"])
+    data = tmp_path / "steps.json"
+    run([TOOL, *case, "--stacks", "stock", "patchkit", "--data", data], *with_torchvision())
     stock, patched = json.loads(data.read_text())
     assert all(stock["grad_norm"] + patched["grad_norm"])
     if study == "images":  # in the other, only stock's warm-up is replayed

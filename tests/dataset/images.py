@@ -1,6 +1,7 @@
 """Runs each case with images as stock and then patched, and saves what it saw. It needs torchvision."""
 
 import collections
+import contextlib
 import copy
 import functools
 import io
@@ -13,6 +14,7 @@ import warnings
 from unittest import mock
 
 import datasets
+import numpy as np
 import PIL.Image
 import PIL.ImageFile
 import torch
@@ -28,22 +30,20 @@ PAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 4, "pan_and_scan_m
 PAN |= {"pan_and_scan_min_ratio_to_activate": 1.5}
 PROCESSORS = {name: (name, {}) for name in ("qwen2.5-vl", "qwen3-vl", "qwen3.5", "gemma3", "gemma4", "llava", "mllama")}
 PROCESSORS |= {"pan-and-scan": ("gemma3", PAN), "padded": ("llava", {"do_pad": True, "do_center_crop": False})}
-WORK = collections.Counter()
+PREPARE = PIL.ImageFile.ImageFile.load_prepare  # which runs once for each file that is decoded
 
 
 def plain(value):
     """Equal only if the values are, with their types and devices."""
     if isinstance(value, torch.Tensor):
         return str(value.dtype), value.device.type, value.shape, value.cpu().numpy().tobytes()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tolist()
     if isinstance(value, PIL.Image.Image):
         return type(value).__name__, value.format, value.mode, value.size, value.tobytes(), dict(value.info)
     if hasattr(value, "items"):
         return {key: plain(each) for key, each in value.items()}
     return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def count_work(frame, event, _):
-    WORK[frame.f_code.co_name] += event == "call"
 
 
 def chat(text, images=(), role="user"):
@@ -60,21 +60,23 @@ def processed(name, is_patched):
     near.putpixel((0, 0), (1, 2, 3))
     (recoloured := indexed.copy()).putpalette(indexed.getpalette()[::-1])
     rows = [a], [b, a.copy(), a], [near], [b.copy(), indexed, recoloured], *[[]] * (family != "mllama")
-    chats, seen, paths = [chat("w5 w6", images) for images in rows], [], []
+    chats, seen, paths, calls = [chat("w5 w6", images) for images in rows], [], [], []
     for kind in "pt", None:
         arguments = {"tokenize": True, "return_dict": True, "return_tensors": kind}
         arguments["processor_kwargs"] = options | {"padding": True}
         call = functools.partial(processor.apply_chat_template, chats, **arguments)
         if is_patched:
             call = each_once(processor, DEVICE, paths.append)(call)
-        WORK.clear()
-        sys.setprofile(count_work if kind else None)
+        calls.clear()
+        sys.setprofile(lambda frame, event, _: calls.append((event, frame.f_code.co_name)))  # a mock would be foreign
         result = call()
         sys.setprofile(None)
         seen.append(plain({key: x.to(DEVICE) if isinstance(x, torch.Tensor) else x for key, x in result.items()}))
-        if kind:
-            work = WORK["process_image"]
-    return {"seen": seen, "processed": work, "codes": {getattr(path, "code", "ran") for path in paths}}
+    return {
+        "seen": seen,
+        "processed": calls.count(("call", "process_image")),
+        "codes": {getattr(path, "code", "ran") for path in paths},
+    }
 
 
 def table(family, kind, folder):
@@ -182,15 +184,13 @@ def trained(name, folder):
 
     if kind in ("GRPO", "RLOO"):
         config, setup["reward_funcs"] = config | {"num_generations": 2, "beta": 0.0}, reward
-    if kind in ("DPO", "RLOO"):
-        config["gradient_checkpointing"] = False
     if kind == "DPO":
         setup["ref_model"] = copy.deepcopy(model)
     setup["args"] = getattr(trl, f"{kind}Config")(folder, **config)
-    with (change and change(setup, seen)) or mock.patch.dict({}):
+    with (change and change(setup, seen)) or contextlib.nullcontext():
         trainer = getattr(trl, f"{kind}Trainer")(**setup)
         model.generate, trainer.compute_loss = generate, compute_loss
-        trainer._get_per_token_logps_and_entropies = None if kind != "RLOO" else scored_as_zeros
+        trainer._get_per_token_logps_and_entropies = scored_as_zeros
         trainer.remove_callback(transformers.PrinterCallback)
         JOURNAL._calls.clear()
         with mock.patch.object(PIL.ImageFile.ImageFile, "load_prepare", autospec=True, side_effect=PREPARE) as loads:
@@ -198,9 +198,6 @@ def trained(name, folder):
     seen += random.getstate(), plain(torch.get_rng_state()), attributes(processor, processor.image_processor)
     codes = {(path.stage, path.code or "ran") for path in patchkit.report().paths}
     return {"seen": seen, "decoded": loads.call_count, "codes": codes}
-
-
-PREPARE = PIL.ImageFile.ImageFile.load_prepare
 
 
 def scored_as_zeros(model, ids, mask, kept, *_, **__):
@@ -214,14 +211,13 @@ def attributes(*parts):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    datasets.disable_progress_bars()
     results = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         for is_patched in False, True:
             if is_patched:
-                patchkit.patch_all(only="dataset", strict=False)
-            for name in PROCESSORS:
-                results[name].append(processed(name, is_patched))
-            for name in TRAININGS:
-                results[name].append(trained(name, folder))
+                patchkit.patch_all(only="dataset")
+            for name in sys.argv[2:]:
+                results[name].append(processed(name, is_patched) if name in PROCESSORS else trained(name, folder))
     with open(sys.argv[1], "wb") as file:
         pickle.dump(dict(results), file)

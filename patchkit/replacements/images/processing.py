@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 
 from patchkit.engine.context import unwrapped, wrapped
 from patchkit.engine.provenance import origins
-from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.swaps import Swap
 from patchkit.replacements.reasons import DatasetWhy, Reason
 
@@ -25,16 +25,20 @@ _PROCESSORS = {
     "LlavaProcessor": {"LlavaImageProcessor", "CLIPImageProcessor", "SiglipImageProcessor"},
 }
 _PADS_ALONE = {"LlavaImageProcessor", "Gemma4ImageProcessor"}  # the others pad to the batch's largest image
+_IMPORTED = "huggingface_hub.", "torchvision.", "typing_extensions"
 
 
 def _foreign_in(part: Any) -> str | None:
+    """Its class, or a function on it, on its classes or in their modules, that is not of transformers' making."""
     if not type(part).__module__.startswith("transformers.models."):
         return type(part).__name__
-    values = [value for holder in (part, *type(part).__mro__) for value in vars(holder).values()]
+    kinds = type(part).__mro__
+    modules = (sys.modules[kind.__module__] for kind in kinds if kind.__module__.startswith("transformers."))
+    values = [value for holder in (part, *kinds, *modules) for value in vars(holder).values()]
     values.append(unwrapped(_owner(part, "__call__"), "__call__"))
     routines = (value for value in values if isinstance(value, FunctionType | MethodType | functools.partial))
     entries = (function for routine in routines for function in origins.functions_of(routine))
-    unknown = (f for f in entries if not origins.is_known(f) and not origins.home_of(f).startswith("huggingface_hub."))
+    unknown = (f for f in entries if not origins.is_known(f) and not origins.home_of(f).startswith(_IMPORTED))
     return next(map(origins.label, unknown), None)
 
 
@@ -47,8 +51,7 @@ def _why_not(processor: Any, options: dict[str, Any]) -> Reason | None:
     pads = settings("do_pad") and name not in _PADS_ALONE
     if not is_listed or pads or settings("disable_grouping") is False or settings("device") is not None:
         return DatasetWhy.IMAGES_TOGETHER(name=name)
-    helper = foreign_behind(type(part), ("_preprocess", "resize"))
-    return DatasetWhy.IMAGES_FOREIGN(code=helper.name) if helper else None
+    return None
 
 
 def _setting(part: Any, options: dict[str, Any], name: str) -> Any:
