@@ -77,11 +77,10 @@ def model(family, attention=None, **changes):
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **own | changes)
     built = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     for label, parameter in built.named_parameters():
-        if label.endswith("mm_input_projection_weight"):  # it starts at zero, and would hide the picture
+        # These start constant, and would hide the picture or its grid.
+        if label.endswith(("mm_input_projection_weight", "position_embedding_table")):
             parameter.normal_(std=0.2)
-        elif label.endswith("position_embedding_table"):  # it starts the same everywhere, and would hide the grid
-            parameter.normal_(std=0.2)
-        elif label.endswith(("attn_gate", "mlp_gate")):  # likewise
+        elif label.endswith(("attn_gate", "mlp_gate")):
             parameter.fill_(0.5)
         elif model_type == "gemma4" and "k_norm" in label:  # its attention would be nearly one-hot
             parameter *= len(parameter) ** -0.5
