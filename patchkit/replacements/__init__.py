@@ -38,12 +38,12 @@ _FUNCTIONS = {
     """,
     "sampling": "generate_for",
     "dataset.passes": "sft_prepare_dataset",
-    "images.sites": "next_batch process_images",
+    "images.sites": "next_batch process_images copy_prompts",
     "loops.grpo": "grpo_accumulated_loss",
     "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums",
-    "trainer_loop": "finite_or substitute",
+    "trainer_loop": "finite_or substitute set_training count_parameters",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
         selective_log_softmax fused_log_softmax

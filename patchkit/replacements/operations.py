@@ -74,6 +74,8 @@ def _is_generating(states: Tensor) -> bool:
     """transformers' own loop keeps stock's arithmetic, so that it samples the very same tokens."""
     if states.ndim > 2 and states.shape[1] == 1:  # a decoding step, which should not pay for the search
         return True
+    if context.current().attend:  # nor should a packed pass, whose frozen tower has no gradient
+        return False
     frame: FrameType | None = sys._getframe(3)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(_LOOPS):
         frame = frame.f_back

@@ -6,12 +6,42 @@ from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from patchkit.engine.provenance.description import known_description, parameters_in
+from patchkit.engine.provenance.origins import is_foreign
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:
     """Chosen on the device, so that the host goes on to the next micro-batch while this one's backward pass runs."""
     return torch.where(loss.isfinite(), loss, other)
+
+
+def set_training(model: Any) -> None:
+    """`model.train()`, unless all that it would do is to set each module's flag to what it is."""
+    modules = {model, *found.modules} if (found := known_description(model)) else ()
+    methods = {kind.train for kind in {type(each) for each in modules}}
+    is_idle = modules and all(each.get("training") and not each.get("train") for each in map(vars, modules))
+    is_plain = methods <= {nn.Module.train, DistributedDataParallel.train, PreTrainedModel.train}
+    if not (is_idle and is_plain) or any(map(is_foreign, methods)) or any(map(_uses_kernels, modules)):
+        model.train()
+
+
+def _uses_kernels(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", False)
+
+
+def count_parameters(model: Any) -> int:
+    """`num_parameters` without the embeddings, which walks the model twice. Only a changed model is counted again."""
+    if (found := known_description(model)) is None or is_foreign(model.num_parameters):
+        return model.num_parameters(exclude_embeddings=True)
+    modules, last = found.modules, found.of_weights.get(count_parameters)
+    sizes = [(id(each), each.numel()) for each in parameters_in(modules)]
+    if last is None or last[0] is not modules or last[1] != sizes:
+        last = found.of_weights[count_parameters] = modules, sizes, model.num_parameters(exclude_embeddings=True)
+    return last[2]
 
 
 def substitute(pattern: Any, replacement: str, text: str) -> Any:

@@ -1,5 +1,6 @@
 """That images which are decoded and processed once give stock's bits, to the model and to the user's code."""
 
+import copy
 import io
 import pickle
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import patchkit
-from patchkit.replacements.images import sites
+from patchkit.replacements.images import processing, sites
 from patchkit.replacements.images.decoding import Decoder
 from tests.support import extended, run, with_torchvision
 
@@ -108,3 +109,24 @@ def test_the_loader_does_not_pin_what_is_on_the_device(monkeypatch):
     batch = {"ids": torch.zeros(1), "pixels": torch.zeros(1, device="meta")}
     pinned = sites.next_batch(trainer, (torch.utils.data._utils.pin_memory.pin_memory(each) for each in [batch]))
     assert pinned["ids"] == 1 and pinned["pixels"] is batch["pixels"]
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("RGB", "PNG"), ("RGB", None), ("P", "PNG")])
+def test_prompts_are_copied_as_by_deepcopy(mode, kind):
+    image = PIL.Image.effect_noise((9, 5), 50).convert(mode)
+    if kind:
+        image.save(file := io.BytesIO(), kind, dpi=(7, 7))
+        image = PIL.Image.open(file)
+    prompts = [[{"content": [{"image": image}, {"text": "a"}, {"image": image}]}]]
+    ours, theirs = (function(prompts)[0][0]["content"] for function in (sites.copy_prompts, copy.deepcopy))
+    assert ours == theirs and ours[0]["image"] is ours[2]["image"]
+    assert vars(ours[0]["image"]).keys() == vars(theirs[0]["image"]).keys()
+    ours[0]["image"].paste(1, (0, 0, 9, 5))
+    assert theirs[0]["image"] == image != ours[0]["image"]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "F"])
+def test_one_pixel_tells_two_images_apart(mode):
+    first, second = (PIL.Image.new(mode, (64, 64)) for _ in range(2))
+    second.putpixel((1, 0), 1)
+    assert processing._firsts([first, second, first.copy(), second.copy()]) == [0, 1, 0, 1]

@@ -77,11 +77,20 @@ class Description:
 
 def description_of(model: nn.Module) -> Description:
     """Of the model inside DDP, if it is. It may need a `refresh`."""
-    root = model.module if type(model) is DistributedDataParallel else model
-    found = vars(root).get(_ATTRIBUTE)
-    if found is None or found.root is not root:  # a shallow copy has the original's
+    if (found := known_description(model)) is None:
+        root = _inside_wrapper(model)
         found = vars(root)[_ATTRIBUTE] = Description(root)
     return found
+
+
+def _inside_wrapper(model: Any) -> Any:
+    return model.module if type(model) is DistributedDataParallel else model
+
+
+def known_description(model: nn.Module) -> Description | None:
+    """As `description_of`, but only for a model that the engine has already been asked about."""
+    found = vars(root := _inside_wrapper(model)).get(_ATTRIBUTE)
+    return found if found is not None and found.root is root else None  # a shallow copy has the original's
 
 
 def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:

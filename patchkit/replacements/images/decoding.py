@@ -10,13 +10,11 @@ from typing import Any
 
 import datasets
 import PIL.Image
-import PIL.JpegImagePlugin
-import PIL.PngImagePlugin
 
 from patchkit.engine.context import wrapped
+from patchkit.replacements.images.copying import FILES, is_still
 
 _THREADS = 8
-_FILES = PIL.JpegImagePlugin.JpegImageFile, PIL.PngImagePlugin.PngImageFile
 Source = tuple[datasets.Image, dict[str, Any]]  # a column's feature, and a cell's bytes and path
 
 
@@ -33,11 +31,6 @@ def _filled(value: Any, fill: Callable[[Source], Any]) -> Any:
     if isinstance(value, dict):
         return {key: _filled(each, fill) for key, each in value.items()}
     return fill(value.source) if isinstance(value, _Pending) else value
-
-
-def _is_still(image: Any, *kinds: type) -> bool:
-    """Whether it is of those kinds, and has no further frames to read from its file."""
-    return type(image) in kinds and not getattr(image, "is_animated", False)
 
 
 def _twin(image: Any) -> Any:
@@ -85,9 +78,9 @@ class Decoder:
             elif row == first:
                 images.append(decoded[row])
             else:
-                is_plain = _is_still(decoded[first], PIL.Image.Image, *_FILES)
+                is_plain = is_still(decoded[first], PIL.Image.Image, *FILES)
                 images.append(_twin(decoded[first]) if is_plain else _decoded(source))
-        sound |= {row for row in rows if sources[row][1]["bytes"] is not None and _is_still(decoded[row], *_FILES)}
+        sound |= {row for row in rows if sources[row][1]["bytes"] is not None and is_still(decoded[row], *FILES)}
         self._sound = [sources[row] for row in sound] if self.defers else []
         return images
 

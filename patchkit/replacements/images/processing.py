@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import PIL.Image
+import PIL.ImageChops
 import torch
 
 from patchkit.engine.context import unwrapped, wrapped
@@ -62,16 +63,22 @@ def _flat(images: Any) -> list[Any]:
     return [image for each in images for image in _flat(each)] if isinstance(images, list | tuple) else [images]
 
 
+def _have_equal_pixels(first: Any, second: Any) -> bool:
+    """They have one mode and size. `tobytes` takes ten times as long, but suits every mode."""
+    if first.mode == "RGB":
+        return first is second or PIL.ImageChops.subtract_modulo(first, second).getbbox() is None
+    return first.tobytes() == second.tobytes()
+
+
 def _firsts(images: list[Any]) -> list[int]:
     """For each image, the place of the first that is equal to it. Only those that look alike are read whole."""
     alike: dict[object, list[int]] = {}
-    whole, firsts = functools.cache(lambda place: images[place].tobytes()), []
+    firsts = []
     for place, image in enumerate(images):
         sample = image.resize((8, 8), PIL.Image.Resampling.NEAREST).tobytes()
         notes = repr((image.palette and image.getpalette(None), image.info.get("transparency"), image.info.get("exif")))
         others = alike.setdefault((image.mode, image.size, sample, notes), [])
-        pixels = image.tobytes() if any(images[other] is not image for other in others) else None
-        firsts.append(next((other for other in others if images[other] is image or whole(other) == pixels), place))
+        firsts.append(next((other for other in others if _have_equal_pixels(images[other], image)), place))
         others += [place] * (firsts[-1] == place)
     return firsts
 

@@ -1,6 +1,7 @@
 """What rewritten trainers call where they fetch a batch, and where GRPO and RLOO call their processor."""
 
 import contextlib
+import copy
 import functools
 import sys
 import weakref
@@ -53,6 +54,14 @@ def process_images(trainer: Any, stage: str, function: Callable[..., Any]) -> Ca
             return function(*args, **kwargs)
 
     return call
+
+
+def copy_prompts(prompts: Any) -> Any:
+    if "PIL.Image" not in sys.modules:
+        return copy.deepcopy(prompts)
+    from patchkit.replacements.images.copying import deep_copy
+
+    return deep_copy(prompts)
 
 
 def _has_images(feature: Any) -> bool:

@@ -16,6 +16,11 @@ def f(self, prompts):
     return tokenized["input_ids"]
 """
 
+_COPY = """
+def f(self, prompts):
+    return copy.deepcopy(prompts)
+"""
+
 _SCORE = """
 def f(self, images, texts):
     fields = self.processing_class(images=images, text=texts, return_tensors="pt")
@@ -39,6 +44,20 @@ def _policy_rules(name: str, module: str) -> Iterator[Rule]:
         """,
         matches=(_TOKENIZE,),
         near_misses=(_TOKENIZE.replace("self.processing_class", "tokenizer"),),
+    )
+    yield Rule(
+        name=f"{name}-copied-images",
+        feature="dataset",
+        module=module,
+        function=f"{name.upper()}Trainer._generate",
+        uses=("copy_prompts",),
+        when="copy.deepcopy(prompts)",
+        patch="""
+            - copy.deepcopy(prompts)
+            + copy_prompts(prompts)
+        """,
+        matches=(_COPY,),
+        near_misses=(_COPY.replace("deepcopy", "copy"),),
     )
     yield Rule(
         name=f"{name}-scored-images",

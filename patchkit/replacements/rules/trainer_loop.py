@@ -18,7 +18,41 @@ def f(rows):
     return list(map(clean, rows))
 """
 
+_STEP = """
+def f(self, model, inputs):
+    model.train()
+    return 6 * inputs.numel() * self.model.num_parameters(exclude_embeddings=True)
+"""
+
 RULES = (
+    Rule(
+        name="trainer-mode",
+        feature="layers",
+        module=TRAINER,
+        function="Trainer.training_step",
+        uses=("set_training",),
+        when="model.train()",
+        patch="""
+            - model.train()
+            + set_training(model)
+        """,
+        matches=(_STEP,),
+        near_misses=(_STEP.replace("train()", "train(self.mode)"),),
+    ),
+    Rule(
+        name="trainer-size",
+        feature="layers",
+        module=TRAINER,
+        function="Trainer.floating_point_ops",
+        uses=("count_parameters",),
+        when="self.model.num_parameters(exclude_embeddings=True)",
+        patch="""
+            - self.model.num_parameters(exclude_embeddings=True)
+            + count_parameters(self.model)
+        """,
+        matches=(_STEP,),
+        near_misses=(_STEP.replace("True", "False"),),
+    ),
     Rule(
         name="secret-search",
         feature="layers",
