@@ -59,7 +59,7 @@ def processed(name, is_patched):
     near, indexed = a.copy(), a.convert("P")
     near.putpixel((0, 0), (1, 2, 3))
     (recoloured := indexed.copy()).putpalette(indexed.getpalette()[::-1])
-    rows = [a], [b, a.copy(), a], [near], [b.copy(), indexed, recoloured], *[[]] * (family != "mllama")
+    rows = [a], [b, a.copy(), a], [near], [b.copy(), indexed, recoloured], [a], *[[]] * (family != "mllama")
     chats, seen, paths, calls = [chat("w5 w6", images) for images in rows], [], [], []
     for kind in "pt", None:
         arguments = {"tokenize": True, "return_dict": True, "return_tensors": kind}
@@ -75,6 +75,7 @@ def processed(name, is_patched):
     return {
         "seen": seen,
         "processed": calls.count(("call", "process_image")),
+        "tokenized": calls.count(("call", "_convert_encoding")),
         "codes": {getattr(path, "code", "ran") for path in paths},
     }
 

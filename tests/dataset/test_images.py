@@ -47,7 +47,8 @@ def results(request, tmp_path_factory):
 def test_a_processor_gives_stocks_results_from_the_distinct_images(results, name):
     stock, ours = results[name]
     assert ours["seen"] == stock["seen"] and ours["codes"] == {PROCESSORS[name]}
-    assert (stock["processed"], ours["processed"]) == (8, 5 if PROCESSORS[name] == "ran" else 8)
+    assert (stock["processed"], ours["processed"]) == (9, 5 if PROCESSORS[name] == "ran" else 9)
+    assert ours["tokenized"] < stock["tokenized"] or PROCESSORS[name] != "ran"
 
 
 @pytest.mark.parametrize("name", [name if name in USUAL else extended(name) for name in TRAININGS])

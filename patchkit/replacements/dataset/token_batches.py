@@ -35,24 +35,32 @@ def tokenizer_argument(arguments: Mapping[str, Any]) -> str | None:
     return next((name for name, value in arguments.items() if isinstance(value, kinds)), None)
 
 
-def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Reason | None:
-    """Why `function`, which takes a tokenizer as `arguments[name]`, cannot have a dry run."""
-    tokenizer = arguments[name]
+def unknown_tokenizer(tokenizer: Any) -> Reason | None:
+    """Unless it is transformers' own way to the Rust tokenizer, and always gives a text the same tokens."""
     kind = type(tokenizer)
-    if isinstance(tokenizer, ProcessorMixin):
-        return DatasetWhy.TOKENIZER_PROCESSOR()
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         return DatasetWhy.TOKENIZER_SLOW(name=kind.__name__)
     if getattr(tokenizer._tokenizer.model, "dropout", None):
         return DatasetWhy.TOKENIZER_DROPOUT()
-    if may_hang():
-        return DatasetWhy.TOKENIZER_FORKED()
     if not all(base.__module__.startswith("transformers.") for base in kind.__mro__[:-1]):
         return DatasetWhy.TOKENIZER_CLASS(name=kind.__name__)
     for method in filter(partial(hasattr, kind), _ROUTE):
         scope = getattr(vars(tokenizer).get(method, getattr(kind, method)), "__globals__", {})
         if method in vars(tokenizer) or not scope.get("__name__", "").startswith("transformers."):
             return DatasetWhy.TOKENIZER_REPLACED(method=method)
+    return None
+
+
+def obstacle(function: object, arguments: Mapping[str, Any], name: str) -> Reason | None:
+    """Why `function`, which takes a tokenizer as `arguments[name]`, cannot have a dry run."""
+    tokenizer = arguments[name]
+    kind = type(tokenizer)
+    if isinstance(tokenizer, ProcessorMixin):
+        return DatasetWhy.TOKENIZER_PROCESSOR()
+    if reason := unknown_tokenizer(tokenizer):
+        return reason
+    if may_hang():
+        return DatasetWhy.TOKENIZER_FORKED()
     if _RENDER not in kind.apply_chat_template.__code__.co_names:
         return DatasetWhy.TOKENIZER_RENDERER(name=kind.__name__)
     stateful = (key for key, value in arguments.items() if key != name and not is_constant(value))

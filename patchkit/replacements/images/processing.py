@@ -14,6 +14,7 @@ import torch
 from patchkit.engine.context import unwrapped, wrapped
 from patchkit.engine.provenance import origins
 from patchkit.engine.swaps import Swap
+from patchkit.replacements.dataset.token_batches import unknown_tokenizer
 from patchkit.replacements.reasons import DatasetWhy, Reason
 
 # Each result of these is the images' own, end to end. After scaling the pixels, they only move values about.
@@ -26,6 +27,8 @@ _PROCESSORS = {
     "LlavaProcessor": {"LlavaImageProcessor", "CLIPImageProcessor", "SiglipImageProcessor"},
 }
 _PADS_ALONE = {"LlavaImageProcessor", "Gemma4ImageProcessor"}  # the others pad to the batch's largest image
+_BY_ROW = {"add_special_tokens", "padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length", "verbose"}
+_BY_ROW |= {"return_tensors", "return_attention_mask", "return_token_type_ids"}
 _IMPORTED = "huggingface_hub.", "torchvision.", "typing_extensions"
 
 
@@ -90,6 +93,20 @@ def _joined(parts: list[Any]) -> Any:
     return [each.to("cpu", copy=True) if isinstance(each, torch.Tensor) else each for part in parts for each in part]
 
 
+def _tokenize(tokenizer: Any, stock: Callable[..., Any], own: Any, /, *args: Any, **options: Any) -> Any:
+    """Each distinct text once, since an image's placeholders make it long. The processor reads only the fields."""
+    others = dict(options)
+    texts = args[0] if len(args) == 1 else None if args else others.pop("text", None)
+    is_plain = own is tokenizer and {name for name, value in others.items() if value} <= _BY_ROW
+    if not (is_plain and type(texts) is list and {*map(type, texts)} == {str}):
+        return stock(own, *args, **options)
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    found, rows = stock(own, list(places), **others), [places[text] for text in texts]
+    return type(found)(
+        {key: [x[row].copy() for row in rows] if isinstance(x, list) else x[rows] for key, x in found.items()}
+    )
+
+
 def _owner(part: Any, name: str) -> type:
     return next(kind for kind in type(part).__mro__ if name in vars(kind))
 
@@ -117,5 +134,9 @@ def each_once(processor: Any, device: torch.device | None, report: Callable[[Rea
             results = {first: stock(own, [images[first]], **options) for first in dict.fromkeys(firsts)}
         return type(results[0])({key: _joined([results[first][key] for first in firsts]) for key in results[0]})
 
-    with wrapped(_owner(part, "__call__"), "__call__", process, Swap.PROCESSOR):
+    with contextlib.ExitStack() as stack:
+        if not (unknown_tokenizer(tokenizer := getattr(processor, "tokenizer", None)) or _why_not(processor, {})):
+            tokenize = functools.partial(_tokenize, tokenizer)
+            stack.enter_context(wrapped(_owner(tokenizer, "__call__"), "__call__", tokenize, Swap.PROCESSOR))
+        stack.enter_context(wrapped(_owner(part, "__call__"), "__call__", process, Swap.PROCESSOR))
         yield
