@@ -5,6 +5,7 @@ import re
 
 import datasets
 import numpy as np
+import torch
 from trl.trainer import sft_trainer
 
 from tests.trainers import tiny, vision
@@ -75,6 +76,7 @@ def _collator(processor, is_causal):
 
 
 def set_up(scenario, setup, config):
+    torch.backends.cudnn.allow_tf32 = False  # or a patch's rounding could depend on how many images there are
     model, processor = setup["model"], vision.processor(scenario.model)
     setup["processing_class"] = processor
     if scenario.trainer in SAMPLERS and not scenario.pads_right:  # as TRL asks

@@ -131,6 +131,7 @@ HALVES = table(_HALVES, precision="bf16")
 table(_HALVES, precision="fp32")
 
 INTERPRETED = table("grpo-replayed qwen3-vl lora \n sft qwen2.5-vl frozen \n dpo gemma3 frozen \n sft gemma4 lora")
+INTERPRETED += table("dpo qwen3.5 lora \n trainer llava projector")
 OLDER = table("grpo qwen3-vl full \n dpo qwen2.5-vl tower-lora \n sft llava frozen")
 OLDER += table("grpo gemma3 lora kl twice", rows="one-each")  # TRL 1.9 takes the images of such a model for its rows
 REPLICATED = table("dpo gemma3 lora \n sft llava projector unused")
