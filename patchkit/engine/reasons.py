@@ -110,6 +110,7 @@ class Why(Reasons):
         "the prompts are not left-padded token ids with consecutive positions on the model's device"
     )
     SHARDED_SAMPLING = Expected("the weights are sharded, so every rank must take the same steps")
+    OUT_OF_STEP = Expected("the weights stay sharded, and with {what} the sampler could not keep to stock's passes")
     ROPE_RESCALES = Expected("the rows may grow past {length} tokens, where RoPE's scaling changes")
     CACHE_WINDOW = Expected("the rows may outgrow the window of stock's cache, which the model's mask does not have")
     OWN_CACHE = Expected("{model} keeps its recurrent state in a cache of its own kind")

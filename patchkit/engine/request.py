@@ -56,6 +56,7 @@ class Caller:
     other_models: Sequence[nn.Module] = ()  # if the engine cannot take one of them, it takes none
     compares: bool = False  # its loss takes a ratio to one of them, so all must round alike
     added_padding: int = 0  # positions in the batch that stock's would not have
+    gathers: bool = True  # sharded weights may be made whole to sample
     logprobs: Callable[..., TokenScores] = linear_logprobs
 
     def record(self, feature: str, outcome: Reason | str) -> None:

@@ -13,6 +13,8 @@ def generate_for(trainer: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(trainer, str):
         caller = Caller(name=trainer, stage="sampling", features=ACTIVE)
     else:
-        name = type(trainer).__name__
-        caller = Caller(name=name, stage="sampling", features=ACTIVE, reader=lambda: reads_captures(trainer))
+        name, gathers = type(trainer).__name__, getattr(trainer.args, "ds3_gather_for_generation", True)
+        caller = Caller(
+            name=name, stage="sampling", features=ACTIVE, reader=lambda: reads_captures(trainer), gathers=gathers
+        )
     return generate(model, caller, *args, **kwargs)

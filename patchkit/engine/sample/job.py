@@ -56,6 +56,7 @@ class Job:
     selects_logits: bool  # the forward takes `logits_to_keep`
     has_dropout: bool
     images: Images | None
+    is_in_step: bool = False  # each forward gathers weights, so there must be no more than stock's, and like stock's
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """For each call of the model, if accelerate has wrapped the forward that the update calls."""
@@ -87,7 +88,7 @@ def job_of(
     config, criteria = arguments["generation_config"], arguments["stopping_criteria"]
     if names := _other_options(arguments):
         return Why.GENERATE_OPTIONS(names=", ".join(names))
-    if arguments.get("synced_gpus") or is_sharded(module) or is_fsdp_managed_module(inner):
+    if is_fsdp_managed_module(inner) and not is_sharded(module):  # by FSDP1, or from further out
         return Why.SHARDED_SAMPLING()
     if isinstance(model := describe_backbone(module), Reason):
         return model

@@ -4,6 +4,7 @@ A wave is some rows, from some column on. It runs their tokens so far as prompts
 whole batch would from there. So the tokens do not depend on how the rows are divided.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class _Wave(NamedTuple):
 
 def sample(job: Job) -> Any | Reason:
     """What `generate` returns. With a Reason, the generator is as it was."""
-    with merged_once(job.model):
+    with contextlib.nullcontext() if job.is_in_step else merged_once(job.model):
         return _in_waves(job)
 
 
@@ -73,7 +74,7 @@ def _in_waves(job: Job) -> Any | Reason:
 
 
 def _chooser_for(job: Job) -> Chooser:
-    if backend_for(job.model.device.type) == "triton":
+    if backend_for(job.model.device.type) == "triton" and not job.is_in_step:  # the kernel runs past the end
         kernel = imported("patchkit.engine.sample.kernel_choice")
         if kernel.covers(job):
             return kernel.ByKernel(job)
