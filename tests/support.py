@@ -63,6 +63,11 @@ def with_torchvision():
     return () if importlib.util.find_spec("torchvision") else (installed(PINNED["images"]["package"], adjust=adjust),)
 
 
+def with_deepspeed():
+    """The folders that give a process DeepSpeed. It stays out of .venv, where accelerate would always import it."""
+    return () if importlib.util.find_spec("deepspeed") else (installed(*PINNED["deepspeed"]["packages"]),)
+
+
 def trl_release(version):
     return installed(f"trl=={version}")
 

@@ -23,6 +23,7 @@ class Why(Reasons):
     OLD_PEFT = "PEFT {version} is installed, and patchkit needs {oldest} or later"
     ENCODER_DECODER = "the model is an encoder-decoder"
     MODEL_PARALLEL = "the model runs under tensor, context or sequence parallelism"
+    DEEPSPEED_FEATURE = "DeepSpeed runs with {feature}, which patchkit does not support"
     SHARDED_AT_LOAD = "transformers sharded the model as it loaded it"
     PARTLY_SHARDED = "FSDP shards only a part of the model"
     QUANTISED_SHARDS = "the model is both quantised and sharded"

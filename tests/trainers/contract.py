@@ -151,6 +151,13 @@ def censuses(name):
     return math.ceil(3 / scenario.config["num_iterations"]) if is_cut else 0
 
 
+def assert_no_more_traffic(patched, stock):
+    """In each step, at most stock's collective calls and bytes."""
+    for ours, theirs in zip(patched["traffic"], stock["traffic"], strict=True):
+        assert 0 < len(ours) <= len(theirs)
+        assert sum(call.bytes for call in ours) <= sum(call.bytes for call in theirs)
+
+
 def paths_of(patched, feature):
     return [path[1:] for path in patched["paths"] if path[0] == feature]
 

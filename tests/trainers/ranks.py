@@ -1,6 +1,7 @@
 """Start ranks on loopback, and let accelerate shard a model on CPUs."""
 
 import functools
+import os
 import socket
 
 import torch
@@ -25,6 +26,27 @@ def two_cpu_ranks():
 def two_checked_ranks():
     """torch checks that both make each collective call, with the same shapes. In 2.13 that crashes DDP itself."""
     return ranks(2, CUDA_VISIBLE_DEVICES="", TORCH_DISTRIBUTED_DEBUG="DETAIL")
+
+
+def two_zero_ranks():
+    """For DeepSpeed, which also needs `with_deepspeed()` on the path."""
+    return ranks(
+        2, CUDA_VISIBLE_DEVICES="", TORCH_DISTRIBUTED_DEBUG="DETAIL", DS_ACCELERATOR="cpu", RANKS_BACKEND="gloo"
+    )
+
+
+def two_ranks_on_one_gpu():
+    """NCCL would refuse. DeepSpeed takes the local rank for the device's number."""
+    return [each | {"LOCAL_RANK": 0} for each in ranks(2, RANKS_BACKEND="gloo")]
+
+
+def allow_gloo():
+    """With DeepSpeed, transformers names no back end. Then accelerate picks NCCL, or on CPUs counts only one rank."""
+    if backend := os.environ.get("RANKS_BACKEND"):
+        stock = PartialState._prepare_backend
+        PartialState._prepare_backend = lambda state, cpu=False, sagemaker=False, _=None: stock(
+            state, cpu, sagemaker, backend
+        )
 
 
 def allow_fsdp_on_cpus():

@@ -20,6 +20,16 @@ def sharded(**options):
     return {"fsdp": True, "fsdp_config": {"version": 2, **options}}
 
 
+def zero(stage, offload=False, engine=None, **options):
+    """`options` are ZeRO's, and `engine` has DeepSpeed's others. A backward pass fills several buckets."""
+    small = {"reduce_bucket_size": 5000, "allgather_bucket_size": 50000, "stage3_param_persistence_threshold": 0}
+    offloading = {"offload_optimizer": {"device": "cpu"}} if offload else {}
+    config = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    config |= {"zero_optimization": {"stage": stage, **small, **offloading, **options}, "bf16": {"enabled": "auto"}}
+    config |= {"zero_force_ds_cpu_optimizer": False}  # its own Adam needs a compiler
+    return {"deepspeed": config | (engine or {}), "use_cpu": False, "optim": "adamw_torch", "save_strategy": "no"}
+
+
 # With AVX-512, bitsandbytes takes the wrong scales unless a row is whole blocks of 64. On a GPU, blocks span rows.
 plain, biased = ("llama", "qwen2") if torch.cuda.is_available() else ("blocks", "biased-blocks")
 for name in TUNED[1::2]:
@@ -74,10 +84,8 @@ set_up("gkd", "fsdp", sharded(), stock_runs=declined("head-sharded"))
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
 
-for stage in 2, 3:
-    zero = {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}}
-    zero |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    stepping = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "optim": "adamw_torch", "save_strategy": "no"}
-    for name in "sft", "dpo-lora":
-        options = {"deepspeed": zero, "use_cpu": False} | stepping
-        set_up(name, f"zero-{stage}", options, stock_runs=declined("wrapped"))
+for name in *TUNED, "grpo", "grpo-lora":
+    for stage in range(4):
+        set_up(name, f"zero{stage}", zero(stage), precisions=["bf16"])
+    for stage in 1, 2, 3:
+        set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])

@@ -1,7 +1,6 @@
 """DDP and FSDP against stock: two gloo ranks on loopback, and one NCCL rank where there is a GPU."""
 
 import functools
-import importlib.util
 
 import pytest
 import torch
@@ -45,7 +44,6 @@ OLDER = [
 ]
 INTERPRETED = ["sft-tied-fsdp", "grpo-plain-on-policy-lora-mostly-tied-fsdp", "sft-moe-mixtral-full-balanced-fsdp"]
 TUNED = "grpo-plain", "grpo-plain-on-policy-lora", "dpo", "dpo-lora", "sft", "sft-lora"
-ZERO = "sft-zero-2", "sft-zero-3", "dpo-lora-zero-2", "dpo-lora-zero-3"
 ON_A_GPU = {
     "ddp": [f"{name}-bf16" for name in TUNED] + ["sft", "grpo-plain-on-policy-zero-step"],
     "fsdp": [f"{name}-fsdp-bf16" for name in TUNED],
@@ -147,16 +145,3 @@ def test_the_triton_path_under_each_wrapper(trained, group, name):
         assert_fused(patched, scenario)
     if scenario.precision:
         assert ("training", "ran", "fused layer, as a CUDA graph") in paths_of(patched, "layers")
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
-@pytest.mark.parametrize("name", ZERO)
-def test_deepspeed_runs_as_stock_but_for_the_layer_kernels(trained, name):
-    """It keeps the gradients to itself, so these runs really step, and their losses and gradient norms are compared."""
-    results = trained(ZERO, one_rank)
-    (patched,), (stock,) = results["patched"][name], results["stock"][name]
-    assert_declined(patched, SCENARIOS[name])
-    assert any(path[1:] == ("ran", "triton") for path in paths_of(patched, "layers"))
-    ours, theirs = ([log[key] for log in run["logs"][:3] for key in ("loss", "grad_norm")] for run in (patched, stock))
-    assert ours == pytest.approx(theirs, rel=1e-4)

@@ -31,11 +31,19 @@ import trl
 from accelerate.state import AcceleratorState
 from torch.utils._pytree import tree_leaves
 
-from tests.trainers import luck
+from tests.trainers import luck, zero
 from tests.trainers.factory import ON_GPU, build, on_grid, save_model
 from tests.trainers.foreign import Intruder
-from tests.trainers.ranks import allow_ddp_on_one_gpu, allow_fsdp_on_cpus, assign, collectives_so_far, gathered
+from tests.trainers.ranks import (
+    allow_ddp_on_one_gpu,
+    allow_fsdp_on_cpus,
+    allow_gloo,
+    assign,
+    collectives_so_far,
+    gathered,
+)
 from tests.trainers.setups import SCENARIOS
+from tools.steps.traffic import counting
 
 # A trainer calls `generate` in the first of these that it has.
 SAMPLING_METHODS = """
@@ -45,27 +53,43 @@ SAMPLING_METHODS = """
 
 
 class Recorder(transformers.TrainerCallback):
-    def __init__(self, exact_in_bfloat16, drift=1.0):
-        self.gradients, self.exact, self.drift = [], exact_in_bfloat16, drift
+    """Its own collective calls stay out of `traffic`, which has each step's, from the end of the step before."""
+
+    def __init__(self, trainer, exact_in_bfloat16, drift=1.0):
+        self.trainer, self.gradients, self.exact, self.drift = trainer, [], exact_in_bfloat16, drift
         self.generator = torch.Generator().manual_seed(1)
+        self.traffic, self.calls = [], []
 
     @torch.no_grad()
+    @counting()
     def nudge(self, model, size=1.0):
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+            if not parameter.requires_grad:
+                continue
+            with zero.editable(parameter):
                 noise = torch.randn(parameter.shape, generator=self.generator) * (0.1 if "lora_" in name else 0.02)
                 noise *= size
                 values = gathered(parameter)  # if exact, they stay on a grid that bfloat16 and float16 both hold
                 assign(parameter, on_grid(on_grid(values) + on_grid(noise)) if self.exact else values + noise)
 
+    @counting()
+    def record(self, read):
+        self.gradients.append({name: gathered(gradient) for name, gradient in read().items()})
+
     def on_train_begin(self, args, state, control, model, **_):
         self.nudge(model)
+        self.calls.clear()
+        if self.trainer.is_deepspeed_enabled:
+            engine = self.trainer.model_wrapped
+            zero.before_each_step(engine, lambda: self.record(lambda: zero.whole_gradients(engine)))
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-        self.gradients.append({name: gathered(gradient) for name, gradient in gradients.items()})
+        if not self.trainer.is_deepspeed_enabled:
+            self.record(lambda: {name: p.grad for name, p in model.named_parameters() if p.grad is not None})
 
     def on_step_end(self, args, state, control, model, **_):
+        self.traffic.append(self.calls.copy())
+        self.calls.clear()
         self.nudge(model, self.drift)
 
 
@@ -109,15 +133,14 @@ def train(scenario, folder):
     trainer = build(scenario, folder)
     # After a whole nudge some token's ratio is 50, and its rounding is all the error.
     has_ratios = scenario.precision is not None and scenario.trainer == "GRPO"
-    recorder = Recorder(exact_in_bfloat16=scenario.precision is not None, drift=0.125 if has_ratios else 1.0)
+    recorder = Recorder(trainer, exact_in_bfloat16=scenario.precision is not None, drift=0.125 if has_ratios else 1.0)
     weights = luck.watch_weights(trainer) if has_ratios and not PATCHED else {}
     routing = luck.watch_routers(trainer.model) if scenario.model.endswith("-decisive") and not PATCHED else []
-    if not trainer.is_deepspeed_enabled:  # which steps before any callback, and keeps weights of its own
-        trainer.add_callback(recorder)
+    trainer.add_callback(recorder)
     samples = record_samples(trainer)
     collectives_before = collectives_so_far()
     intruder = Intruder(trainer, scenario.intrusions)
-    with contextlib.closing(intruder), warnings.catch_warnings(record=True) as caught:
+    with contextlib.closing(intruder), warnings.catch_warnings(record=True) as caught, counting() as recorder.calls:
         if scenario.intrusions:
             trainer.add_callback(intruder)
             if PATCHED:
@@ -141,6 +164,7 @@ def train(scenario, folder):
         "calls": paths_so_far() - before,
         "tokens": tokens_so_far() - tokens_before,
         "collectives": collectives_so_far() - collectives_before,
+        "traffic": recorder.traffic,
         "seen": intruder.seen,
         "warnings": [str(each.message) for each in caught if each.category.__name__ == "PatchkitWarning"],
         "wrapper": type(trainer.model_wrapped).__name__,
@@ -151,6 +175,8 @@ def train(scenario, folder):
 def main(scratch):
     allow_fsdp_on_cpus()
     allow_ddp_on_one_gpu()
+    allow_gloo()
+    zero.allow_deepspeed()
     if os.environ.get("TRITON_INTERPRET") == "1":
         importlib.import_module("tests.interpreter").tune()
     output, names = Path(sys.argv[2]), sys.argv[3:]
@@ -162,6 +188,7 @@ def main(scratch):
         AcceleratorState._reset_state()  # it would hold every scenario to the first one's precision
         for variable in "ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_FSDP":  # as would these
             os.environ.pop(variable, None)
+        zero.forget_deepspeed()
         try:
             result = train(SCENARIOS[name], scratch / name)
         except Exception:

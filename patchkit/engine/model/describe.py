@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 import torch
 from packaging.version import Version
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
+from patchkit.engine.model.deepspeed import unsupported_engine
 from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
 from patchkit.engine.model.head_parts import kind_of, parts_of, shows_its_adapters
 from patchkit.engine.provenance import hooks
 from patchkit.engine.provenance.description import Description, description_of
-from patchkit.engine.provenance.origins import Foreign, label
+from patchkit.engine.provenance.origins import Foreign, is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.provenance.scope import Scope, blame, scope_of
+from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
 from patchkit.kernels.backend import FLOAT_DTYPES
@@ -30,7 +31,7 @@ OLDEST_PEFT = "0.16"
 class Model:
     """As much of a model as a plan needs. A reward model has no more."""
 
-    root: nn.Module  # the outermost module inside DDP: the PEFT model if there is one
+    root: nn.Module  # the outermost module inside DDP or DeepSpeed's engine: the PEFT model if there is one
     inner: PreTrainedModel
     device: torch.device
     description: Description
@@ -85,7 +86,7 @@ def with_head(model: Model) -> LanguageModel | Reason:
 
 def describe_backbone(module: nn.Module) -> Model | Reason:
     """Brings the model's description up to date."""
-    root = module.module if type(module) is DistributedDataParallel else module
+    root = inside_wrapper(module)
     is_peft = any(cls.__module__ == "peft.peft_model" for cls in type(root).__mro__)
     inner: PreTrainedModel = root
     if is_peft and inner.active_peft_config.is_prompt_learning:
@@ -94,9 +95,9 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
         inner = inner.get_base_model()
     if not isinstance(inner, PreTrainedModel):
         return Why.WRAPPED(wrapper=type(inner).__name__)
-    if reason := unsupported_parallelism(root, inner) or _unsupported_model(root, inner):
+    if reason := unsupported_engine(root) or unsupported_parallelism(root, inner) or _unsupported_model(root, inner):
         return reason
-    if watcher := hooks.global_watcher() or hooks.saved_tensor_watcher() or _around_ddp(module, root):
+    if watcher := hooks.global_watcher() or hooks.saved_tensor_watcher() or _on_wrapper(module, root):
         return blame(Why.FOREIGN_HEAD, watcher)
     (description := description_of(root)).refresh()
     scope = scope_of(description, inner, inner.get_output_embeddings())
@@ -114,11 +115,13 @@ def read_by(find: Callable[[], Foreign | None], model: M) -> M:
     return replace(model, watched=blame(Why.FOREIGN_LAYERS, found))
 
 
-def _around_ddp(model: nn.Module, root: nn.Module) -> Foreign | None:
+def _on_wrapper(model: nn.Module, root: nn.Module) -> Foreign | None:
     if model is root:
         return None
     found = next(iter(hooks.foreign_hooks(model)), None) or foreign_behind(type(model), ("forward",))
-    return found and Foreign(f"{found.name} on DDP", vouchable=False)
+    if found is None and is_foreign(forward := model.forward):
+        found = Foreign(label(forward))
+    return found and Foreign(f"{found.name} on {type(model).__name__}", vouchable=False)
 
 
 @functools.cache

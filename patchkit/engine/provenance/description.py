@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from patchkit.engine.provenance.survey import Survey
+from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.walk import walk
 
 T = TypeVar("T")
@@ -76,20 +76,16 @@ class Description:
 
 
 def description_of(model: nn.Module) -> Description:
-    """Of the model inside DDP, if it is. It may need a `refresh`."""
+    """Of the model inside DDP or DeepSpeed's engine, if it is. It may need a `refresh`."""
     if (found := known_description(model)) is None:
-        root = _inside_wrapper(model)
+        root = inside_wrapper(model)
         found = vars(root)[_ATTRIBUTE] = Description(root)
     return found
 
 
-def _inside_wrapper(model: Any) -> Any:
-    return model.module if type(model) is DistributedDataParallel else model
-
-
 def known_description(model: nn.Module) -> Description | None:
     """As `description_of`, but only for a model that the engine has already been asked about."""
-    found = vars(root := _inside_wrapper(model)).get(_ATTRIBUTE)
+    found = vars(root := inside_wrapper(model)).get(_ATTRIBUTE)
     return found if found is not None and found.root is root else None  # a shallow copy has the original's
 
 

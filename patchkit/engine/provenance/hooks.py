@@ -33,6 +33,8 @@ _UNSEEN = (  # these leave the forward's values alone
     ("torch.distributed.fsdp.", ""),
     ("transformers.utils.output_capturing", ""),
     ("trl.models.activation_offloading", ""),
+    ("deepspeed.runtime.engine", "_module_forward_pre_hook"),  # but for the features that `unsupported_engine` names
+    ("deepspeed.runtime.engine", "_module_forward_post_hook"),
 )
 _COMPUTING = (
     ("torch.nn.utils.prune", ""),
@@ -41,6 +43,7 @@ _COMPUTING = (
     ("transformers.trainer_utils", "neftune_post_forward_hook"),
     ("trl.trainer.", "cast_outputs_to_original_dtype"),
 )
+_REDUCING = (("deepspeed.runtime.zero.", ""), ("deepspeed.runtime.bf16_optimizer", ""))  # these only add gradients up
 
 _REQUIRING_GRAD = (
     "out.requires_grad_({})",
@@ -88,7 +91,7 @@ def _is_among(hook: object, places: Iterable[tuple[str, str]]) -> bool:
 
 def suits_any_head(hook: object) -> bool:
     """Whether it is FSDP's, or one by which TRL exempts the head from offloading. Both run around the fused head."""
-    return _is_among(hook, _UNSEEN[::2])
+    return _is_among(hook, _UNSEEN[:3:2])
 
 
 def is_idle(hook: object) -> bool:
@@ -140,7 +143,8 @@ def saved_tensor_watcher() -> Foreign | None:
 
 def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
     """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
-    found = (_foreign("gradient hook", hook) for hook in gradient_hooks(parameters))
+    hooks = (hook for hook in gradient_hooks(parameters) if not _is_among(hook, _REDUCING))
+    found = (_foreign("gradient hook", hook) for hook in hooks)
     return next((each for each in found if not each.vouched), None)
 
 
