@@ -25,7 +25,7 @@ class Why(Reasons):
     MODEL_PARALLEL = "the model runs under tensor, context or sequence parallelism"
     SHARDED_AT_LOAD = "transformers sharded the model as it loaded it"
     PARTLY_SHARDED = "FSDP shards only a part of the model"
-    QUANTISED_SHARDS = "the model is both quantised and sharded"
+    QUANTISED_SHARDS = "the model is sharded, and quantised otherwise than to bitsandbytes' 4 bits"
     PROBE_FAILED = "{model} fails when patchkit tries its {what} on a few tokens: {error}"
 
     # The head and the model's own loss
@@ -36,7 +36,6 @@ class Why(Reasons):
     HEAD_FORWARD = "the head's forward has been replaced"
     HEAD_BYPASSED = "the trainer reads the head's weight and bias, and those do not show its adapter"
     HEAD_CALLS = "{model}'s forward does not call its head once, on every position"
-    HEAD_SHARDED = "the loss reads the head after the forward, when FSDP may have sharded it again"
     LOGIT_TRANSFORM = "{model}'s forward does more to its logits than a constant scale and a tanh cap"
     FORWARD_BYPASSED = "the model's forward does more than call its backbone and its head, and the trainer bypasses it"
     TRANSFORM_CONFLICT = (

@@ -31,8 +31,7 @@ class Request:
     entropy_in_loss: bool = False
     # The logit scale and cap that stock applies to the backbone's output, where it bypasses the model's forward.
     stock_transform: tuple[float, float | None] | None = None
-    stock_reads_backbone: bool = False  # it bypasses the forward, but we leave the projection to it
-    outlives_forward: bool = False  # the states or the head's weight are used after the forward has returned
+    backbone: nn.Module | None = None  # which stock calls in place of the forward: only its states are wanted
     passed_on: dict[str, Any] = field(default_factory=dict)  # what stock's forward also hands to the backbone, unread
 
     def forward_inputs(self, watched: object = False) -> dict[str, Any]:

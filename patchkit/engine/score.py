@@ -14,6 +14,7 @@ from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.backbone import run_backbone
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.routing import Routers
 from patchkit.engine.run.steps import Step
@@ -26,7 +27,7 @@ Project = Callable[[Projection, Step], Any]
 
 
 class Scored(NamedTuple):
-    tokens: Any  # TokenScores in the targets' shape, or what the caller's own projection returned
+    tokens: Any  # TokenScores in the targets' shape, a backbone's states, or what the caller's own projection returned
     outputs: Any  # the model's own, without logits
     vocabulary: int
     routing: Routing | None = None
@@ -41,8 +42,14 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
     model, transform = described
     inputs, targets = request.forward_inputs(model.watched), request.targets.to(model.device)
 
-    limits = limits_of(model, inputs, targets.shape, caller, may_skip=own is None, takes_images=True)
+    may_skip = own is None and request.backbone is None
+    limits = limits_of(model, inputs, targets.shape, caller, may_skip, takes_images=True)
     plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
+    if request.backbone is not None:
+        with context.using(is_scoring=True):
+            states = run_backbone(request.backbone, model, plan, inputs, caller)
+        caller.record("head", backend_for(model.device.type))
+        return Scored(states, None, model.vocabulary)
 
     project = own or functools.partial(head.token_scores, request, caller)
     on_states = functools.partial(head.apply, project, model.head, transform, request.float32_head)

@@ -274,11 +274,11 @@ def _reloaded(setup, **options):
     vars(setup["model"]).update({name: value for name, value in vars(model).items() if name == "generate"})
 
 
-def quantised(setup, kind="nf4", nested=True):
+def quantised(setup, kind="nf4", nested=True, storage=torch.uint8):
     """QLoRA. TRL then casts the adapters to bfloat16, which would leave no float32 run to compare."""
     dtype = setup["model"].dtype
     options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested, "bnb_4bit_compute_dtype": dtype}
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=storage, **options)
     _reloaded(setup, quantization_config=config, device_map={"": 0 if torch.cuda.is_available() else "cpu"})
     assert type(setup["model"].model.layers[0].self_attn.q_proj).__name__ == "Linear4bit"
     for module in setup["model"].modules():
@@ -299,6 +299,16 @@ def hub_kernels(setup):
 
 def in_fp4(setup):
     quantised(setup, "fp4", nested=False)
+
+
+def quantised_in_floats(setup):
+    """FSDP shards no integers."""
+    quantised(setup, storage=setup["model"].dtype)
+
+
+def quantised_with_a_watched_rank(setup):
+    quantised_in_floats(setup)
+    first_rank_is_watched(setup)
 
 
 def int8(setup, threshold=0.0):
@@ -381,6 +391,28 @@ def first_rank_is_watched(setup):
     """As by a logger. That rank alone runs as stock."""
     if os.environ.get("RANK") == "0":
         setup["model"].register_forward_hook(lambda *_: None)
+
+
+def first_rank_is_unfused(setup):
+    """In its first layer alone. A hook of a known library's is no foreign code, but it must run."""
+    if os.environ.get("RANK") == "0":
+        setup["model"].model.layers[0].mlp.act_fn.register_forward_hook(lambda _m, _a, out: out.requires_grad_(True))
+
+
+def sharded_teacher(setup):
+    """TRL leaves it whole on each rank. Here its head is gone again as soon as it has been called."""
+
+    def shard(trainer):
+        teacher = trainer.teacher_model
+        for unit in *teacher.model.layers, teacher:
+            torch.distributed.fsdp.fully_shard(unit, reshard_after_forward=True)
+
+    _once_built(setup, shard)
+
+
+def sharded_teacher_with_a_watched_rank(setup):
+    sharded_teacher(setup)
+    first_rank_is_watched(setup)
 
 
 def mostly_tied(setup):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import Function, unwrapped, wrapped
 from patchkit.engine.layers.calls import Call, Given, call_of
 from patchkit.engine.layers.exchange import Exchange
@@ -33,7 +34,7 @@ from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
 
-_CHECKPOINT = "_gradient_checkpointing_func"
+_CHECKPOINT, _WRAPPERS = CHECKPOINTERS
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
 _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 
@@ -58,8 +59,9 @@ class Fusion:
     def swapped_into(self, modules: list[nn.Module]) -> Iterator[None]:
         """`modules` are those that can be checkpointed."""
         layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-        if any("checkpoint_fn" in vars(module) for module in modules) or not all(map(_checkpoints_plainly, layers)):
-            layers, self._outcomes[Why.CHECKPOINTING()] = [], None
+        wrappers = [module for module in modules if _WRAPPERS in vars(module)]
+        if not (all(map(_wraps_plainly, wrappers)) and all(map(_checkpoints_plainly, layers))):
+            layers, wrappers, self._outcomes[Why.CHECKPOINTING()] = [], [], None
         checkpoint = self._put_off_checkpoint if _CALL_CHECKPOINTS else self._checkpoint
         self._layers = layers
         with contextlib.ExitStack() as stack:
@@ -68,6 +70,9 @@ class Fusion:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer), Swap.LAYER))
                 if layer.gradient_checkpointing:
                     stack.enter_context(wrapped(layer, _CHECKPOINT, partial(checkpoint, layer), Swap.CHECKPOINT))
+            for wrapper in wrappers:
+                put_off = partial(self._put_off_checkpoint, wrapper._checkpoint_wrapped_module)
+                stack.enter_context(wrapped(wrapper, _WRAPPERS, put_off, Swap.CHECKPOINT))
             yield
             runners = [self._runner, *([self._tail.runner] if self._tail else [])]
         for runner in runners:
@@ -111,17 +116,18 @@ class Fusion:
     def _layer(self, layer: Any, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         (call, given), checkpoint = call_of(args, kwargs), self._put_off.pop(layer, None)
         try:
-            recompute = layer.gradient_checkpointing and layer.training
+            checkpoints_itself = layer.gradient_checkpointing and layer.training
+            recompute = checkpoints_itself or checkpoint is not None
             reading, links = self._read((layer, call), lambda: self._forms.layer(layer, call, given.shared), given)
             # A reentrant checkpoint trains nothing unless its input requires a gradient, and only through its output.
-            is_reentrant = recompute and _is_reentrant(layer)
+            is_reentrant = checkpoints_itself and _is_reentrant(layer)
             if is_reentrant and torch.is_grad_enabled() and not given.x.requires_grad:
                 raise Unfused(Why.CHECKPOINTING())
         except Unfused as unfused:
             self._outcomes[unfused.reason] = None
         else:
             self._outcomes["fused layer"], tail = None, self._tail_at(layer, links, call, given)
-            offloads = recompute and not given.x.is_cpu and _offloads(unwrapped(layer, _CHECKPOINT))
+            offloads = checkpoints_itself and not given.x.is_cpu and _offloads(unwrapped(layer, _CHECKPOINT))
             with torch.autograd.graph.save_on_cpu(True, given.x.device.type) if offloads else contextlib.nullcontext():
                 if tail is None:
                     return self._run(reading, links, given.x, given, recompute, cuts=is_reentrant)
@@ -134,9 +140,9 @@ class Fusion:
         with self._fused_mixers(layer):
             return stock(*args, **kwargs)
 
-    def _put_off_checkpoint(self, layer: nn.Module, checkpoint: Function, call: Function, /, *args: Any) -> Any:
+    def _put_off_checkpoint(self, layer: Any, checkpoint: Function, call: Function, /, *args: Any, **named: Any) -> Any:
         self._put_off[layer] = checkpoint
-        return call(*args)
+        return call(*args, **named)
 
     def _checkpoint(self, layer: nn.Module, checkpoint: Function, call: Function, /, *args: Any) -> Any:
         return checkpoint(self._fused_mixers(layer)(call), *args)
@@ -205,6 +211,14 @@ def _checkpoints_plainly(layer: Any) -> bool:
     function = unwrapped(layer, _CHECKPOINT)
     is_torchs = getattr(function, "func", None) is torch.utils.checkpoint.checkpoint
     return (is_torchs or _offloads(function)) and "context_fn" not in function.keywords
+
+
+def _wraps_plainly(wrapper: Any) -> bool:
+    """Whether one of torch's checkpoint wrappers is as accelerate makes them for FSDP, around one whole layer."""
+    function = unwrapped(wrapper, _WRAPPERS)
+    is_torchs = getattr(function, "func", None) is torch.utils.checkpoint.checkpoint
+    is_plain = is_torchs and function.keywords.get("use_reentrant") is False and "context_fn" not in function.keywords
+    return is_plain and isinstance(wrapper._modules.get("_checkpoint_wrapped_module"), GradientCheckpointingLayer)
 
 
 def _offloads(checkpoint: Function) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from torch import nn
 
 from patchkit.engine.model.describe import LanguageModel, describe, read_by
-from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.head_parts import shows_its_adapters
 from patchkit.engine.model.logit_transform import LogitTransform, transform_of
 from patchkit.engine.reasons import Reason, Why
@@ -17,7 +16,7 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
     if isinstance(model := describe(module), Reason):
         return model
     model, inputs, shape = read_by(caller.reader, model), request.forward_inputs(), request.targets.shape
-    is_bypassed = request.stock_transform or request.stock_reads_backbone
+    is_bypassed = request.stock_transform or request.backbone is not None
     # Policy and reference take the same path or neither does, so that their rounding cancels in a ratio.
     for other in (describe(each) for each in caller.other_models if each is not module):
         if isinstance(other, Reason):
@@ -30,8 +29,6 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
             model = replace(model, watched=model.watched or read_by(caller.reader, other).watched)
     if isinstance(transform := transform_of(model, inputs, shape), Reason):
         return transform
-    if request.outlives_forward and is_sharded(model.root):
-        return Why.HEAD_SHARDED()
     if is_bypassed and not transform.reads_backbone:
         return Why.FORWARD_BYPASSED()
     if is_bypassed and not shows_its_adapters(model.head):

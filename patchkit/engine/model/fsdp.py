@@ -38,7 +38,8 @@ def unsupported_parallelism(root: nn.Module, model: Any) -> Reason | None:
         return Why.SHARDED_AT_LOAD()
     if not is_sharded(root):
         return Why.PARTLY_SHARDED() if any(map(is_sharded, description_of(root).modules)) else None
-    return Why.QUANTISED_SHARDS() if getattr(model, "is_quantized", False) else None
+    is_unknown = getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False)
+    return Why.QUANTISED_SHARDS() if is_unknown else None
 
 
 def make_up_weights(root: Any, twins: list[nn.Module]) -> None:

@@ -59,7 +59,7 @@ def _obstacle(trainer: Any) -> Reason | None:
 
 def caller_of(trainer: Any, model: nn.Module) -> Caller:
     stage, reference = _stage_of(trainer, model), getattr(trainer, "ref_model", None)
-    others = getattr(trainer, "model_wrapped", None), reference, *_teachers_of(trainer)
+    others = getattr(trainer, "model_wrapped", None), reference, *teachers_of(trainer)
     return Caller(
         name=type(trainer).__name__,
         stage=stage,
@@ -79,7 +79,7 @@ def _is_from(trainer: Any, *modules: str) -> bool:
     return any(cls.__module__ in modules for cls in type(trainer).__mro__)
 
 
-def _teachers_of(trainer: Any) -> list[nn.Module]:
+def teachers_of(trainer: Any) -> list[nn.Module]:
     if not _is_from(trainer, *GKD, *DISTILLATION):
         return []
     teachers = [getattr(trainer, "teacher_model", None), *(getattr(trainer, "teacher_models", None) or {}).values()]
@@ -89,7 +89,7 @@ def _teachers_of(trainer: Any) -> list[nn.Module]:
 def _stage_of(trainer: Any, model: nn.Module) -> str:
     if model is getattr(trainer, "ref_model", None):
         return "reference model"
-    if any(model is x for teacher in _teachers_of(trainer) for x in (teacher, without_adapter(teacher))):
+    if any(model is x for teacher in teachers_of(trainer) for x in (teacher, without_adapter(teacher))):
         return "teacher"
     return "training" if torch.is_grad_enabled() else "no-grad"
 

@@ -12,18 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.model.describe import describe_backbone
+from patchkit.engine.model.describe import describe_backbone, without_adapter
+from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.request import IGNORED, Request, next_tokens
 from patchkit.engine.run.steps import Step
+from patchkit.kernels.backend import autocast_dtype
 from patchkit.kernels.losses.paired import summed_divergence
 from patchkit.kernels.losses.projection import Projection
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.overrides import is_trls_own
 from patchkit.replacements.reasons import Reason, TrainerWhy, Why
 from patchkit.replacements.rules import DISTILLATION, GKD
-from patchkit.replacements.scoring.calls import accepts, declined, score
+from patchkit.replacements.scoring.calls import accepts, declined, score, teachers_of
 
 _ITEMS = "num_items_in_batch"
 
@@ -124,28 +126,67 @@ def _summed(trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, 
         declined(trainer, student.model, obstacle)
         return None
     targets[:, student.columns] = labels.masked_fill(labels != IGNORED, 0)  # they only say which positions count
-    request = Request(student.inputs, targets, outlives_forward=True)
+    request = Request(student.inputs, targets)
     if not accepts(trainer, student.model, request):
-        return None
-    with torch.no_grad():
-        taught = score(trainer, teacher.model, replace(request, inputs=teacher.inputs), _kept)
-    if taught is None:
         return None
 
     def on_chunk(student_logits: Tensor, teacher_logits: Tensor, _rows: slice) -> Tensor:
         return trainer.generalized_jsd_loss(student_logits[None], teacher_logits[None], reduction="sum", **options)
 
-    def head(states: Projection, _step: Step) -> Tensor:
+    def summed(states: Projection, taught: Projection) -> Tensor:
         JOURNAL.tokens.update(projected=2 * len(states.hidden))
-        return summed_divergence(on_chunk, states, taught.tokens())
+        return summed_divergence(on_chunk, states, taught)
 
-    scored = score(trainer, student.model, request, head)
+    @torch.no_grad()
+    def teach(copies: bool) -> Projection | None:
+        # Behind a function, because accelerate would copy every tensor among a model's outputs to float32.
+        def keep(states: Projection, _step: Step) -> Callable[[], Projection]:
+            kept = _operands(states, copies)
+            return lambda: kept
+
+        scored = score(trainer, teacher.model, replace(request, inputs=teacher.inputs), keep)
+        return scored and scored.tokens()
+
+    if _is_gathered(teacher.model):
+        return _student_first(trainer, student.model, request, teach, summed)
+    if (taught := teach(copies=False)) is None:
+        return None
+    scored = score(trainer, student.model, request, lambda states, _: summed(states, taught))
     return scored and scored.tokens
 
 
-def _kept(states: Projection, _step: Step) -> Callable[[], Projection]:
-    """Behind a function, because accelerate would copy every tensor among a model's outputs to float32."""
-    return lambda: states
+def _is_gathered(model: nn.Module) -> bool:
+    """Whether its forward is a collective, after which its head's weight may be gone."""
+    return is_sharded(model)
+
+
+def _student_first(
+    trainer: Any,
+    student: nn.Module,
+    request: Request,
+    teach: Callable[[bool], Projection | None],
+    summed: Callable[[Projection, Projection], Tensor],
+) -> Tensor | None:
+    """In stock's order, which a rank that runs as stock will keep. Each head is copied while it is whole."""
+    dtypes = []
+
+    def keep(states: Projection, _step: Step) -> tuple[Any, ...]:
+        """The model's wrappers must see the tensors, to act when their gradients arrive. They may also cast them."""
+        kept = _operands(states, copies=True)
+        dtypes.append(kept.hidden.dtype)
+        return tuple(kept[:-1])
+
+    if (scored := score(trainer, student, request, keep)) is None or (taught := teach(True)) is None:
+        return None
+    hidden, *rest = scored.tokens
+    return summed(Projection(hidden.to(dtypes[0]), *rest), taught)
+
+
+def _operands(states: Projection, copies: bool) -> Projection:
+    """Fit for use outside the model's forward, and so outside its autocast."""
+    dtype = autocast_dtype(states.hidden.device.type) or states.hidden.dtype
+    bias = None if states.bias is None else states.bias.clone()
+    return states._replace(hidden=states.hidden.to(dtype), weight=states.weight.to(dtype, copy=copies), bias=bias)
 
 
 def _obstacle(trainer: Any, labels_fit: bool, counted: bool, options: dict[str, Any]) -> Reason | None:
@@ -182,6 +223,7 @@ def completion_states(
     labels = torch.zeros_like(ids).masked_fill((inputs["attention_mask"] == 0) & masks_padding, IGNORED)
     labels[:, :-length] = IGNORED
 
-    request = Request(inputs, next_tokens(labels), stock_reads_backbone=True, outlives_forward=True)
-    scored = score(trainer, model, request, lambda x, step: functools.partial(step.padded, x.hidden, ids.shape))
-    return backbone(**inputs).last_hidden_state if scored is None else scored.tokens()
+    # The trainer has taken PEFT's wrapper off, and that is the module that FSDP shards.
+    whole = next((each for each in (trainer.model, *teachers_of(trainer)) if without_adapter(each) is model), model)
+    scored = score(trainer, whole, Request(inputs, next_tokens(labels), backbone=backbone))
+    return backbone(**inputs).last_hidden_state if scored is None else scored.tokens

@@ -35,7 +35,9 @@ class Linear4bit(Weight):
         if type(module).__module__ != "bitsandbytes.nn.modules" or type(module).__name__ not in _CLASSES:
             return None
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-        if (state := getattr(weight, "quant_state", None)) is None or not _computes_alike(module, state, reader):
+        # FSDP gathers the words into a plain parameter, and then only the module still has their scales.
+        state = getattr(weight, "quant_state", None) or vars(module).get("quant_state")
+        if state is None or not _computes_alike(module, state, reader):
             return None
         with torch._C.DisableTorchFunctionSubclass():
             packed, is_trained = weight.data, weight.requires_grad
