@@ -90,7 +90,9 @@ def runs(tmp_path_factory, request):
 
         def results(test, case, environments, paths=()):
             if (name := test.node.originalname) not in groups:
-                cases = [item.callspec.params["case"] for item in request.session.items if item.function is test.function]
+                cases = [
+                    item.callspec.params["case"] for item in request.session.items if item.function is test.function
+                ]
                 arguments = tmp_path_factory.mktemp("ranks"), NEW, "patched", cases, environments, paths
                 groups[name] = stack.enter_context(Workers(*arguments, "tests.sampler.sharded"))
             return [groups[name].outcome(case, rank) for rank in range(len(environments))]

@@ -107,3 +107,22 @@ for name in *TUNED, "grpo", "grpo-lora":
         set_up(name, f"zero{stage}", zero(stage), precisions=["bf16"])
     for stage in 1, 2, 3:
         set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])
+
+# Every trainer that samples, under each way of sharding.
+SAMPLING = (
+    "grpo-plain",
+    "grpo-plain-on-policy-lora",
+    "rloo",
+    "online-dpo",
+    "gkd-on-policy",
+    "gkd-seq-kd",
+    "distillation",
+)
+SAMPLING += "gold", "iwopd", "sdft", "sdpo", "orpo-generating"
+apart = {"ds3_gather_for_generation": False}
+for name in SAMPLING:
+    for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):
+        set_up(name, f"sampling-{wrapper}", options, only=("sampling",))
+for name in SAMPLING[:4]:
+    for wrapper in "fsdp", "zero3":
+        set_up(f"{name}-sampling-{wrapper}", "apart", apart)

@@ -65,8 +65,8 @@ def assert_in_step(results, name):
     assert first["wrapper"].startswith("FSDP" if "fsdp" in name else "DistributedDataParallel")
     assert second["samples"] == results["stock"][name][1]["samples"] or scenario.precision
     for patched in first, second:
-        if "fsdp" in name and scenario.trainer in SAMPLERS:
-            assert paths_of(patched, "sampling") == [("sampling", "not-needed", "sharded-sampling")]
+        if "watched-rank" in name and scenario.trainer in SAMPLERS and patched is first:
+            assert {status for _, status, _ in paths_of(patched, "sampling")} == {"declined"}
         else:
             assert_sampled(patched, scenario)
     if scenario.stock_runs.get(NEW):
