@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support import ROOT, run, with_torchvision
+from tests.support import ROOT, run, with_deepspeed, with_torchvision
 
 TOOL = ROOT / "tools" / "bench_steps.py"
 
@@ -34,6 +34,17 @@ def test_the_jobs_with_images_train_as_stock(study, job, tmp_path):
     assert all(stock["grad_norm"] + patched["grad_norm"])
     if study == "images":  # in the other, only stock's warm-up is replayed
         assert patched["grad_norm"] == pytest.approx(stock["grad_norm"], rel=2e-2)
+
+
+@pytest.mark.extended
+def test_each_wrapper_trains_alike_and_has_its_calls_counted(tmp_path):
+    case = "--studies", "wrappers", "--jobs", "sft", "--tunes", "full", "--model", "tiny", "--warm-up", 1, "--steps", 1
+    shown = run([TOOL, *case, "--data", data := tmp_path / "steps.json"], *with_deepspeed()).stdout
+    bare, *wrapped = json.loads(data.read_text())
+    assert len(wrapped) == 5 and not bare["collectives"] and "Collective calls a step" in shown
+    for record in wrapped:
+        assert record["wrapped_in"] != bare["wrapped_in"] and record["collectives"]
+        assert record["grad_norm"] == pytest.approx(bare["grad_norm"], rel=2e-2)
 
 
 def test_unsloth_gets_only_the_options_that_its_trainer_has(monkeypatch):

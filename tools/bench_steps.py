@@ -17,6 +17,7 @@ longest    the longest completions, eight to a micro-batch, that GRPO trains in 
 long-row   one row of 32,768 tokens with QLoRA on Llama-3.1-8B's shape, with activations offloaded
 sampling   a whole GRPO step, with its sampling; `batching` is transformers' continuous batching
 images     GRPO and SFT on Qwen3-VL-2B's shape, with a 768-pixel JPEG in each prompt
+wrappers   one NCCL rank under DDP, FSDP2 and ZeRO, against no wrapper, and its collective calls; ZeRO needs DeepSpeed
 
 `sft-weighted` and `sft-smoothed` take their loss from the logits. `sft-offloaded` offloads its activations.
 Adapters have rank 16. On a model with experts, `lora` adapts only attention, and `expert-lora` the experts too.
@@ -37,6 +38,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", nargs="+", choices=[*studies.JOBS, *studies.OTHER_JOBS, *studies.IMAGE_JOBS])
     parser.add_argument("--tunes", nargs="+", choices=studies.TUNES)
     parser.add_argument("--stacks", nargs="+")
+    parser.add_argument("--wrappers", nargs="+", choices=studies.WRAPPERS, help="for the study of that name")
     parser.add_argument("--model", choices=tomllib.loads(Path(__file__).with_name("shapes.toml").read_text()))
     parser.add_argument("--warm-up", type=int, choices=range(1, 10), metavar="N", help="steps that are not timed")
     parser.add_argument("--steps", type=int, help="timed, after the warm-up")
@@ -50,6 +52,8 @@ def arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.show and not (options.data and options.data.exists()):
         parser.error("--show needs --data to name a file that exists")
+    if options.wrappers and options.studies != ["wrappers"]:
+        parser.error("--wrappers needs --studies wrappers")
     if not options.studies:
         options.studies, options.stacks = ["peers"], options.stacks or [*studies.STOCK, "patchkit"]
     return options
@@ -59,13 +63,14 @@ def main() -> None:
     options, failed = arguments(), False
     records = json.loads(options.data.read_text()) if options.data and options.data.exists() else []
     names = [] if options.show else studies.STUDIES if "all" in options.studies else options.studies
-    chosen = {name: getattr(options, name) for name in ("jobs", "tunes", "stacks", "model", "warm_up", "steps")}
+    fields = "jobs", "tunes", "stacks", "model", "warm_up", "steps", "wrappers"
+    chosen = {name: getattr(options, name) for name in fields}
     comparisons = [cases for name in names for cases in studies.comparisons(name, **chosen)]
     for new in processes.run(comparisons, options.unsloth, options.profile):
         for record in new:
             if not options.paths:
                 record.pop("paths", None)
-            label = " ".join((*figures.key_of(record), record["stack"]))
+            label = " ".join((*figures.key_of(record), record["stack"], record["wrapper"])).removesuffix(" none")
             print(f"{label}: {record.get('error') or record.get('each_s') or record['longest']}", file=sys.stderr)
         failed |= any("error" in record for record in new)
         if measured := [record for record in new if "error" not in record]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from steps.studies import STOCK, STUDIES, Record
+from steps.studies import STOCK, STUDIES, WRAPPERS, Record
 
 Comparison = dict[str, Record]  # by stack
 _NAMES = {
@@ -28,7 +28,9 @@ def _comparisons(records: list[Record], study: str) -> dict[str, Comparison]:
     ours = [record for record in records if record["study"] == study]
     for record in ours:
         model = f", {record['model']}" if len({each["model"] for each in ours}) > 1 else ""
-        found.setdefault(f"{record['job']}, {_NAMES[record['tune']]}{model}", {})[record["stack"]] = record
+        label, column = f"{record['job']}, {_NAMES[record['tune']]}{model}", record["stack"]
+        label, column = (f"{label}, {column}", record["wrapper"]) if study == "wrappers" else (label, column)
+        found.setdefault(label, {})[column] = record
     for label, stacks in found.items():
         if stock := [stacks.pop(stack) for stack in STOCK if stack in stacks]:
             found[label] = {"stock": min(stock, key=lambda record: record.get("step_s", 0)), **stacks}
@@ -52,6 +54,13 @@ def _sampling(record: Record, _: Comparison) -> str:
     return f"{record['sampling_s']:.2f} + {record['step_s'] - record['sampling_s']:.2f}"
 
 
+def _over_unwrapped(record: Record, wrappers: Comparison) -> str:
+    if record["wrapper"] == "none" or "none" not in wrappers:
+        return f"{record['step_s']:.2f}"
+    ratio, most = record["step_s"] / wrappers["none"]["step_s"], WRAPPERS[record["wrapper"]]
+    return f"{record['step_s']:.2f} ({ratio:.2f}x" + (f", over {most})" if ratio > most else ")")
+
+
 _STEPS: dict[str, Callable[[Record, Comparison], str]] = {
     "Seconds a step": _seconds,
     "Peak GiB allocated (reserved)": lambda r, _: _memory(r),
@@ -61,6 +70,11 @@ _TABLES: dict[str, dict[str, Callable[[Record, Comparison], str]]] = {
     "cold": {"Seconds from the start (in the first step)": lambda r, _: f"{r['from_start_s']} ({r['step_s']:.1f})"},
     "longest": {"Tokens in each completion": lambda r, _: f"{r['longest']:,}"},
     "sampling": {"Seconds: sampling + update": _sampling, "Peak GiB allocated (reserved)": lambda r, _: _memory(r)},
+    "wrappers": {
+        "Seconds a step (times the unwrapped)": _over_unwrapped,
+        "Collective calls a step (MB)": lambda r, _: f"{r['collectives']} ({r['collective_bytes'] / 1e6:,.1f})",
+        "Peak GiB allocated (reserved)": lambda r, _: _memory(r),
+    },
 }
 
 
@@ -84,7 +98,8 @@ def sections(records: list[Record]) -> Iterator[str]:
         described = ((r["model"], *map("{0[0]} {0[1]}".format, (r["machine"] | r["versions"]).items())) for r in shown)
         yield from dict.fromkeys(map(", ".join, described))
         for record in (record for record in shown if record.get("paths")):
-            yield f"{record['job']}, {record['tune']}, {record['stack']}: the paths that ran"
+            under = f", {record['wrapper']}" if study == "wrappers" else ""
+            yield f"{record['job']}, {record['tune']}, {record['stack']}{under}: the paths that ran"
             yield tabulate(record["paths"], ("feature", "stage", "status", "backend or reason", "calls"))
         for record in (record for record in shown if "kernels" in record):
             busy, idle = record["gpu_s"], record["idle_s"]

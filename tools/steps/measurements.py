@@ -1,6 +1,8 @@
 """Each study's measurement, in a process whose stack is on."""
 
 import bisect
+import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -17,6 +19,7 @@ import patchkit
 from steps import stacks
 from steps.profiler import Profile
 from steps.studies import Case, Record
+from steps.traffic import Call, counting
 
 CUDA, GIB = torch.cuda.is_available(), 2**30
 MEMORY_LIMIT = 24 * GIB
@@ -61,7 +64,7 @@ def _timed(case: Case, trainer: Any) -> Record:
     trainer.train()
     seconds = [b - a for a, b in itertools.pairwise(clock.ticks)]
     return {
-        "step_s": round(statistics.mean(seconds[case.warm_up :]), 3),
+        "step_s": round(statistics.mean(seconds[case.warm_up :][: case.steps]), 3),
         "each_s": [round(each, 3) for each in seconds],
         "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 2) if CUDA else None,
         "reserved_gib": round(torch.cuda.max_memory_reserved() / GIB, 2) if CUDA else None,
@@ -98,6 +101,27 @@ def _sampled(case: Case) -> Record:
     }
 
 
+class Counter(transformers.TrainerCallback):
+    """The last step's collective calls. Counting them slows the host, so that step is not for timing."""
+
+    def __init__(self) -> None:
+        self._stack, self._calls = contextlib.ExitStack(), list[Call]()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stack.close()
+        if state.global_step == state.max_steps - 1:
+            self._calls = self._stack.enter_context(counting())
+
+    def record(self) -> Record:
+        return {"collectives": len(self._calls), "collective_bytes": sum(call.bytes for call in self._calls)}
+
+
+def _wrapped(case: Case) -> Record:
+    trainer = stacks.build(dataclasses.replace(case, steps=case.steps + 1))
+    trainer.add_callback(counter := Counter())
+    return _timed(case, trainer) | counter.record() | {"wrapped_in": type(trainer.model_wrapped).__name__}
+
+
 def _longest(case: Case) -> Record:
     """The limit is on all that torch reserves. The CUDA context comes on top."""
     if not CUDA:
@@ -126,9 +150,10 @@ def _longest(case: Case) -> Record:
 def measure(case: Case, profiled_rows: int) -> Record:
     if case.study == "longest":
         return _longest(case)
-    record = _sampled(case) if case.study == "sampling" else _timed(case, stacks.build(case))
+    own = {"sampling": _sampled, "wrappers": _wrapped}.get(case.study)
+    record = own(case) if own else _timed(case, stacks.build(case))
     record["paths"] = _paths()
-    if case.study == "sampling":
+    if own:
         return record
     if profiled_rows and case.is_patched and case.warm_up:  # the same steps again, because the profiler slows the host
         gc.collect()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import patchkit
+from steps import wrappers
 from steps.studies import BATCHING, Case
 
 _PACKAGES = {"liger": ["liger-kernel"], "unsloth": ["unsloth", "unsloth-zoo"]}
@@ -35,10 +36,12 @@ def activate(case: Case, scratch: Path, unsloth: Sequence[Path]) -> None:
     import torch
 
     torch.backends.cuda.enable_cudnn_sdp(case.may_use_cudnn)
+    wrappers.join(case.wrapper)
 
 
 def versions(case: Case) -> dict[str, str]:
     names = "torch", "triton", "transformers", "trl", "accelerate", "peft", *_PACKAGES.get(case.stack, ())
+    names += ("deepspeed",) if case.wrapper.startswith("zero") else ()
     return {name: importlib.metadata.version(name) for name in names} | {"patchkit": patchkit.__version__}
 
 
@@ -47,15 +50,16 @@ def prepare(case: Case) -> None:
     import workloads
 
     workloads.processing_class(case.model)
-    if case.stack != "unsloth":
+    if case.stack != "unsloth":  # with no wrapper, or ZeRO-3 would partition the next model as it is made
         kind = "-vl" if workloads.has_tower(case.model) else "-moe" if workloads.has_experts(case.model) else ""
-        build(dataclasses.replace(case, model=f"tiny{kind}"))
+        build(dataclasses.replace(case, model=f"tiny{kind}", wrapper="none"))
 
 
 def build(case: Case, adapt: Sequence[Callable[[dict[str, Any]], None]] = (), **options: Any) -> Any:
     import torch
     import workloads
 
+    options = wrappers.options(case.wrapper) | options
     options |= {"use_liger_kernel": True} if case.stack == "liger" else {}
     options["adapt"] = [functools.partial(_adapted_by_unsloth, case), *adapt] if case.stack == "unsloth" else adapt
     if case.stack == "unsloth" and "activation_offloading" in workloads.ALL_JOBS[case.job].config:  # it has its own

@@ -13,6 +13,14 @@ JOBS = ("grpo-math", "grpo-context", "dpo", "sft")
 OTHER_JOBS = ("grpo-long", "sft-weighted", "sft-smoothed", "sft-offloaded", "sft-long", "orpo", "cpo", "gkd")
 IMAGE_JOBS = ("grpo-images", "sft-images")
 TUNES = ("full", "lora", "qlora", "expert-lora")
+WRAPPERS = {
+    "none": 1.0,
+    "ddp": 1.15,
+    "fsdp2": 1.15,
+    "zero1": 1.15,
+    "zero2": 1.15,
+    "zero3": 1.3,
+}  # the most time for each
 _FEATURES = ("head", "packing", "shared-prompt", "skip-zero")
 
 
@@ -24,6 +32,7 @@ class Study:
     model: str = "qwen3-1.7b"
     warm_up: int = 2
     steps: int = 4
+    wrappers: Sequence[str] = ("none",)
 
 
 STUDIES = {
@@ -35,6 +44,7 @@ STUDIES = {
     "long-row": Study(("unsloth", "patchkit"), ["sft-long"], ["qlora"], "llama3.1-8b", warm_up=1, steps=1),
     "sampling": Study(("no-cudnn", BATCHING, "unsloth", "patchkit"), ["grpo-math"], ["lora"], steps=1),
     "images": Study((*STOCK, *PEERS, "patchkit"), IMAGE_JOBS, ["lora"], "qwen3-vl-2b"),
+    "wrappers": Study(["patchkit"], ["grpo-math", "sft"], wrappers=tuple(WRAPPERS)),
 }
 
 
@@ -47,6 +57,7 @@ class Case:
     stack: str
     warm_up: int
     steps: int
+    wrapper: str = "none"
 
     @property
     def is_patched(self) -> bool:
@@ -63,5 +74,6 @@ def comparisons(name: str, **chosen: object) -> list[list[Case]]:
     found = []
     for job, tune in itertools.product(study.jobs, study.tunes):
         stacks = [stack for stack in study.stacks if (stack, tune) != ("unsloth", "full")]
-        found.append([Case(name, study.model, job, tune, stack, study.warm_up, study.steps) for stack in stacks])
+        pairs = itertools.product(stacks, study.wrappers)
+        found.append([Case(name, study.model, job, tune, x, study.warm_up, study.steps, y) for x, y in pairs])
     return [cases for cases in found if cases]
