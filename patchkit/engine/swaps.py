@@ -1,7 +1,8 @@
 """What the engine puts in the place of a live model's code, which no rewrite of source shows. Imports no torch.
 
 Each lasts for one scoring or sampling call, for the recomputation of one layer, for one micro-batch of a loss on
-logits, or for one call of a loader or a processor, and only in the calling thread.
+logits, or for one call of a loader or a processor, and only in the calling thread. ARRIVAL alone lasts as
+long as its DeepSpeed engine.
 """
 
 import enum
@@ -12,6 +13,7 @@ class Swap(enum.Enum):
 
     HEAD = "head", "the call of the model's output embeddings", "the fused head (engine/head.py)"
     FORWARD = "head", "the calls of the model and its backbone", "the same, wrapped (engine/run/passes.py)"
+    ARRIVAL = "head", "ZeRO's taking of each gradient", "the same, in a fixed order (engine/run/arrival.py)"
     BACKBONE = "packing", "the call of the backbone, for a loss on logits", "the same, packed (engine/states.py)"
     ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
     RECURRENCE = "packing", "a recurrent token mixer's forward", "the same, on padded rows (engine/recurrence.py)"

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from patchkit.engine.provenance.description import known_description, parameters_in
 from patchkit.engine.provenance.origins import is_foreign
+from patchkit.engine.provenance.wrappers import inside_wrapper
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:
@@ -24,7 +24,8 @@ def set_training(model: Any) -> None:
     modules = {model, *found.modules} if (found := known_description(model)) else ()
     methods = {kind.train for kind in {type(each) for each in modules}}
     is_idle = modules and all(each.get("training") and not each.get("train") for each in map(vars, modules))
-    is_plain = methods <= {nn.Module.train, DistributedDataParallel.train, PreTrainedModel.train}
+    wrappers = () if inside_wrapper(model) is model else (type(model).train,)
+    is_plain = methods <= {nn.Module.train, PreTrainedModel.train, *wrappers}
     if not (is_idle and is_plain) or any(map(is_foreign, methods)) or any(map(_uses_kernels, modules)):
         model.train()
 

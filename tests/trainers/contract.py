@@ -158,6 +158,14 @@ def assert_no_more_traffic(patched, stock):
         assert sum(call.bytes for call in ours) <= sum(call.bytes for call in theirs)
 
 
+def assert_spread_groups_share(ranks):
+    """The last generation batch, which is the evaluation's, is one prompt for all ranks, as each before it was."""
+    for patched in ranks:
+        assert len(set(map(str, patched["table"][0]))) == 1
+        outcomes = {path[1:] for path in paths_of(patched, "shared-prompt") if path[0] == "training"}
+        assert outcomes == {("ran", "by token ids")}
+
+
 def paths_of(patched, feature):
     return [path[1:] for path in patched["paths"] if path[0] == feature]
 

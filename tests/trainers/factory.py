@@ -44,7 +44,7 @@ def save_model(scenario, folder):
 
 def build(scenario, folder):
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if scenario.precision == "bf16" else torch.float32
+    dtype = torch.bfloat16 if scenario.precision == "bf16" and scenario.config.get("bf16", True) else torch.float32
     kind = tiny.auto_class(reward=scenario.trainer == "Reward")
     kind = transformers.AutoModelForImageTextToText if isinstance(scenario, WithImages) else kind
     model = kind.from_pretrained(folder / "model", dtype=dtype, attn_implementation=scenario.attention)

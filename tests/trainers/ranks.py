@@ -68,7 +68,7 @@ def allow_fsdp_on_cpus():
 def allow_ddp_on_one_gpu():
     """accelerate leaves the model of a lone rank bare."""
     stock = Accelerator.use_distributed.fget
-    Accelerator.use_distributed = property(lambda a: stock(a) or a.distributed_type == DistributedType.MULTI_GPU)
+    Accelerator.use_distributed = property(lambda a: stock(a) or a.distributed_type.startswith("MULTI_"))
 
 
 def collectives_so_far():

@@ -89,3 +89,34 @@ for name in *TUNED, "grpo", "grpo-lora":
         set_up(name, f"zero{stage}", zero(stage), precisions=["bf16"])
     for stage in 1, 2, 3:
         set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])
+
+# Eight rows a rank, so each group lies on both.
+set_up("grpo-plain-on-policy", "spread", {"num_generations": 16, "per_device_eval_batch_size": 8})
+set_up("grpo-plain-on-policy-lora", "two-passes", twist="half_of_each_group_is_at_zero")
+set_up("sft", "watched-layer", twist="first_ranks_layer_is_watched")
+for name in """
+    grpo-plain-on-policy-spread grpo-plain-on-policy-lora-two-passes grpo-plain-zero-rank sft-tied sft-masked-rank
+    grpo-plain-on-policy-lora-zero-rank sft-watched-rank sft-watched-layer grpo-plain-on-policy-lora-reentrant
+    grpo-plain-zero-rank-no-checkpointing sft-moe-mixtral-full-balanced rloo kto gkd reward
+""".split():  # noqa: SIM905
+    set_up(name, "zero2", zero(2))
+set_up("grpo-plain-zero-rank", "zero1-overlapped", zero(1, overlap_comm=True))
+set_up("grpo-plain-zero-rank", "zero2-offload", zero(2, offload=True))
+set_up("sft-watched-layer", "zero2-one-bucket", zero(2, reduce_bucket_size=10**6))
+set_up("sft", "zero2-unaccumulated", zero(2) | {"gradient_accumulation_steps": 1})
+scaled = {"fp16": {"enabled": "auto", "initial_scale_power": 8}}
+for name in "sft", "grpo-plain-on-policy-lora":
+    set_up(name, "zero2-scaled", zero(2, engine=scaled), precisions=["fp16"])
+# The weights stay in float32, and so does the trainer's config.
+autocast = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+for name in "sft", "grpo-plain-on-policy-lora-two-passes":
+    set_up(name, "zero2-autocast-fp32", zero(2), precision="fp32")
+    set_up(name, "zero2-autocast-bf16", zero(2, engine=autocast) | {"bf16": False}, precision="bf16")
+UNSTUDIED = {
+    "layer-drop": {"progressive_layer_drop": {"enabled": True}},
+    "profiled": {"flops_profiler": {"enabled": True, "profile_step": 100}},
+    "deep-compile": {"compile": {"deepcompile": True}},
+}
+for name, engine in UNSTUDIED.items():
+    set_up("sft", f"zero2-{name}", zero(2, engine=engine), stock_runs=declined("deepspeed-feature"))
+set_up("sft-zero2", "watched-engine", twist="engine_is_watched", stock_runs=declined("foreign-head"))

@@ -10,9 +10,10 @@ from .contract import (
     assert_declined,
     assert_fused,
     assert_head_ran,
+    assert_no_more_traffic,
     assert_same_training,
     assert_sampled,
-    censuses,
+    assert_spread_groups_share,
     paths_of,
     whole,
 )
@@ -24,7 +25,7 @@ from .setups import SCENARIOS
 REPLICATED = """
     grpo grpo-plain-zero-rank grpo-plain-on-policy-lora-zero-rank grpo-plain-zero-rank-no-checkpointing dpo dpo-lora sft
     sft-lora sft-masked-rank sft-watched-rank sft-saving rloo-lora kto grpo-plain-stream
-    grpo-plain-zero-rank-static-graph
+    grpo-plain-zero-rank-static-graph grpo-plain-on-policy-spread
 """.split()  # noqa: SIM905
 # Without checkpointing, DDP looks for the parameters in use.
 REPLICATED += [f"{name}-no-checkpointing" for name in ("orpo", "online-dpo", "gkd", "distillation", "reward")]
@@ -87,7 +88,11 @@ def test_ddp(trained, name):
     first, second = results["patched"][name]
     assert_head_ran(second, SCENARIOS[name], "torch")
     assert (second["tokens"]["backward"] == 0) == ("zero-rank" in name or "masked-rank" in name)
-    assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
+    assert_no_more_traffic(first, results["stock"][name][0])
+
+
+def test_a_group_that_lies_on_both_ranks_shares_its_prompt_on_each(trained):
+    assert_spread_groups_share(trained(tuple(REPLICATED), two_cpu_ranks)["patched"]["grpo-plain-on-policy-spread"])
 
 
 @pytest.mark.parametrize("name", SHARDED[:-1])
@@ -99,7 +104,7 @@ def test_fsdp(trained, name):
         assert_head_ran(second, SCENARIOS[name], "torch")
     if "mostly-tied" in name:
         assert ("training", "not-needed", "ranks-in-step") in paths_of(first, "skip-zero")
-    assert first["collectives"] <= results["stock"][name][0]["collectives"] + censuses(name)
+    assert_no_more_traffic(first, results["stock"][name][0])
 
 
 def test_a_head_that_is_sharded_alone(trained):

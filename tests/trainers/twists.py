@@ -383,6 +383,30 @@ def first_rank_is_watched(setup):
         setup["model"].register_forward_hook(lambda *_: None)
 
 
+def first_ranks_layer_is_watched(setup):
+    """That rank alone stays padded, and runs the model's own modules."""
+    if os.environ.get("RANK") == "0":
+        setup["model"].model.layers[0].mlp.register_forward_hook(lambda *_: None)
+
+
+def engine_is_watched(setup):
+    def watch(trainer):
+        class Watch(transformers.TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                trainer.model_wrapped.register_forward_hook(lambda *_: None)
+
+        trainer.add_callback(Watch())
+
+    _once_built(setup, watch)
+
+
+def half_of_each_group_is_at_zero(setup):
+    """Their rewards are the group's mean, so each micro-batch takes a second, idle pass."""
+    setup["reward_funcs"] = lambda completion_ids, **_: [
+        (0.0, 0.5, 1.0, 0.5)[row % 4] for row in range(len(completion_ids))
+    ]
+
+
 def mostly_tied(setup):
     """One group in four has a gradient, on the first rank only."""
 

@@ -91,7 +91,7 @@ class Guards:
 
     def _disarm(self, arguments: Any) -> None:
         if arguments.deepspeed or arguments.fsdp:
-            self._refuse("it uses DeepSpeed or FSDP, under which patchkit runs the stock code")
+            self._refuse("it uses DeepSpeed or FSDP, whose gradients verify cannot read. Verify it without them")
         vars(arguments).update({name: value for name, value in _ARGUMENTS.items() if name in vars(arguments)})
         arguments.report_to = []
         real = Path(arguments.output_dir).resolve()

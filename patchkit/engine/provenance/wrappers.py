@@ -1,5 +1,6 @@
 """The two wrappers that hold a whole model and only add collective calls: DDP, and DeepSpeed's engine."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -20,3 +21,9 @@ def engines_of(root: nn.Module) -> list[Any]:
     hooks = [hook for hook in root._forward_pre_hooks.values() if getattr(hook, "__module__", None) == _ENGINES]
     held = [cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
     return [each for each in held if isinstance(each, sys.modules[_ENGINES].DeepSpeedEngine)]
+
+
+def precision_inside(wrapper: Any) -> contextlib.AbstractContextManager[Any]:
+    """For a call that goes round the wrapper. DeepSpeed's engine sets autocast for itself, on or off."""
+    is_engine = inside_wrapper(wrapper) is not wrapper and type(wrapper) is not DistributedDataParallel
+    return sys.modules[_ENGINES].autocast_if_enabled(wrapper) if is_engine else contextlib.nullcontext()

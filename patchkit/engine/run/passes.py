@@ -13,6 +13,7 @@ from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import ramp_logits
 from patchkit.engine.model.rows import noisy_embedding, random_state, separate_random_state, set_random_state
 from patchkit.engine.plan.passes import Plan
+from patchkit.engine.provenance.wrappers import precision_inside
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.run.idle import Reached, without_gradient
@@ -52,7 +53,8 @@ def run_passes(
             with packed(model, step, caller) as packs, routers.around(step, packs, step is steps[-1]) as own, draws:
                 if results and before_noise is not None:  # each pass takes its tokens' part of the same noise
                     set_random_state(before_noise, model.device)
-                results.append(_run(entry, model, step, own, on_states, reached))
+                with precision_inside(module) if results else contextlib.nullcontext():
+                    results.append(_run(entry, model, step, own, on_states, reached))
         except _Reshaped:
             failures.append(Why.FOREIGN_POSITIONS())
             return failures[0]

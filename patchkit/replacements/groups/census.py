@@ -94,10 +94,16 @@ def take_census(trainer: Any, batch: dict[str, Any], parts: int, *, trimmed: boo
         multiple = trainer.pad_to_multiple_of or 1
         widths = (((real.any(1) * positions).amax(1) // multiple + 1) * multiple).clamp(max=width)
     counted = torch.stack([tokens, sampled, torch.where(widths[:, None, None] == 1, positions == 0, tokens)])
-    counts = counted.sum((2, 3))
+    counts = counted.sum((2, 3), dtype=torch.int32)
     homes = torch.arange(parts, device=device)[:, None].expand(parts, rows)
     totals = trainer.accelerator.reduce(counts, reduction="sum")
     return Census(batch, trainer.state.global_step, counted, homes, counts, totals, widths.tolist(), trimmed)
+
+
+def gather_lengths(trainer: Any, prompts: Tensor, completions: Tensor) -> tuple[Tensor, ...]:
+    """Two of stock's collective calls as one of half the bytes, which pays for the census's."""
+    both = trainer.accelerator.gather(torch.stack([prompts, completions], 1).int())
+    return both.to(prompts.dtype).unbind(1)
 
 
 def remember(trainer: Any, census: Census | None) -> None:

@@ -56,10 +56,33 @@ def f(self, inputs, x, mask):
     return both[0] / both[1].clamp(min=1.0)
 """
 
+_LENGTHS = """
+def f(self, prompt_lengths, completion_lengths):
+    asked = self.accelerator.gather(prompt_lengths)
+    answered = self.accelerator.gather(completion_lengths)
+    return asked.sum() + answered.sum()
+"""
+
 _rule = partial(VariantRule, feature="shared-prompt")
 _grpo = partial(_rule, module=GRPO, function="GRPOTrainer._compute_loss", signs=COUNTS_ONCE)
 _rloo = partial(_rule, module=RLOO, function="RLOOTrainer._compute_loss", signs=(RLOO_SCORES, *COUNTS_ONCE))
+_lengths = partial(
+    _rule,
+    when="self.accelerator.gather(prompt_lengths)",
+    uses=("gather_lengths",),
+    patch="""
+        - $prompts = self.accelerator.gather(prompt_lengths)
+        ~ $prompts
+        ~ prompt_lengths
+        - $completions = self.accelerator.gather(completion_lengths)
+        + $prompts, $completions = gather_lengths(self, prompt_lengths, completion_lengths)
+    """,
+    matches=(_LENGTHS,),
+    near_misses=(_LENGTHS.replace("    answered =", "    log(asked)\n    answered ="),),
+)
 RULES = (
+    _lengths(name="grpo-lengths", module=GRPO, function="GRPOTrainer._generate", signs=COUNTS_ONCE),
+    _lengths(name="rloo-lengths", module=RLOO, function="RLOOTrainer._generate", signs=(RLOO_SCORES, *COUNTS_ONCE)),
     _grpo(
         name="grpo-means",
         uses=("token_mean", "token_or_row_sums"),

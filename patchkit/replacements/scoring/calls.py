@@ -13,6 +13,7 @@ from patchkit.engine.model.other_kernels import owned_elsewhere
 from patchkit.engine.model.rows import has_dropout
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.arrival import fix_arrival
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups import balancing
 from patchkit.replacements.groups.census import added_padding
@@ -29,7 +30,7 @@ def score(trainer: Any, model: nn.Module, request: Request, own: engine.Project 
     if isinstance(scored, Reason):
         declined(trainer, model, scored)
         return None
-    record_other_kernels(trainer, model)
+    _after_any_call(trainer, model)
     return scored
 
 
@@ -43,8 +44,14 @@ def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
 
 def declined(trainer: Any, model: nn.Module, reason: Reason) -> None:
     """Record that stock will do this call."""
-    record_other_kernels(trainer, model)
+    _after_any_call(trainer, model)
     record("head", trainer, _stage_of(trainer, model), reason)
+
+
+def _after_any_call(trainer: Any, model: nn.Module) -> None:
+    record_other_kernels(trainer, model)
+    if torch.is_grad_enabled():  # for a loop that never comes by `reported_step`
+        fix_arrival(model)
 
 
 def record_other_kernels(trainer: Any, model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.provenance.origins import label
 from patchkit.engine.provenance.surroundings import surroundings_of
+from patchkit.engine.run.arrival import fix_arrival
 from patchkit.engine.states import packing_calls
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements import ACTIVE
@@ -20,6 +21,7 @@ from patchkit.replacements.scoring.calls import caller_of
 
 def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """`training_step`. If an override took it past all of patchkit's rewrites of the head, the report says so."""
+    fix_arrival(model)
     before = JOURNAL.count("head", name := type(trainer).__name__)
     with contextlib.ExitStack() as stack:
         if _is_supervised(trainer) and (loss_on_logits(trainer) or any(loss_overrides(trainer))):
