@@ -3,7 +3,7 @@
 import torch
 
 from tests.trainers import image_scenarios, intrusions
-from tests.trainers.scenarios import SCENARIOS, declined, vary
+from tests.trainers.scenarios import NO_CALL, SCENARIOS, declined, unsaved, vary
 
 __all__ = ["SCENARIOS", "image_scenarios", "intrusions"]
 
@@ -83,12 +83,16 @@ set_up("sft-lora-fsdp-quantised", "watched-rank", twist="quantised_with_a_watche
 set_up("sft-lora-fsdp-quantised", "bytes", twist="quantised")
 for name in "gkd", "distillation":
     set_up(name, "fsdp", sharded(), precisions=["bf16"])
-    set_up(f"{name}-fsdp", "lora", lora={})
-    set_up(f"{name}-fsdp", "tied", model="tied")
-    set_up(f"{name}-fsdp", "watched-rank", twist="first_rank_is_watched")
-    set_up(f"{name}-fsdp", "teacher", precisions=["bf16"], twist="sharded_teacher")
-    set_up(f"{name}-fsdp-teacher", "lora", lora={})
-    set_up(f"{name}-fsdp-teacher", "watched-rank", twist="sharded_teacher_with_a_watched_rank")
+# With no sampling, which fails in stock when one rank's rows all end first, and makes most of the collective calls.
+set_up("gkd-fsdp", "given", {"lmbda": 0.0}, **unsaved(sample=NO_CALL))
+set_up("distillation-replayed", "fsdp", sharded())
+for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
+    set_up(name, "lora", lora={})
+    set_up(name, "tied", model="tied")
+    set_up(name, "watched-rank", twist="first_rank_is_watched")
+    set_up(name, "teacher", precisions=["bf16"], twist="sharded_teacher")
+    set_up(f"{name}-teacher", "lora", lora={})
+    set_up(f"{name}-teacher", "watched-rank", twist="sharded_teacher_with_a_watched_rank")
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
 

@@ -403,7 +403,7 @@ def sharded_teacher(setup):
     """TRL leaves it whole on each rank. Here its head is gone again as soon as it has been called."""
 
     def shard(trainer):
-        teacher = trainer.teacher_model
+        (teacher,) = trainer.teacher_models.values() if hasattr(trainer, "teacher_models") else [trainer.teacher_model]
         for unit in *teacher.model.layers, teacher:
             torch.distributed.fsdp.fully_shard(unit, reshard_after_forward=True)
 

@@ -86,8 +86,10 @@ class Fusion:
         self._tail = None
         self._exchange.finish()
 
-    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
-        reading, links = self._readings.linked(key, recipe, given)
+    def _read(
+        self, owner: nn.Module, key: Hashable, recipe: Callable[[], Recipe], given: Given
+    ) -> tuple[Reading, Links]:
+        reading, links = self._readings.linked(key, recipe, given, owner)
         if any(each.requires_grad for each in given.angles) and not isinstance(reading.part, Projection):
             raise Unfused(Why.TRAINED_ANGLES())
         return reading, links
@@ -118,7 +120,9 @@ class Fusion:
         try:
             checkpoints_itself = layer.gradient_checkpointing and layer.training
             recompute = checkpoints_itself or checkpoint is not None
-            reading, links = self._read((layer, call), lambda: self._forms.layer(layer, call, given.shared), given)
+            reading, links = self._read(
+                layer, (layer, call), partial(self._forms.layer, layer, call, given.shared), given
+            )
             # A reentrant checkpoint trains nothing unless its input requires a gradient, and only through its output.
             is_reentrant = checkpoints_itself and _is_reentrant(layer)
             if is_reentrant and torch.is_grad_enabled() and not given.x.requires_grad:
@@ -163,7 +167,9 @@ class Fusion:
         given = Given(args[0][None], None, ())
         if module not in self._lone_experts:
             try:
-                self._lone_experts[module] = self._read(module, lambda: self._forms.experts(module).alone, given)
+                self._lone_experts[module] = self._read(
+                    module, module, lambda: self._forms.experts(module).alone, given
+                )
                 self._outcomes[f"fused {EXPERTS}"] = None
             except Unfused as unfused:
                 self._lone_experts[module] = self._outcomes[unfused.reason] = None
@@ -179,7 +185,7 @@ class Fusion:
         if (key := (module, call, given.masking)) not in self._mixers:
             try:
                 form = self._forms.mixer(module, call, given.shared)
-                runs = [self._part(each, given, each is form.recipes[-1]) for each in form.recipes]
+                runs = [self._part(module, each, given, each is form.recipes[-1]) for each in form.recipes]
                 self._mixers[key], self._outcomes[f"fused {form.kind.name}"] = (form, runs), None
             except Unfused as unfused:
                 self._mixers[key] = self._outcomes[unfused.reason] = None
@@ -190,9 +196,9 @@ class Fusion:
             x = run(x, given)
         return fused[0].as_returned(x)
 
-    def _part(self, recipe: Recipe, given: Given, is_last: bool) -> Run:
+    def _part(self, mixer: nn.Module, recipe: Recipe, given: Given, is_last: bool) -> Run:
         try:
-            return partial(self._run, *self._read(id(recipe), lambda: recipe, given))
+            return partial(self._run, *self._read(mixer, id(recipe), lambda: recipe, given))
         except Unfused as unfused:
             if not isinstance(recipe, ProjectionOf):
                 raise

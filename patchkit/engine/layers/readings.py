@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,7 +12,9 @@ from patchkit.engine.layers.parts import Links, Reader, Reading, Recipe, Unfused
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.rows import adapter_switches
+from patchkit.engine.provenance.description import Description, parameters_in
 from patchkit.engine.reasons import Why
+from patchkit.engine.walk import walk
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 
 
@@ -24,14 +27,19 @@ class Readings:
         # FSDP changes the model in every pass, and a hook may. Both also see what passes between its layers.
         self.is_steady = not (is_sharded(model.root) or model.has_foreign_code)
         self._kept = model.description.of_weights.setdefault(switches, {}) if self.is_steady else {}
+        self._description, self._gathered = model.description, None
+        if not (self.is_steady or model.has_foreign_code):
+            self._gathered = _gathered_readings(model.description).setdefault(switches, {})
 
     def of(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> Reading:
         """Raises Unfused."""
         return self.linked(key, recipe, given)[0]
 
-    def linked(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
-        """Also the slots that the caller must fill. The buffers' are filled."""
-        reading, links = self._read(key, recipe, given)
+    def linked(
+        self, key: Hashable, recipe: Callable[[], Recipe], given: Given, owner: nn.Module | None = None
+    ) -> tuple[Reading, Links]:
+        """Also the slots that the caller must fill. The buffers' are filled. The `owner` has all that is read."""
+        reading, links = self._read(key, recipe, given, owner)
         if links.buffers:
             reading = reading._replace(tensors=reading.tensors.copy())
         for slot, module, name, shape in links.buffers:
@@ -45,11 +53,30 @@ class Readings:
             raise Unfused(Why.UNFUSED_CODE(module=type(deaf).__name__))
         return reading, links
 
-    def _read(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> tuple[Reading, Links]:
-        masking, autocast = given.masking, autocast_dtype(self._device.type)
-        if found := self._kept.get(key := (key, masking, autocast, given.x.dtype)):
-            return found
+    def _read(
+        self, key: Hashable, recipe: Callable[[], Recipe], given: Given, owner: nn.Module | None
+    ) -> tuple[Reading, Links]:
+        masking, autocast, kept, stamp = given.masking, autocast_dtype(self._device.type), self._kept, None
+        if self._gathered is not None and owner is not None:
+            kept, stamp = self._gathered, self._stamp(owner)
+        if (found := kept.get(key := (key, masking, autocast, given.x.dtype))) and found[0] == stamp:
+            return found[1]
         reader = Reader(self._device, autocast, given.x.dtype, *masking, self.forms.require_plain)
-        part = self._kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
+        part = kept.setdefault(new := recipe()(reader), new)  # one object is quick to compare
         found = Reading(part, reader.tensors, autocast or reader.dtype), reader.links
-        return self._kept.setdefault(key, found) if reader.lasts else found
+        if reader.lasts:
+            kept[key] = stamp, found
+        return found
+
+    def _stamp(self, owner: nn.Module) -> list[object]:
+        """Its parameters as they are while it is called. FSDP gathers into the same ones each time."""
+        holders = self._description.once((Readings, owner), lambda: [x for x in walk(owner) if x._parameters])
+        return [(id(each), each.dtype, each.shape) for each in parameters_in(holders)]
+
+
+def _gathered_readings(description: Description) -> dict[Hashable, Any]:
+    """A sharded model's. `of_weights` would not do, because which shards stand in place differs from call to call."""
+    tables, version = description.once(Readings, dict[int, dict[Hashable, Any]]), description.survey.version
+    if version not in tables:
+        tables.clear()
+    return tables.setdefault(version, {})

@@ -37,7 +37,9 @@ def unsupported_parallelism(root: nn.Module, model: Any) -> Reason | None:
     if getattr(model, "is_distributed_loading_by_transformers", False):
         return Why.SHARDED_AT_LOAD()
     if not is_sharded(root):
-        return Why.PARTLY_SHARDED() if any(map(is_sharded, description_of(root).modules)) else None
+        modules = description_of(root).modules
+        one_of_each_class = dict(zip(map(type, modules), modules, strict=True)).values()
+        return Why.PARTLY_SHARDED() if any(map(is_sharded, one_of_each_class)) else None
     is_unknown = getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False)
     return Why.QUANTISED_SHARDS() if is_unknown else None
 

@@ -20,4 +20,6 @@ def run_backbone(backbone: nn.Module, model: Model, plan: Plan, inputs: dict[str
     with packed(model, step, caller) as own:
         states = backbone(**own).last_hidden_state
     count_tokens(plan, caller)
-    return states if step.tokens is None else step.padded(states[0].index_select(0, step.sources), torch.Size(plan.shape))
+    return (
+        states if step.tokens is None else step.padded(states[0].index_select(0, step.sources), torch.Size(plan.shape))
+    )
