@@ -26,6 +26,8 @@ class Why(Reasons):
     DEEPSPEED_FEATURE = "DeepSpeed runs with {feature}, which patchkit does not support"
     SHARDED_AT_LOAD = "transformers sharded the model as it loaded it"
     PARTLY_SHARDED = "FSDP shards only a part of the model"
+    OTHER_RANK = "under ZeRO-3 all ranks take one path, and in this step another has had to run as stock"
+    MID_FORWARD = "the trainer asks from inside the model's forward, where ZeRO-3 gathers any weight that is looked at"
     QUANTISED_SHARDS = "the model is both quantised and sharded"
     PROBE_FAILED = "{model} fails when patchkit tries its {what} on a few tokens: {error}"
 
@@ -101,7 +103,7 @@ class Why(Reasons):
     PADDING_GRADIENT = Expected("the loss on logits gives the padding a gradient")
     UNSPLITTABLE = Expected("this micro-batch cannot be split by row, and only some rows are at 0")
     OTHER_ROWS = "the model is not asked for just these rows' log-probs"
-    RANKS_IN_STEP = Expected("under FSDP, every rank must make the same forward and backward passes")
+    RANKS_IN_STEP = Expected("under FSDP or ZeRO-3, every rank must make the same forward and backward passes")
 
     # Sampling
     OWN_GENERATE = Expected("{code} takes the place of transformers' generate, or of a part of its loop")
@@ -123,6 +125,7 @@ class Why(Reasons):
     UNFUSED_FORM = Expected("{module} has no fused form: {detail}")
     UNFUSED_CODE = Expected("{module} has hooks, or code that is not its library's")
     UNFUSED_WEIGHT = Expected("the weight of a {module} is quantised, sharded, offloaded or computed")
+    UNFUSED_RANKS = Expected("under ZeRO-3, layers are fused only where all ranks agree to fuse the same ones")
     UNFUSED_ADAPTER = Expected("{adapters} have no fused form")
     FLOAT16_ADAPTERS = Expected("without autocast and a loss scale, the adapters' gradients need float32")
     TRAINED_ANGLES = Expected("the rotary angles are trained")

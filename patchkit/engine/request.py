@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from patchkit.engine.ballot import Ballot
 from patchkit.engine.provenance.origins import Foreign
 from patchkit.engine.reasons import Reason
 from patchkit.kernels import TokenScores, linear_logprobs
@@ -54,6 +55,7 @@ class Caller:
     balancing: Reason | None = None  # but for a balancing loss: why their layers need one if that trains anything
     reader: Callable[[], Foreign | None] = lambda: None  # finds code of its own that may read what a hook has kept
     other_models: Sequence[nn.Module] = ()  # if the engine cannot take one of them, it takes none
+    ballot: Ballot = field(default_factory=Ballot)
     compares: bool = False  # its loss takes a ratio to one of them, so all must round alike
     added_padding: int = 0  # positions in the batch that stock's would not have
     gathers: bool = True  # sharded weights may be made whole to sample

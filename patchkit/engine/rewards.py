@@ -12,6 +12,7 @@ from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import IGNORED, Caller
+from patchkit.engine.run.agreement import agreed
 from patchkit.engine.run.steps import count_tokens, packed, steps_of
 from patchkit.engine.swaps import Swap
 
@@ -33,6 +34,8 @@ def rewards(module: nn.Module, inputs: dict[str, Any], caller: Caller) -> Any:
     plan = make_plan(Batch.read(planned, torch.where(read, 0, IGNORED).to(model.device), limits, 1), limits)
     if plan.decoder is None:
         return plan.outcomes["packing"]
+    if isinstance(model := agreed(model, plan, caller), Reason):
+        return model
     (step,) = steps_of(plan, planned, caller)
 
     def on_packed_tokens(backbone: context.Function, /, *_: Any, **__: Any) -> Any:

@@ -14,6 +14,7 @@ from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.agreement import agreed
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.routing import Routers
 from patchkit.engine.run.steps import Step
@@ -43,6 +44,8 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
 
     limits = limits_of(model, inputs, targets.shape, caller, may_skip=own is None, takes_images=True)
     plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
+    if isinstance(model := agreed(model, plan, caller), Reason):
+        return model
 
     project = own or functools.partial(head.token_scores, request, caller)
     on_states = functools.partial(head.apply, project, model.head, transform, request.float32_head)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from patchkit.engine import context
 from patchkit.engine.model.decoder import Decoder
 from patchkit.engine.model.describe import describe_backbone, read_by
-from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.plan.padding import plan_everywhere
 from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of
@@ -98,7 +98,7 @@ def _packed(module: nn.Module, backbone: context.Function, inputs: dict[str, Any
     # Router logits, or what a hook keeps, could bring the padding a gradient unseen.
     may_spare = "skip-zero" in caller.features and not (limits.routes or model.has_foreign_code)
     runner = None
-    if may_spare and step.tokens and step.tokens.padding and fuses(model, caller) and not is_sharded(model.root):
+    if may_spare and step.tokens and step.tokens.padding and fuses(model, caller) and not has_shards(model.root):
         from patchkit.engine.layers.padding import SparingRunner  # needs Triton
 
         runner = SparingRunner(step.tokens)

@@ -1,7 +1,7 @@
 """What the engine puts in the place of a live model's code, which no rewrite of source shows. Imports no torch.
 
 Each lasts for one scoring or sampling call, for the recomputation of one layer, for one micro-batch of a loss on
-logits, or for one call of a loader or a processor, and only in the calling thread.
+logits, or for one call of a loader or a processor, and only in the calling thread. Only GATHERING stays.
 """
 
 import enum
@@ -20,6 +20,7 @@ class Swap(enum.Enum):
     IMAGES = "packing", "the model's image encoder", "the same, once for each image (engine/images/features.py)"
     LAYER = "layers", "a decoder layer's forward", "the fused layer, where it has one (engine/layers/fusion.py)"
     MIXER = "layers", "the forward of a layer's attention, MLP or experts", "its fused parts (engine/layers/fusion.py)"
+    GATHERING = "head", "ZeRO-3's hooks inside a decoder layer", "the layer's own, for good (engine/model/zero.py)"
     LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
     ENCODING = "sampling", "generate's encoding of each row's images", "the prefill's (engine/sample/encoding.py)"
     TOKENS = "sampling", "PEFT's copy of a weight at each step", "one copy (engine/sample/trained_tokens.py)"

@@ -82,6 +82,33 @@ set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "
 set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
 set_up("gkd", "fsdp", sharded(), stock_runs=declined("head-sharded"))
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
+
+# A weight is gathered just for its use, as in a model far larger than DeepSpeed's default distances.
+LEAN = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+PREFETCHING = LEAN | {"stage3_prefetch_bucket_size": 900}
+for name in (
+    *TUNED,
+    *("grpo", "grpo-lora", "rloo", "rloo-lora", "kto", "orpo", "online-dpo", "gkd", "distillation", "reward"),
+    *("trainer", "sft-tied", "sft-lora-tied", "sft-biased", "sft-hybrid", "sft-moe-balanced"),
+    *("sft-moe-mixtral-full-balanced", "sft-masked-rank", "sft-watched-rank", "grpo-plain-zero-rank"),
+    "grpo-plain-on-policy-lora-mostly-tied",
+):
+    set_up(name, "partitioned", zero(3, **PREFETCHING), precisions=["bf16"])
+for name in "sft", "sft-lora", "dpo", "dpo-lora", "grpo":
+    set_up(f"{name}-partitioned", "by-name", twist="by_name")
+    set_up(f"{name}-partitioned", "unchecked", zero(3, **LEAN) | unchecked)
+    set_up(f"{name}-partitioned", "reentrant", {"gradient_checkpointing_kwargs": {"use_reentrant": True}})
+    set_up(f"{name}-partitioned", "offloaded", zero(3, True, offload_param={"device": "cpu"}, **PREFETCHING))
+    set_up(f"{name}-partitioned", "declining", twist="first_rank_declines_once")
+    set_up(f"{name}-partitioned", "unfused", twist="first_rank_is_unfused_once")
+    set_up(f"{name}-partitioned", "persistent", zero(3, stage3_param_persistence_threshold=200))
+    set_up(f"{name}-partitioned", "leaves", zero(3, leaf_module={"classes": ["LlamaDecoderLayer"]}, **PREFETCHING))
+set_up("sft-partitioned", "evaluated", twist="evaluated_first")
+set_up("dpo-lora-partitioned", "saved-head", lora={"modules_to_save": ["lm_head"]})
+set_up("trainer-partitioned", "adapted-head", lora={"target_modules": ["q_proj", "lm_head"]})
+coarse = zero(3, stage3_module_granularity_threshold=1)
+set_up("sft-partitioned", "coarse", coarse, stock_runs=declined("deepspeed-feature"))
+
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
 
 for name in *TUNED, "grpo", "grpo-lora":

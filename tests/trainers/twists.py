@@ -383,6 +383,36 @@ def first_rank_is_watched(setup):
         setup["model"].register_forward_hook(lambda *_: None)
 
 
+def by_name(setup):
+    """The trainer loads it, and so under ZeRO-3 it is partitioned as it is built."""
+    setup["model"] = setup["model"].name_or_path
+
+
+def _on_first_rank_in_second_step(setup, hook):
+    class Hooking(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                self.handle = hook(model)
+            if state.global_step == 2:
+                self.handle.remove()
+
+    setup["callbacks"] = [Hooking()] if os.environ.get("RANK") == "0" else []
+
+
+def first_rank_declines_once(setup):
+    _on_first_rank_in_second_step(setup, lambda model: model.get_decoder().norm.register_forward_hook(lambda *_: None))
+
+
+def first_rank_is_unfused_once(setup):
+    hook = patchkit.tokenwise(lambda *_: None)
+    _on_first_rank_in_second_step(setup, lambda model: model.get_decoder().layers[1].mlp.register_forward_hook(hook))
+
+
+def evaluated_first(setup):
+    """DeepSpeed then has two engines on the one model."""
+    _once_built(setup, lambda trainer: trainer.evaluate())
+
+
 def mostly_tied(setup):
     """One group in four has a gradient, on the first rank only."""
 

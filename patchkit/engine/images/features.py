@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from patchkit.engine.context import Function, wrapped
 from patchkit.engine.images.batch import Images
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.routers import leaves
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.provenance.description import parameters_in
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import walk
@@ -43,7 +43,7 @@ class Features:
 
 def _with_a_graph_if_trained(model: Model, encode: Callable[[], Any]) -> Any:
     """Checkpointing asks for the gradient of the patches' embeddings, and so for a frozen tower's backward pass."""
-    if not torch.is_grad_enabled() or model.has_foreign_code or is_sharded(model.root):
+    if not torch.is_grad_enabled() or model.has_foreign_code or has_shards(model.root):
         return encode()
     known, key = model.description.of_weights, (Features, *[p.requires_grad for p in model.description.parameters])
     with torch.set_grad_enabled(known.get(key, True)):

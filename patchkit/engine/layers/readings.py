@@ -11,6 +11,7 @@ from patchkit.engine.layers.parts import Links, Reader, Reading, Recipe, Unfused
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.rows import adapter_switches
+from patchkit.engine.model.zero import is_gathering
 from patchkit.engine.reasons import Why
 from patchkit.kernels.backend import FLOAT_DTYPES, autocast_dtype
 
@@ -21,9 +22,10 @@ class Readings:
     def __init__(self, model: Model) -> None:
         self.forms, self._device = Forms(model.description), model.device
         switches = adapter_switches(model), *map(operator.attrgetter("training"), model.description.survey.modules)
-        # FSDP changes the model in every pass, and a hook may. Both also see what passes between its layers.
-        self.is_steady = not (is_sharded(model.root) or model.has_foreign_code)
-        self._kept = model.description.of_weights.setdefault(switches, {}) if self.is_steady else {}
+        # FSDP changes the model in every pass, and a hook may. ZeRO-3 keeps the parameters, and swaps only their data.
+        lasts = not (is_sharded(model.root) or model.has_foreign_code)
+        self.is_steady = lasts and not is_gathering(model.root)  # all three see what passes between its layers
+        self._kept = model.description.of_weights.setdefault(switches, {}) if lasts else {}
 
     def of(self, key: Hashable, recipe: Callable[[], Recipe], given: Given) -> Reading:
         """Raises Unfused."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from torch import nn
 
 from patchkit.engine.model.describe import LanguageModel, describe, read_by
-from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.head_parts import shows_its_adapters
 from patchkit.engine.model.logit_transform import LogitTransform, transform_of
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.walk import having
@@ -30,7 +30,7 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
             model = replace(model, watched=model.watched or read_by(caller.reader, other).watched)
     if isinstance(transform := transform_of(model, inputs, shape), Reason):
         return transform
-    if request.outlives_forward and is_sharded(model.root):
+    if request.outlives_forward and has_shards(model.root):
         return Why.HEAD_SHARDED()
     if is_bypassed and not transform.reads_backbone:
         return Why.FORWARD_BYPASSED()

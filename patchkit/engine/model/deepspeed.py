@@ -16,7 +16,6 @@ def _compresses(engine: Any) -> bool:
 
 # Each changes the forward or the backward pass, or measures it.
 _FEATURES: dict[str, Callable[[Any], object]] = {
-    "ZeRO-3": lambda engine: engine.zero_optimization_partition_weights(),
     "a pipeline": lambda engine: engine.pipeline_parallelism,
     "compression": _compresses,
     "eigenvalues": lambda engine: engine.eigenvalue_enabled(),

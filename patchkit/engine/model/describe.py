@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from patchkit.engine.model.deepspeed import unsupported_engine
 from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
 from patchkit.engine.model.head_parts import kind_of, parts_of, shows_its_adapters
+from patchkit.engine.model.zero import is_mid_forward, is_partitioned, unsupported_partitioning, whole_shape
 from patchkit.engine.provenance import hooks
 from patchkit.engine.provenance.description import Description, description_of
 from patchkit.engine.provenance.origins import Foreign, is_foreign, label
@@ -37,6 +38,7 @@ class Model:
     description: Description
     scope: Scope
     watched: Reason | None  # why its backbone must get the very rows that stock would give it
+    unfused: Reason | None  # why none of its layers may be fused
 
     @property
     def name(self) -> str:
@@ -66,7 +68,7 @@ class LanguageModel(Model):
 
     @property
     def vocabulary(self) -> int:
-        return self.head_weight.shape[0]
+        return whole_shape(self.head_weight)[0]
 
 
 M = TypeVar("M", bound=Model)
@@ -78,7 +80,9 @@ def describe(module: nn.Module) -> LanguageModel | Reason:
 
 def with_head(model: Model) -> LanguageModel | Reason:
     head = model.inner.get_output_embeddings()
-    if reason := _unsupported_head(head, gathered=is_sharded(model.root)):
+    if is_mid_forward(model.root):
+        return Why.MID_FORWARD()
+    if reason := _unsupported_head(head, is_sharded(model.root), is_partitioned(model.root)):
         return reason
     device = compute_device(model.root, parts_of(head).linear.weight)
     return LanguageModel(**vars(replace(model, device=device)), head=head)
@@ -97,6 +101,8 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
         return Why.WRAPPED(wrapper=type(inner).__name__)
     if reason := unsupported_engine(root) or unsupported_parallelism(root, inner) or _unsupported_model(root, inner):
         return reason
+    if reason := unsupported_partitioning(root, inner):
+        return reason
     if watcher := hooks.global_watcher() or hooks.saved_tensor_watcher() or _on_wrapper(module, root):
         return blame(Why.FOREIGN_HEAD, watcher)
     (description := description_of(root)).refresh()
@@ -104,7 +110,8 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
     if scope.around:
         return blame(Why.FOREIGN_HEAD, *scope.around)
     watched = blame(Why.FOREIGN_LAYERS, *scope.inside) if scope.inside else None
-    return Model(root, inner, compute_device(root, inner), description, scope, watched)
+    unfused = Why.UNFUSED_RANKS() if is_partitioned(root) else None  # until they have agreed
+    return Model(root, inner, compute_device(root, inner), description, scope, watched, unfused)
 
 
 def read_by(find: Callable[[], Foreign | None], model: M) -> M:
@@ -139,13 +146,14 @@ def _unsupported_model(root: nn.Module, model: PreTrainedModel) -> Reason | None
     return Why.ENCODER_DECODER() if model.config.is_encoder_decoder else None
 
 
-def _unsupported_head(head: Any, gathered: bool) -> Reason | None:
-    """If its weights are `gathered`, then they are whole by the time that the head is called."""
+def _unsupported_head(head: Any, by_fsdp: bool, by_zero: bool) -> Reason | None:
+    """Weights that are gathered by one of those are whole by the time that the head is called."""
     linear = (parts := parts_of(head)).linear
     if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
         return Why.HEAD_CLASS(head=kind_of(linear))
     for weight in linear.weight, *parts.tensors:
-        if not (type(weight) is nn.Parameter or (gathered and is_shard(weight))) or hasattr(weight, "ds_id"):
+        is_plain = type(weight) is nn.Parameter and (by_zero or not hasattr(weight, "ds_id"))
+        if not (is_plain or (by_fsdp and is_shard(weight))):
             return Why.HEAD_WEIGHT()
         if weight.dtype not in FLOAT_DTYPES:
             return Why.HEAD_DTYPE(dtype=weight.dtype)

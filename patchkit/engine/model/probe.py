@@ -13,6 +13,7 @@ from patchkit.engine.model.describe import LanguageModel, Model
 from patchkit.engine.model.fsdp import make_up_weights
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.twin import twins_of
+from patchkit.engine.model.zero import make_up_absent, whole_shape
 from patchkit.engine.recurrence import is_recurrent, redirect
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
@@ -39,9 +40,9 @@ def attempt(probe: Callable[[], T]) -> T | Exception:
 def ramp_logits(head: nn.Module) -> Tensor:
     """What the rest of the forward gets in place of logits: [1, 3, vocabulary], a small value, a huge one, a ramp."""
     weight = parts_of(head).linear.weight
-    ramp = torch.empty(1, 3, weight.shape[0], dtype=torch.float32, device=weight.device)
+    ramp = torch.empty(1, 3, whole_shape(weight)[0], dtype=torch.float32, device=weight.device)
     ramp[0, 0], ramp[0, 1] = SMALL, HUGE
-    torch.linspace(-200, 200, weight.shape[0], out=ramp[0, 2])
+    torch.linspace(-200, 200, ramp.shape[2], out=ramp[0, 2])
     return ramp
 
 
@@ -58,9 +59,11 @@ def once_per_model(probe: Callable[[M], T]) -> Callable[[M], T]:
 def twin_of(
     model: M, stubs: Mapping[nn.Module, nn.Module] | None = None, training: bool = False
 ) -> Iterator[tuple[M, dict[nn.Module, Any]]]:
-    """The twin, and each module's twin. It goes round DDP and FSDP, since one rank may probe alone."""
+    """The twin, and each module's twin. It goes round DDP, FSDP and ZeRO, since one rank may probe alone."""
     with twins_of(model.root, stubs or {}, training) as twins:
-        make_up_weights(model.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
+        unstubbed = [twin for module, twin in twins.items() if module not in (stubs or ())]
+        make_up_weights(model.root, unstubbed)
+        make_up_absent(unstubbed)
         for each in filter(is_recurrent, twins.values()):  # no probe is about these, and their kernels tune for minutes
             vars(each)["forward"] = functools.partial(redirect, pass_through, each, print)
         own = {name: twins[module] for name, module in vars(model).items() if isinstance(module, nn.Module)}
@@ -127,7 +130,7 @@ class Stub(nn.Module):
             values = torch.arange(torch.Size(shape).numel(), device=model.device) % 7 + 1
             return values.view(shape).to(model.head_weight.dtype)
 
-        outputs = _Outputs(last_hidden_state=made_up(*self._shape, model.head_weight.shape[1]))
+        outputs = _Outputs(last_hidden_state=made_up(*self._shape, whole_shape(model.head_weight)[1]))
         if kwargs.get("output_router_logits") and (experts := getattr(model.inner, "num_experts", 0)):
             outputs["router_logits"] = (made_up(torch.Size(self._shape).numel(), experts),)
         return outputs

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.model import balancing
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of
 from patchkit.engine.model.rows import adapter_switches, separate_random_state
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.recurrence import is_recurrent
 from patchkit.engine.walk import having
 from patchkit.kernels.second_order import own_graph
@@ -22,7 +22,7 @@ def trains_routing(model: Model) -> bool:
 
     That is so if all of those come after the last router, and where a reentrant checkpoint cuts the logits off.
     """
-    if model.has_foreign_code or is_sharded(model.root):  # the twin has neither that code nor these parameters
+    if model.has_foreign_code or has_shards(model.root):  # the twin has neither that code nor these parameters
         return True
     description = model.description
     trained = [each for each in description.parameters if each.requires_grad]

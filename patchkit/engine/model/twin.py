@@ -46,6 +46,7 @@ def _fill(twins: dict[nn.Module, Any], modules: list[nn.Module], training: bool)
                 state[name] = _rebound(value, twins, {}) if callable(value) else value
         hub.use_formulas(twins[module], module)
         state["_modules"] = {name: None if x is None else twins[x] for name, x in module._modules.items()}
+        state["_parameters"] = dict(module._parameters.items())  # ZeRO-3's table gathers a weight that is looked up
         for name, buffer in module._buffers.items():  # dynamic RoPE rescales itself
             if buffer is not None and buffer.numel() <= _LARGEST_STATISTIC:
                 state["_buffers"][name] = buffer.detach().clone()

@@ -12,10 +12,10 @@ from patchkit.engine.images.form import images_of
 from patchkit.engine.images.pixels import PIXELS
 from patchkit.engine.model.decoder import Decoder, decoder_of, keeps_rows_apart
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.fsdp import is_sharded
 from patchkit.engine.model.routers import trains_routing
 from patchkit.engine.model.rows import has_dropout, has_recurrent_dropout, noisy_embedding, pins_rows
 from patchkit.engine.model.text import without_blank_types
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.plan.packing import Packing
 from patchkit.engine.plan.passes import BOUNDARIES, PER_TOKEN, SETTINGS, Batch, Limits, PaddedPass, Pass, Plan
 from patchkit.engine.reasons import Reason, Why
@@ -55,15 +55,15 @@ def limits_of(
         idle=idle,
         idle_layers=caller.balancing if balances else None,
         splits_rows=isinstance(idle, Tensor) and not (has_others or noise or routes) and keeps_rows_apart(model),
-        may_skip=may_skip and not is_sharded(model.root),
+        may_skip=may_skip and not has_shards(model.root),
         routes=routes,
         has_boundaries="cu_seq_lens_q" in others,
     )
 
 
 def _needs_every_row(model: Model) -> Reason | None:
-    """FSDP's other ranks wait for this one at every layer, so it would gain nothing by skipping alone."""
-    return Why.RANKS_IN_STEP() if is_sharded(model.root) else pins_rows(model)
+    """With shards, the other ranks wait for this one at every layer, so it would gain nothing by skipping alone."""
+    return Why.RANKS_IN_STEP() if has_shards(model.root) else pins_rows(model)
 
 
 def _packable(model: Model, inputs: dict[str, Any], shape: torch.Size, others: set[str]) -> Decoder | Reason:

@@ -18,6 +18,7 @@ SCALARS = (bool, int, float, str, np.generic)
 SWITCHED = frozenset(
     {"training", "gradient_checkpointing", "_disable_adapters", "_adapters_disabled", "_active_adapter"}
     | {"active_adapter", "use_cache", "max_seq_len_cached"}
+    | {"ds_id", "ds_grads_remaining", "applied_pre_backward_ref_cnt"}  # ZeRO-3 counts with these
 )
 _TORCHS = frozenset(vars(nn.Module())) - KINDS.keys() - SWITCHED
 

@@ -35,7 +35,9 @@ _UNSEEN = (  # these leave the forward's values alone
     ("trl.models.activation_offloading", ""),
     ("deepspeed.runtime.engine", "_module_forward_pre_hook"),  # but for the features that `unsupported_engine` names
     ("deepspeed.runtime.engine", "_module_forward_post_hook"),
+    ("deepspeed.runtime.zero.stage3", "reduce_leaf_module_grads"),
 )
+_GATHERING = (("deepspeed.runtime.zero.parameter_offload", ""),)  # ZeRO-3's
 _COMPUTING = (
     ("torch.nn.utils.prune", ""),
     ("torch.nn.utils.weight_norm", ""),
@@ -99,14 +101,20 @@ def is_idle(hook: object) -> bool:
     return _is_among(hook, _UNSEEN[1:2])
 
 
+def gathers(hook: object) -> bool:
+    """Whether it is ZeRO-3's. One that a fused part bypasses has been taken off, or has nothing to gather."""
+    return _is_among(hook, _GATHERING)
+
+
 def is_for_twins(hook: object) -> bool:
     """Whether it is a known hook that the forward's outputs depend on."""
     return _is_among(hook, _COMPUTING) or is_idle(hook)
 
 
 def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each with its kind."""
-    return ((kind, hook) for table, kind in KINDS.items() for hook in vars(module)[table].values())
+    """Each with its kind. ZeRO-3's are left out: TRL replaces them all each time that it samples."""
+    found = ((kind, hook) for table, kind in KINDS.items() for hook in vars(module)[table].values())
+    return (each for each in found if not gathers(each[1]))
 
 
 def _foreign(kind: str, hook: object) -> Foreign:

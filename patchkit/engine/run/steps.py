@@ -128,7 +128,9 @@ def packed(model: Model, step: Step, caller: Caller, runner: "Runner | None" = N
             stack.enter_context(stocks_noise(model, *step.places))
         if step.images:
             stack.enter_context(step.images[0].swapped_into(model, step.images[1]))
-        if fuses(model, caller):
+        if fuses(model, caller) and model.unfused:
+            caller.record("layers", model.unfused)
+        elif fuses(model, caller):
             from patchkit.engine.layers.fusion import Fusion  # needs Triton
 
             stack.enter_context(Fusion(model, tokens, caller, runner).swapped_into(switches.layers))

@@ -1,17 +1,21 @@
 """Ask the engine on a trainer's behalf: what its loss allows, and under which name the report lists the call."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from patchkit.engine import context
 from patchkit.engine import score as engine
+from patchkit.engine.ballot import Ballot
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.model.other_kernels import owned_elsewhere
 from patchkit.engine.model.rows import has_dropout
+from patchkit.engine.model.zero import is_partitioned
 from patchkit.engine.provenance.scope import blame
+from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.request import Caller, Request
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups import balancing
@@ -20,6 +24,8 @@ from patchkit.replacements.groups.losses import couples_rows, has_advantages, un
 from patchkit.replacements.overrides import differentiates_twice, reads_captures, replaced_reduction
 from patchkit.replacements.reasons import Reason, TrainerWhy, Why, record
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
+
+_BALLOTS = WeakKeyDictionary[Any, tuple[object, Ballot]]()
 
 
 @torch.compiler.disable
@@ -43,8 +49,25 @@ def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
 
 def declined(trainer: Any, model: nn.Module, reason: Reason) -> None:
     """Record that stock will do this call."""
+    refuse(trainer, model, reason)
     record_other_kernels(trainer, model)
     record("head", trainer, _stage_of(trainer, model), reason)
+
+
+def refuse(trainer: Any, model: nn.Module, reason: Reason) -> None:
+    """Tell the other ranks that stock will do this call, if they must then follow."""
+    if isinstance(model, nn.Module) and is_partitioned(inside_wrapper(model)):
+        _ballot_of(trainer).refuse(trainer.accelerator.device, reason)
+
+
+def _ballot_of(trainer: Any) -> Ballot:
+    """Each optimizer step has its own, and so does an evaluation."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return Ballot()
+    period = trainer.state.global_step, trainer.model.training
+    if trainer not in _BALLOTS or _BALLOTS[trainer][0] != period:
+        _BALLOTS[trainer] = period, Ballot()
+    return _BALLOTS[trainer][1]
 
 
 def record_other_kernels(trainer: Any, model: nn.Module) -> None:
@@ -69,6 +92,7 @@ def caller_of(trainer: Any, model: nn.Module) -> Caller:
         balancing=TrainerWhy.EVERY_ROW(term=balancing.TERM) if balancing.is_weighted(trainer) else None,
         reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
+        ballot=_ballot_of(trainer),
         compares=reference is not None,
         added_padding=added_padding(trainer) if stage == "training" else 0,
         logprobs=RL_REPLACEMENTS["linear_logprobs"],

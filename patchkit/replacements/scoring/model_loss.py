@@ -15,7 +15,7 @@ from patchkit.replacements.groups.losses import MODEL_COLUMNS
 from patchkit.replacements.overrides import differentiates_twice, is_trls_own
 from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import DISTILLATION, GKD, SFT
-from patchkit.replacements.scoring.calls import caller_of, declined, record_other_kernels, score
+from patchkit.replacements.scoring.calls import caller_of, declined, record_other_kernels, refuse, score
 from patchkit.replacements.scoring.own_loss import is_language_model, loss_on_logits
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, split_labels
 
@@ -85,6 +85,7 @@ def score_rewards(trainer: Any, model: nn.Module, inputs: dict[str, Any]) -> Any
     caller, lacks = caller_of(trainer, model), any(inputs.get(name) is None for name in ("input_ids", "attention_mask"))
     obstacle = TrainerWhy.LABEL_SHAPES() if lacks else returns_tuple(model, inputs) or differentiates_twice(trainer)
     if isinstance(outputs := obstacle or rewards(model, inputs, caller), Reason):
+        refuse(trainer, model, outputs)
         caller.record("packing", outputs)
         return model(**inputs)
     record_other_kernels(trainer, model)

@@ -1,0 +1,124 @@
+"""Models that ZeRO-3 has partitioned. A weight is empty but while a module that has it, or claims it, is called."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.provenance import hooks
+from patchkit.engine.provenance.description import parameters_in
+from patchkit.engine.provenance.wrappers import engines_of
+from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.swaps import Swap
+from patchkit.engine.walk import walk
+from patchkit.patcher.report import JOURNAL
+
+_HOOKING = "_register_deepspeed_module"  # it calls itself for each child, and TRL calls it again after sampling
+
+
+def _gatherers(root: nn.Module) -> list[Any]:
+    """What hooks the model, for each engine. One that does not train has it in the place of an optimizer."""
+    optimizers = (engine.optimizer for engine in engines_of(root) if engine.zero_optimization_partition_weights())
+    return [getattr(each, "parameter_offload", each) for each in optimizers]
+
+
+def is_partitioned(root: nn.Module) -> bool:
+    return bool(_gatherers(root))
+
+
+def is_gathering(root: nn.Module) -> bool:
+    """Whether ZeRO-3's hooks are on it. TRL takes them off while it holds all the weights whole, to sample."""
+    return any(each.forward_hooks for each in _gatherers(root))
+
+
+def has_shards(root: nn.Module) -> bool:
+    """Whether its ranks wait for each other at every layer, under FSDP2 or ZeRO-3."""
+    return is_sharded(root) or is_partitioned(root)
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", None) or weight.shape
+
+
+def _is_absent(weight: Any) -> bool:
+    """Whether only a collective call could give its values."""
+    return hasattr(weight, "ds_status") and weight.ds_status.name != "AVAILABLE"
+
+
+def make_up_absent(twins: list[nn.Module]) -> None:
+    """As under FSDP2, so that a probe waits for no other rank."""
+    largest = max((whole_shape(each).numel() for each in parameters_in(twins) if _is_absent(each)), default=0)
+
+    @functools.cache
+    def pool(dtype: torch.dtype, device: torch.device) -> Tensor:
+        generator = torch.Generator(device).manual_seed(0)
+        return torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
+
+    def made_up(name: str, weight: Any) -> nn.Parameter:
+        values = pool(weight.dtype, weight.device)[: weight.ds_numel].view(weight.ds_shape)
+        return nn.Parameter(values + 1 if values.ndim == 1 and name == "weight" else values)
+
+    for twin in twins:
+        twin._parameters.update({name: made_up(name, p) for name, p in twin._parameters.items() if _is_absent(p)})
+
+
+def is_mid_forward(root: nn.Module) -> bool:
+    """Then to read a weight as an attribute is to gather it."""
+    return getattr(root._parameters, "_in_forward", False)
+
+
+def unsupported_partitioning(root: nn.Module, model: Any) -> Reason | None:
+    for each in _gatherers(root):
+        features = {
+            "a ZeRO-3 of another form": type(each).__name__ != "DeepSpeedZeRoOffload" or not hasattr(each, _HOOKING),
+            "weights on NVMe": getattr(each, "offload_device", None) == "nvme",  # whose buffers hold less than a layer
+            "a module granularity threshold": getattr(each, "fast_sharding_for_leaf_module", False),
+            "quantised weights": getattr(model, "is_quantized", False),
+        }
+        if feature := next(filter(features.get, features), None):
+            return Why.DEEPSPEED_FEATURE(feature=feature)
+    return None
+
+
+def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Sequence[Any]) -> None:
+    """From now on a layer's call gathers all its weights, and the model's call those of the `head`.
+
+    All ranks must do this together. It lasts as long as the engine, since a backward pass may be pending at any time.
+    DeepSpeed's leaf modules gather alike, but also reduce gradients by a backward hook: too early if the layer's input
+    needs none, and twice after two forward passes.
+    """
+    is_changed, gatherers = _claim(root, head), _gatherers(root)
+    for weight in head if torch.is_grad_enabled() else ():
+        weight.is_external_param = True  # whole until the optimizer steps, since each pass holds it from end to end
+    if unaware := [each for each in gatherers if _HOOKING not in vars(each)]:
+        is_changed, inner = True, set(walk(root)) - {*walk(root, but=set(layers)), *layers}
+        for layer in layers:
+            _claim(layer, parameters_in(walk(layer)[1:]))
+        for module in inner:
+            for table in module._forward_pre_hooks, module._forward_hooks:
+                for key in [key for key, hook in table.items() if hooks.gathers(hook)]:
+                    del table[key]
+        for each in unaware:
+            setattr(each, _HOOKING, functools.partial(_unless_among, inner, getattr(each, _HOOKING)))
+            JOURNAL.swaps.add((Swap.GATHERING, f"{type(each).__name__}.{_HOOKING}"))
+    for coordinator in (each.get_param_coordinator() for each in gatherers if is_changed):
+        if not coordinator.is_invalid_trace():  # its record of the order of calls, by which it prefetches
+            coordinator._invalidate_trace()
+
+
+def _claim(module: Any, weights: Iterable[Tensor]) -> bool:
+    """Whether any is new to it."""
+    from deepspeed.runtime.zero import register_external_parameter
+
+    new = [each for each in weights if hasattr(each, "ds_id") and id(each) not in module._external_params]
+    for each in new:
+        register_external_parameter(module, each)
+    return bool(new)
+
+
+def _unless_among(inner: set[nn.Module], hook: Callable[..., None], module: nn.Module, **options: Any) -> None:
+    if module not in inner:
+        hook(module, **options)
