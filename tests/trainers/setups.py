@@ -20,6 +20,16 @@ def sharded(**options):
     return {"fsdp": True, "fsdp_config": {"version": 2, **options}}
 
 
+def zero(stage, offload=False, engine=None, **options):
+    """`options` are ZeRO's, and `engine` has DeepSpeed's others. A backward pass fills several buckets."""
+    small = {"reduce_bucket_size": 5000, "allgather_bucket_size": 50000, "stage3_param_persistence_threshold": 0}
+    offloading = {"offload_optimizer": {"device": "cpu"}} if offload else {}
+    config = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    config |= {"zero_optimization": {"stage": stage, **small, **offloading, **options}, "bf16": {"enabled": "auto"}}
+    config |= {"zero_force_ds_cpu_optimizer": False}  # its own Adam needs a compiler
+    return {"deepspeed": config | (engine or {}), "use_cpu": False, "optim": "adamw_torch", "save_strategy": "no"}
+
+
 # With AVX-512, bitsandbytes takes the wrong scales unless a row is whole blocks of 64. On a GPU, blocks span rows.
 plain, biased = ("llama", "qwen2") if torch.cuda.is_available() else ("blocks", "biased-blocks")
 for name in TUNED[1::2]:
@@ -94,12 +104,41 @@ for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
     set_up(f"{name}-teacher", "lora", lora={})
     set_up(f"{name}-teacher", "watched-rank", twist="sharded_teacher_with_a_watched_rank")
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
+
+# A weight is gathered just for its use, as in a model far larger than DeepSpeed's default distances.
+LEAN = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+PREFETCHING = LEAN | {"stage3_prefetch_bucket_size": 900}
+for name in (
+    *TUNED,
+    *("grpo", "grpo-lora", "rloo", "rloo-lora", "kto", "orpo", "online-dpo", "gkd", "distillation", "reward"),
+    *("trainer", "sft-tied", "sft-lora-tied", "sft-biased", "sft-hybrid", "sft-moe-balanced"),
+    *("sft-moe-mixtral-full-balanced", "sft-masked-rank", "sft-watched-rank", "grpo-plain-zero-rank"),
+    "grpo-plain-on-policy-lora-mostly-tied",
+):
+    set_up(name, "partitioned", zero(3, **PREFETCHING), precisions=["bf16"])
+for name in "sft", "sft-lora", "dpo", "dpo-lora", "grpo":
+    set_up(f"{name}-partitioned", "by-name", twist="by_name")
+    set_up(f"{name}-partitioned", "unchecked", zero(3, **LEAN) | unchecked)
+    set_up(f"{name}-partitioned", "reentrant", {"gradient_checkpointing_kwargs": {"use_reentrant": True}})
+    set_up(f"{name}-partitioned", "offloaded", zero(3, True, offload_param={"device": "cpu"}, **PREFETCHING))
+    set_up(f"{name}-partitioned", "declining", twist="first_rank_declines_once")
+    set_up(f"{name}-partitioned", "unfused", twist="first_rank_is_unfused_once")
+    set_up(f"{name}-partitioned", "persistent", zero(3, stage3_param_persistence_threshold=200))
+    set_up(f"{name}-partitioned", "leaves", zero(3, leaf_module={"classes": ["LlamaDecoderLayer"]}, **PREFETCHING))
+set_up("gkd-partitioned", "given", {"lmbda": 0.0}, **unsaved(sample=NO_CALL))
+set_up("gkd-partitioned-given", "lora", lora={})
+set_up("gkd-partitioned-given", "declining", twist="first_rank_declines_once")
+set_up("gkd-partitioned-given", "watched-teacher", twist="watched_teacher")
+set_up("sft-partitioned", "evaluated", twist="evaluated_first")
+set_up("dpo-lora-partitioned", "saved-head", lora={"modules_to_save": ["lm_head"]})
+set_up("trainer-partitioned", "adapted-head", lora={"target_modules": ["q_proj", "lm_head"]})
+coarse = zero(3, stage3_module_granularity_threshold=1)
+set_up("sft-partitioned", "coarse", coarse, stock_runs=declined("deepspeed-feature"))
+
 set_up("grpo-plain-zero-rank", "static-graph", {"ddp_static_graph": True, "gradient_accumulation_steps": 1})
 
-for stage in 2, 3:
-    zero = {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}}
-    zero |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    stepping = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "optim": "adamw_torch", "save_strategy": "no"}
-    for name in "sft", "dpo-lora":
-        options = {"deepspeed": zero, "use_cpu": False} | stepping
-        set_up(name, f"zero-{stage}", options, stock_runs=declined("wrapped"))
+for name in *TUNED, "grpo", "grpo-lora":
+    for stage in range(4):
+        set_up(name, f"zero{stage}", zero(stage), precisions=["bf16"])
+    for stage in 1, 2, 3:
+        set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])

@@ -394,9 +394,9 @@ def first_rank_is_watched(setup):
 
 
 def first_rank_is_unfused(setup):
-    """In its first layer alone. A hook of a known library's is no foreign code, but it must run."""
+    """In its first layer alone."""
     if os.environ.get("RANK") == "0":
-        setup["model"].model.layers[0].mlp.act_fn.register_forward_hook(lambda _m, _a, out: out.requires_grad_(True))
+        setup["model"].model.layers[0].mlp.act_fn.register_forward_hook(patchkit.tokenwise(lambda *_: None))
 
 
 def sharded_teacher(setup):
@@ -413,6 +413,41 @@ def sharded_teacher(setup):
 def sharded_teacher_with_a_watched_rank(setup):
     sharded_teacher(setup)
     first_rank_is_watched(setup)
+
+
+def watched_teacher(setup):
+    if os.environ.get("RANK") == "0":
+        setup["teacher_model"].model.norm.register_forward_hook(lambda *_: None)
+
+
+def by_name(setup):
+    """The trainer loads it, and so under ZeRO-3 it is partitioned as it is built."""
+    setup["model"] = setup["model"].name_or_path
+
+
+def _on_first_rank_in_second_step(setup, hook):
+    class Hooking(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                self.handle = hook(model)
+            if state.global_step == 2:
+                self.handle.remove()
+
+    setup["callbacks"] = [Hooking()] if os.environ.get("RANK") == "0" else []
+
+
+def first_rank_declines_once(setup):
+    _on_first_rank_in_second_step(setup, lambda model: model.get_decoder().norm.register_forward_hook(lambda *_: None))
+
+
+def first_rank_is_unfused_once(setup):
+    hook = patchkit.tokenwise(lambda *_: None)
+    _on_first_rank_in_second_step(setup, lambda model: model.get_decoder().layers[1].mlp.register_forward_hook(hook))
+
+
+def evaluated_first(setup):
+    """DeepSpeed then has two engines on the one model."""
+    _once_built(setup, lambda trainer: trainer.evaluate())
 
 
 def mostly_tied(setup):

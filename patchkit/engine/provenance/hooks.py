@@ -33,7 +33,11 @@ _UNSEEN = (  # these leave the forward's values alone
     ("torch.distributed.fsdp.", ""),
     ("transformers.utils.output_capturing", ""),
     ("trl.models.activation_offloading", ""),
+    ("deepspeed.runtime.engine", "_module_forward_pre_hook"),  # but for the features that `unsupported_engine` names
+    ("deepspeed.runtime.engine", "_module_forward_post_hook"),
+    ("deepspeed.runtime.zero.stage3", "reduce_leaf_module_grads"),
 )
+_GATHERING = (("deepspeed.runtime.zero.parameter_offload", ""),)  # ZeRO-3's
 _COMPUTING = (
     ("torch.nn.utils.prune", ""),
     ("torch.nn.utils.weight_norm", ""),
@@ -41,6 +45,7 @@ _COMPUTING = (
     ("transformers.trainer_utils", "neftune_post_forward_hook"),
     ("trl.trainer.", "cast_outputs_to_original_dtype"),
 )
+_REDUCING = (("deepspeed.runtime.zero.", ""), ("deepspeed.runtime.bf16_optimizer", ""))  # these only add gradients up
 
 _REQUIRING_GRAD = (
     "out.requires_grad_({})",
@@ -88,12 +93,17 @@ def _is_among(hook: object, places: Iterable[tuple[str, str]]) -> bool:
 
 def suits_any_head(hook: object) -> bool:
     """Whether it is FSDP's, or one by which TRL exempts the head from offloading. Both run around the fused head."""
-    return _is_among(hook, _UNSEEN[::2])
+    return _is_among(hook, _UNSEEN[:3:2])
 
 
 def is_idle(hook: object) -> bool:
     """Whether it does nothing unless the model is asked for its layers' outputs."""
     return _is_among(hook, _UNSEEN[1:2])
+
+
+def gathers(hook: object) -> bool:
+    """Whether it is ZeRO-3's. One that a fused part bypasses has been taken off, or has nothing to gather."""
+    return _is_among(hook, _GATHERING)
 
 
 def is_for_twins(hook: object) -> bool:
@@ -102,8 +112,9 @@ def is_for_twins(hook: object) -> bool:
 
 
 def hooks_on(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each with its kind."""
-    return ((kind, hook) for table, kind in KINDS.items() for hook in vars(module)[table].values())
+    """Each with its kind. ZeRO-3's are left out: TRL replaces them all each time that it samples."""
+    found = ((kind, hook) for table, kind in KINDS.items() for hook in vars(module)[table].values())
+    return (each for each in found if not gathers(each[1]))
 
 
 def _foreign(kind: str, hook: object) -> Foreign:
@@ -140,7 +151,8 @@ def saved_tensor_watcher() -> Foreign | None:
 
 def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
     """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
-    found = (_foreign("gradient hook", hook) for hook in gradient_hooks(parameters))
+    hooks = (hook for hook in gradient_hooks(parameters) if not _is_among(hook, _REDUCING))
+    found = (_foreign("gradient hook", hook) for hook in hooks)
     return next((each for each in found if not each.vouched), None)
 
 
