@@ -14,6 +14,7 @@ from patchkit.engine.plan.passes import Batch
 from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.agreement import agreed
 from patchkit.engine.run.backbone import run_backbone
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.routing import Routers
@@ -45,6 +46,8 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
     may_skip = own is None and request.backbone is None
     limits = limits_of(model, inputs, targets.shape, caller, may_skip, takes_images=True)
     plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
+    if isinstance(model := agreed(model, plan, caller), Reason):
+        return model
     if request.backbone is not None:
         with context.using(is_scoring=True):
             states = run_backbone(request.backbone, model, plan, inputs, caller)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.model.describe import describe_backbone, without_adapter
-from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.zero import has_shards
 from patchkit.engine.provenance.description import description_of
 from patchkit.engine.provenance.scope import blame
+from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.request import IGNORED, Request, next_tokens
 from patchkit.engine.run.steps import Step
 from patchkit.kernels.backend import autocast_dtype
@@ -137,55 +138,48 @@ def _summed(trainer: Any, student: Deferred, teacher: Deferred, labels: Tensor, 
         JOURNAL.tokens.update(projected=2 * len(states.hidden))
         return summed_divergence(on_chunk, states, taught)
 
-    @torch.no_grad()
-    def teach(copies: bool) -> Projection | None:
-        # Behind a function, because accelerate would copy every tensor among a model's outputs to float32.
-        def keep(states: Projection, _step: Step) -> Callable[[], Projection]:
-            kept = _operands(states, copies)
-            return lambda: kept
-
-        scored = score(trainer, teacher.model, replace(request, inputs=teacher.inputs), keep)
-        return scored and scored.tokens()
-
-    if _is_gathered(teacher.model):
-        return _student_first(trainer, student.model, request, teach, summed)
-    if (taught := teach(copies=False)) is None:
+    if not has_shards(inside_wrapper(teacher.model)):
+        taught = _taught(trainer, teacher, request, copies=False)
+        scored = taught and score(trainer, student.model, request, lambda states, _: summed(states, taught))
+        return scored.tokens if scored else None
+    # The teacher's forward is a collective, so it keeps its place in stock's order: another rank may run as stock.
+    if (states := _learnt(trainer, student, request)) is None:
         return None
-    scored = score(trainer, student.model, request, lambda states, _: summed(states, taught))
-    return scored and scored.tokens
+    if (taught := _taught(trainer, teacher, request, copies=True)) is not None:
+        return summed(states, taught)
+    logits = states._replace(bias=None).logits(nn.functional.linear(*states[:3]))  # or the student would run twice
+    return on_chunk(logits, teacher.run()[labels != IGNORED].float(), slice(None))
 
 
-def _is_gathered(model: nn.Module) -> bool:
-    """Whether its forward is a collective, after which its head's weight may be gone."""
-    return is_sharded(model)
+@torch.no_grad()
+def _taught(trainer: Any, teacher: Deferred, request: Request, copies: bool) -> Projection | None:
+    def keep(states: Projection, _step: Step) -> Callable[[], Projection]:
+        """Behind a function, because accelerate would copy every tensor among a model's outputs to float32."""
+        kept = _operands(states, copies)
+        return lambda: kept
+
+    scored = score(trainer, teacher.model, replace(request, inputs=teacher.inputs), keep)
+    return scored and scored.tokens()
 
 
-def _student_first(
-    trainer: Any,
-    student: nn.Module,
-    request: Request,
-    teach: Callable[[bool], Projection | None],
-    summed: Callable[[Projection, Projection], Tensor],
-) -> Tensor | None:
-    """In stock's order, which a rank that runs as stock will keep. Each head is copied while it is whole."""
+def _learnt(trainer: Any, student: Deferred, request: Request) -> Projection | None:
     dtypes = []
 
     def keep(states: Projection, _step: Step) -> tuple[Any, ...]:
-        """The model's wrappers must see the tensors, to act when their gradients arrive. They may also cast them."""
+        """The model's wrappers must see these tensors, to act when their gradients arrive. They may also cast them."""
         kept = _operands(states, copies=True)
         dtypes.append(kept.hidden.dtype)
-        return tuple(kept[:-1])
+        return kept[:-1]
 
-    if (scored := score(trainer, student, request, keep)) is None or (taught := teach(True)) is None:
+    if (scored := score(trainer, student.model, request, keep)) is None:
         return None
-    hidden, *rest = scored.tokens
-    return summed(Projection(hidden.to(dtypes[0]), *rest), taught)
+    return _operands(Projection(*scored.tokens), copies=False, dtype=dtypes[0])
 
 
-def _operands(states: Projection, copies: bool) -> Projection:
-    """Fit for use outside the model's forward, and so outside its autocast."""
-    dtype = autocast_dtype(states.hidden.device.type) or states.hidden.dtype
-    bias = None if states.bias is None else states.bias.clone()
+def _operands(states: Projection, copies: bool, dtype: torch.dtype | None = None) -> Projection:
+    """For use outside the model's forward: that has its own autocast, and a sharded weight is whole only within it."""
+    dtype = dtype or autocast_dtype(states.hidden.device.type) or states.hidden.dtype
+    bias = None if states.bias is None else states.bias.to(dtype, copy=copies)
     return states._replace(hidden=states.hidden.to(dtype), weight=states.weight.to(dtype, copy=copies), bias=bias)
 
 
