@@ -103,6 +103,7 @@ for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
     set_up(name, "teacher", precisions=["bf16"], twist="sharded_teacher")
     set_up(f"{name}-teacher", "lora", lora={})
     set_up(f"{name}-teacher", "watched-rank", twist="sharded_teacher_with_a_watched_rank")
+set_up("gkd-fsdp-given-teacher", "finer", sharded(transformer_layer_cls_to_wrap=["Linear"]))
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
 
 # A weight is gathered just for its use, as in a model far larger than DeepSpeed's default distances.

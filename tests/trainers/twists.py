@@ -11,6 +11,7 @@ import transformers
 import trl
 from packaging.version import Version
 
+import patchkit
 from tests.trainers import hub, tiny
 
 
@@ -404,6 +405,7 @@ def sharded_teacher(setup):
 
     def shard(trainer):
         (teacher,) = trainer.teacher_models.values() if hasattr(trainer, "teacher_models") else [trainer.teacher_model]
+        teacher.requires_grad_(False)  # or the backward pass of Distillation's own loss fails on its shards
         for unit in *teacher.model.layers, teacher:
             torch.distributed.fsdp.fully_shard(unit, reshard_after_forward=True)
 
