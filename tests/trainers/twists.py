@@ -11,6 +11,7 @@ import transformers
 import trl
 from packaging.version import Version
 
+import patchkit
 from tests.trainers import hub, tiny
 
 
