@@ -14,7 +14,13 @@ from transformers import PreTrainedModel
 from patchkit.engine.model.deepspeed import unsupported_engine
 from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
 from patchkit.engine.model.head_parts import kind_of, parts_of, shows_its_adapters
-from patchkit.engine.model.zero import is_mid_forward, is_partitioned, unsupported_partitioning, whole_shape
+from patchkit.engine.model.zero import (
+    is_gathering,
+    is_mid_forward,
+    is_partitioned,
+    unsupported_partitioning,
+    whole_shape,
+)
 from patchkit.engine.provenance import hooks
 from patchkit.engine.provenance.description import Description, description_of
 from patchkit.engine.provenance.origins import Foreign, is_foreign, label
@@ -110,7 +116,7 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
     if scope.around:
         return blame(Why.FOREIGN_HEAD, *scope.around)
     watched = blame(Why.FOREIGN_LAYERS, *scope.inside) if scope.inside else None
-    unfused = Why.UNFUSED_RANKS() if is_partitioned(root) else None  # until they have agreed
+    unfused = Why.UNFUSED_RANKS() if is_gathering(root) else None  # until they have agreed
     return Model(root, inner, compute_device(root, inner), description, scope, watched, unfused)
 
 

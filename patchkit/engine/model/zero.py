@@ -1,7 +1,8 @@
 """Models that ZeRO-3 has partitioned. A weight is empty but while a module that has it, or claims it, is called."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def unsupported_partitioning(root: nn.Module, model: Any) -> Reason | None:
     return None
 
 
-def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Sequence[Any]) -> None:
+def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Iterable[Tensor]) -> None:
     """From now on a layer's call gathers all its weights, and the model's call those of the `head`.
 
     All ranks must do this together. It lasts as long as the engine, since a backward pass may be pending at any time.
@@ -91,8 +92,6 @@ def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Sequence
     needs none, and twice after two forward passes.
     """
     is_changed, gatherers = _claim(root, head), _gatherers(root)
-    for weight in head if torch.is_grad_enabled() else ():
-        weight.is_external_param = True  # whole until the optimizer steps, since each pass holds it from end to end
     if unaware := [each for each in gatherers if _HOOKING not in vars(each)]:
         is_changed, inner = True, set(walk(root)) - {*walk(root, but=set(layers)), *layers}
         for layer in layers:
@@ -107,6 +106,17 @@ def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Sequence
     for coordinator in (each.get_param_coordinator() for each in gatherers if is_changed):
         if not coordinator.is_invalid_trace():  # its record of the order of calls, by which it prefetches
             coordinator._invalidate_trace()
+
+
+@contextlib.contextmanager
+def kept_for_backward(head: Iterable[Any]) -> Iterator[None]:
+    """Around a forward. Its end would release those weights, and the backward pass start by gathering them again."""
+    released = [each for each in head if torch.is_grad_enabled() and not getattr(each, "is_external_param", True)]
+    with contextlib.ExitStack() as stack:
+        for weight in released:
+            weight.is_external_param = True
+            stack.callback(setattr, weight, "is_external_param", False)
+        yield
 
 
 def _claim(module: Any, weights: Iterable[Tensor]) -> bool:

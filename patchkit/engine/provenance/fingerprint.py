@@ -18,9 +18,12 @@ SCALARS = (bool, int, float, str, np.generic)
 SWITCHED = frozenset(
     {"training", "gradient_checkpointing", "_disable_adapters", "_adapters_disabled", "_active_adapter"}
     | {"active_adapter", "use_cache", "max_seq_len_cached"}
-    | {"ds_id", "ds_grads_remaining", "applied_pre_backward_ref_cnt"}  # ZeRO-3 counts with these
+    | {"ds_grads_remaining", "applied_pre_backward_ref_cnt"}  # ZeRO-3 counts with these
 )
 _TORCHS = frozenset(vars(nn.Module())) - KINDS.keys() - SWITCHED
+# ZeRO-3 gives these to every module. Like torch's own, they are quickest to compare as they are.
+_ZEROS = frozenset({"_original_parameters", "_external_params", "ds_external_parameters", "all_parameters"})
+_ZEROS |= {"ds_recompute_parameters", "pre_bwd_fn", "post_bwd_fn"}
 
 
 class _Anything:
@@ -49,7 +52,7 @@ class Fingerprint:
 
     def _copy(self, holder: object) -> dict[str, Any]:
         def copied(name: str, value: Any) -> Any:
-            if name in _TORCHS or (name in KINDS and not value):
+            if name in _TORCHS or name in _ZEROS or (name in KINDS and not value):
                 return value
             counts = self._names is None or name in self._names or name in KINDS or isinstance(value, SCALARS)
             return _kept(value) if counts and name not in SWITCHED else _ANYTHING

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from patchkit.engine.context import Function, around_call, wrapped
 from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.probe import ramp_logits
 from patchkit.engine.model.rows import noisy_embedding, random_state, separate_random_state, set_random_state
+from patchkit.engine.model.zero import kept_for_backward
 from patchkit.engine.plan.passes import Plan
 from patchkit.engine.provenance.wrappers import precision_inside
 from patchkit.engine.reasons import Reason, Why
@@ -92,7 +94,7 @@ def _run(
         (outputs["logits"],) = projected
         return outputs
 
-    with _intercepted(model, head, forward):
+    with _intercepted(model, head, forward), kept_for_backward(parts_of(model.head).tensors):
         outputs = entry(**inputs)
     result = projected[0] if is_sharded(model.root) else outputs["logits"]  # FSDP rounds it to its output dtype
     outputs["logits"] = None

@@ -63,14 +63,16 @@ def _after_any_call(trainer: Any, model: nn.Module) -> None:
 
 def refuse(trainer: Any, model: nn.Module, reason: Reason) -> None:
     """Tell the other ranks that stock will do this call, if they must then follow."""
-    if isinstance(model, nn.Module) and is_partitioned(inside_wrapper(model)):
+    if _votes(model):
         _ballot_of(trainer).refuse(trainer.accelerator.device, reason)
+
+
+def _votes(model: object) -> bool:
+    return isinstance(model, nn.Module) and is_partitioned(inside_wrapper(model))
 
 
 def _ballot_of(trainer: Any) -> Ballot:
     """Each optimizer step has its own, and so does an evaluation."""
-    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
-        return Ballot()
     period = trainer.state.global_step, trainer.model.training
     if trainer not in _BALLOTS or _BALLOTS[trainer][0] != period:
         _BALLOTS[trainer] = period, Ballot()
@@ -99,7 +101,7 @@ def caller_of(trainer: Any, model: nn.Module) -> Caller:
         balancing=TrainerWhy.EVERY_ROW(term=balancing.TERM) if balancing.is_weighted(trainer) else None,
         reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
-        ballot=_ballot_of(trainer),
+        ballot=_ballot_of(trainer) if _votes(model) else Ballot(),
         compares=reference is not None,
         added_padding=added_padding(trainer) if stage == "training" else 0,
         logprobs=RL_REPLACEMENTS["linear_logprobs"],
