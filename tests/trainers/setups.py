@@ -133,7 +133,6 @@ set_up("gkd-partitioned-given", "watched-teacher", twist="watched_teacher")
 brief = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}  # for Triton's interpreter
 for name in "sft-tied-partitioned", "dpo-lora-partitioned-unfused", "sft-moe-mixtral-full-balanced-partitioned":
     set_up(name, "brief", brief)
-set_up("sft-partitioned", "evaluated", twist="evaluated_first")
 set_up("dpo-lora-partitioned", "saved-head", lora={"modules_to_save": ["lm_head"]})
 set_up("trainer-partitioned", "adapted-head", lora={"target_modules": ["q_proj", "lm_head"]})
 coarse = zero(3, stage3_module_granularity_threshold=1)

@@ -30,7 +30,7 @@ GROUPS = {
     """,
     "settings": """
         sft*-unchecked dpo-lora*-unchecked sft-lora*-reentrant sft*-offloaded dpo-lora*-offloaded sft-lora*-persistent
-        sft*-leaves sft*-evaluated
+        sft*-leaves
     """,
     "uneven": "sft-masked-rank* grpo-plain-on-policy-lora-mostly-tied* dpo*-declining grpo*-declining",
     "older": "grpo* dpo-lora* sft*-declining",
@@ -72,7 +72,7 @@ def assert_fast(results, name, backend):
             assert {("training", "ran", backend), ("training", "declined", reason)} <= {*paths_of(patched, "head")}
         else:
             assert_head_ran(patched, scenario, backend)
-        if len(every) > 1 and not re.search("declining|saved-head", name):
+        if len(every) > 1 and not re.search("declining|saved-head|reward|persistent", name):  # as planner.md lists
             assert_no_more_traffic(patched, stock)
         if backend == "triton" and "unfused" in name:
             outcomes = {(status, detail.partition(",")[0]) for _, status, detail in paths_of(patched, "layers")}

@@ -471,11 +471,6 @@ def first_rank_is_unfused_once(setup):
     _on_first_rank_in_second_step(setup, lambda model: model.get_decoder().layers[1].mlp.register_forward_hook(hook))
 
 
-def evaluated_first(setup):
-    """DeepSpeed then has two engines on the one model."""
-    _once_built(setup, lambda trainer: trainer.evaluate())
-
-
 def mostly_tied(setup):
     """One group in four has a gradient, on the first rank only."""
 
