@@ -18,6 +18,7 @@ from patchkit.engine.walk import walk
 from patchkit.patcher.report import JOURNAL
 
 _HOOKING = "_register_deepspeed_module"  # it calls itself for each child, and TRL calls it again after sampling
+_PREFETCHED = "_PartitionedParameterCoordinator__prefetch_bucket_sz"  # further elements, at each call of a module
 
 
 def _gatherers(root: nn.Module) -> list[Any]:
@@ -100,7 +101,10 @@ def gather_by_layer(root: nn.Module, layers: Sequence[nn.Module], head: Iterable
             for table in module._forward_pre_hooks, module._forward_hooks:
                 for key in [key for key, hook in table.items() if hooks.gathers(hook)]:
                     del table[key]
+        sizes = [sum(whole_shape(p).numel() for p in parameters_in(walk(layer))) for layer in layers]
         for each in unaware:
+            if bucket := getattr(each.get_param_coordinator(), _PREFETCHED, 0):  # with fewer calls it would fall behind
+                setattr(each.get_param_coordinator(), _PREFETCHED, max(bucket, 2 * max(sizes, default=0)))
             setattr(each, _HOOKING, functools.partial(_unless_among, inner, getattr(each, _HOOKING)))
             JOURNAL.swaps.add((Swap.GATHERING, f"{type(each).__name__}.{_HOOKING}"))
     for coordinator in (each.get_param_coordinator() for each in gatherers if is_changed):
