@@ -46,8 +46,9 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
     may_skip = own is None and request.backbone is None
     limits = limits_of(model, inputs, targets.shape, caller, may_skip, takes_images=True)
     plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
-    if isinstance(model := agreed(model, plan, caller), Reason):
-        return model
+    if isinstance(shared := agreed(model, plan, caller), Reason):
+        return shared
+    model = shared
     if request.backbone is not None:
         with context.using(is_scoring=True):
             states = run_backbone(request.backbone, model, plan, inputs, caller)

@@ -62,9 +62,9 @@ class Description:
             self._survey = Survey(modules)
         if changes is None or changes:
             self._of_hooks = {}
-        sizes = () if "ds_id" in vars(self.root) else (torch.Tensor.size,)  # ZeRO-3 empties weights, and refills them
+        size = id if "ds_id" in vars(self.root) else torch.Tensor.size  # ZeRO-3 empties weights, and refills them
         with torch._C.DisableTorchFunction():  # which may be a user's
-            forms = [[*map(read, slots)] for read in (id, _place_of, *sizes)]
+            forms = [[*map(read, slots)] for read in (id, _place_of, size)]
         if (basis := (self.survey, self.survey.version, forms)) != self._basis:
             self._basis, self.of_weights = basis, {}
 
