@@ -39,6 +39,7 @@ class TrainerWhy(Reasons):
     ROPE_WIDTH = Expected("RoPE's scaling depends on each micro-batch's width")
     SPANS_STEPS = Expected("the micro-batches belong to different optimizer steps")
     SOME_IMAGES = Expected("some rows have no image, and moving them could change which micro-batches run the tower")
+    IMAGE_POSITIONS = Expected("the model gives an image positions that depend on the rows before it")
     ONE_TOKEN = Expected("only this rank's completions are all one token long")
 
 

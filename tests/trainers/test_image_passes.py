@@ -1,17 +1,22 @@
 """Batches with images through the engine, against each model's own padded forward."""
 
+import contextlib
 import random
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import patchkit
 from patchkit.engine.images import pixels
-from patchkit.engine.images.features import picked
+from patchkit.engine.images.batch import _axes, _sizes
+from patchkit.engine.model.decoder import decoder_of
+from patchkit.engine.model.describe import describe
 from patchkit.engine.request import IGNORED, next_tokens
 from patchkit.engine.run.steps import IMAGES
+from patchkit.replacements.groups.images import image_keys, stay_in_place, with_distinct_images
 from tests.support import extended
 
 from . import tiny, vision
@@ -92,26 +97,63 @@ def test_a_shared_prefix_does_not_end_inside_a_block(journal):
     assert journal.tokens["run"] == inputs["attention_mask"].sum() - 2 - 2  # the last tokens, and the first two
 
 
+def graph_size(scores):
+    nodes = [scores.grad_fn]
+    for node in nodes:
+        nodes += {parent for parent, _ in node.next_functions if parent is not None and parent not in nodes}
+    return len(nodes)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_tower_has_a_backward_pass_only_while_it_trains(reentrant, monkeypatch):
-    model, given, calls = model_for("qwen2.5-vl"), batch("qwen2.5-vl", PROMPTS[:2], COMPLETIONS[:2]), []
+@pytest.mark.parametrize(("family", "tower"), [("qwen2.5-vl", "visual"), ("llava", "vision_tower")])
+def test_a_tower_has_a_backward_pass_only_while_it_trains(family, tower, reentrant, monkeypatch):
+    model, given = model_for(family).requires_grad_(False), batch(family, PROMPTS[:2], COMPLETIONS[:2])
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    tower = model.model.visual.requires_grad_(False)
-    planned(model, *given)
-    monkeypatch.setattr("patchkit.engine.images.features.picked", _noting(calls))
-    assert_as_stock(model, *given)
-    tower.blocks[0].requires_grad_(True)
-    assert_as_stock(model, *given)
-    assert calls == [False, True]
+    model.lm_head.requires_grad_(True)
+    tower = getattr(model.model, tower)
+    projector = getattr(tower, "merger", None) or model.model.multi_modal_projector
+    first_block = next(each for each in tower.modules() if isinstance(each, GradientCheckpointingLayer))
+    is_spared = []
+    for part in model.lm_head, projector, first_block:
+        part.requires_grad_(True)
+        assert_as_stock(model, *given)
+        spared = graph_size(planned(model, *given))
+        with monkeypatch.context() as patch:
+            patch.setattr("patchkit.engine.images.features.sparing_frozen_parts", contextlib.nullcontext)
+            is_spared.append(spared < graph_size(planned(model, *given)))
+    assert is_spared[:2] == [True, family == "llava" or not reentrant]
 
 
-def _noting(calls):
-    def noted(encoded, *others):
-        if isinstance(encoded, dict):
-            calls.append(encoded.pooler_output[0].requires_grad)
-        return picked(encoded, *others)
+def test_tokens_that_are_not_in_proportion_to_the_patches():
+    """As where each line of an image ends in a token of its own."""
+    inputs, _ = batch("qwen3-vl", [[WIDE, TALL]])
+    marks = np.array([[0, *[1] * 12, 0, *[1] * 14, 0]], bool)
+    assert list(_sizes(pixels.split(inputs), marks)) == [12, 14]
+    assert _sizes(pixels.split(batch("llava", [[WIDE, TALL]])[0]), marks) is None
 
-    return noted
+
+def rows_with_images(family, prompts, completions):
+    """As GRPO holds them."""
+    rows = [batch(family, [prompt + completion])[0] for prompt, completion in zip(prompts, completions, strict=True)]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    ids, mask, types = (torch.cat(columns.pop(name)) for name in ("input_ids", "attention_mask", "mm_token_type_ids"))
+    halves = {"prompt_ids": ids[:, :9], "completion_ids": ids[:, 9:], "mm_token_type_ids": types}
+    return columns | halves | {"prompt_mask": mask[:, :9], "completion_mask": mask[:, 9:]}
+
+
+def test_rows_with_images_move_unless_their_positions_would_change(monkeypatch):
+    """Here a tool has put a second image into each completion."""
+    rows, model = rows_with_images("qwen3-vl", [[5, WIDE]] * 2, [[6, OTHER, 7]] * 2), describe(model_for("qwen3-vl"))
+    assert stay_in_place(None, model, decoder_of(model), rows) is None
+    monkeypatch.setattr("patchkit.engine.images.batch._axes", lambda *given: _axes(*given) + np.arange(2)[:, None])
+    assert stay_in_place(None, model, decoder_of(model), rows).code == "image-positions"
+
+
+def test_regrouping_keeps_one_copy_of_each_image():
+    rows = rows_with_images("qwen3-vl", [[5, WIDE], [5, OTHER], [5, WIDE]], [[6]] * 3)
+    kept = with_distinct_images(rows, image_keys(rows))["pixel_values"]
+    assert all(map(torch.equal, kept, rows["pixel_values"]))
+    assert len({each.data_ptr() for each in kept} - {each.data_ptr() for each in rows["pixel_values"]}) == 2
 
 
 def test_images_that_differ_in_one_value_are_told_apart():

@@ -76,6 +76,12 @@ class Images:
         return pixels.joined(self.distinct)
 
 
+def backbone_of(model: Model) -> Any:
+    """The module that joins the tower to the decoder. In transformers 4, `base_model` may be the whole."""
+    inner = model.inner
+    return getattr(inner, "model", inner) if inner.base_model is inner else inner.base_model
+
+
 def placeholder_of(model: Model) -> int | None:
     return getattr(model.inner.config, "image_token_id", None)
 
@@ -87,18 +93,29 @@ def read(model: Model, inputs: Mapping[str, Any], merges: bool) -> Images | None
     if images is None or len({getattr(inputs[name], "shape", None) for name in names}) > 1:
         return None
     host = {name: inputs[name].cpu() for name in (*names, pixels.GRID) if inputs.get(name) is not None}
-    is_placeholder, weights = host["input_ids"].numpy() == placeholder, np.array([each.weight for each in images])
-    sizes, rest = np.divmod(weights * is_placeholder.sum(), weights.sum())
-    types = {name: host[name].long().numpy() for name in TYPES if name in host}
-    if rest.any() or not sizes.all() or not _marks_tokens([*types.values()], host.get("attention_mask")):
+    is_placeholder = host["input_ids"].numpy() == placeholder
+    sizes, types = _sizes(images, is_placeholder), {name: host[name].long().numpy() for name in TYPES if name in host}
+    if sizes is None or not _marks_tokens([*types.values()], host.get("attention_mask")):
         return None
     firsts = pixels.firsts([[*each.inputs.values()] for each in images]) if merges else np.arange(len(images))
+    if not np.array_equal(sizes, sizes[firsts]):
+        return None
     kept, numbers = np.unique(firsts, return_inverse=True)
     moves = (sizes[kept].cumsum() - sizes[kept])[numbers] - (sizes.cumsum() - sizes)
     features = np.full(is_placeholder.shape, NO_FEATURE)
     features[is_placeholder] = np.arange(sizes.sum()) + moves.repeat(sizes)
     axes = None if inputs.get("position_ids") is not None else _axes(model, host)
     return Images([images[index] for index in kept], sizes[kept], len(images), features, types, axes)
+
+
+def _sizes(images: list[pixels.Image], is_placeholder: NDArray[np.bool_]) -> Indices | None:
+    """Images of several shapes have a run of placeholders each, or else share them out by weight."""
+    is_last = is_placeholder & ~np.pad(is_placeholder[:, 1:], ((0, 0), (0, 1)))
+    ends, weights = np.flatnonzero(is_last[is_placeholder]) + 1, np.array([each.weight for each in images])
+    if len(ends) == len(images) and len(images[0].inputs) > 1:
+        return np.diff(ends, prepend=0)
+    sizes, rest = np.divmod(weights * is_placeholder.sum(), weights.sum())
+    return sizes if sizes.all() and not rest.any() and np.isin(ends, sizes.cumsum()).all() else None
 
 
 def _marks_tokens(types: list[Indices], mask: Tensor | None) -> bool:
@@ -109,7 +126,7 @@ def _marks_tokens(types: list[Indices], mask: Tensor | None) -> bool:
 
 def _axes(model: Model, host: dict[str, Tensor]) -> Indices | None:
     """By the model's own loop over the rows, which on the host waits for nothing."""
-    if (function := getattr(model.inner.base_model, "get_rope_index", None)) is None:
+    if (function := getattr(backbone_of(model), "get_rope_index", None)) is None:
         return None
     named = [each for each in inspect.signature(function).parameters.values() if each.kind is not each.VAR_KEYWORD]
     if any(each.default is each.empty and each.name not in host for each in named):

@@ -2,22 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from patchkit.engine.context import Function, wrapped
-from patchkit.engine.images.batch import Images
+from patchkit.engine.images.batch import Images, backbone_of
+from patchkit.engine.images.frozen import sparing_frozen_parts
 from patchkit.engine.model.describe import Model
-from patchkit.engine.model.fsdp import is_sharded
-from patchkit.engine.model.routers import leaves
-from patchkit.engine.provenance.description import parameters_in
 from patchkit.engine.swaps import Swap
-from patchkit.engine.walk import walk
 from patchkit.patcher.report import JOURNAL
 
 ENCODER = "get_image_features"
@@ -32,27 +27,14 @@ class Features:
 
     def swapped_into(self, model: Model, picks: Tensor) -> AbstractContextManager[None]:
         encode = functools.partial(self._encode, model, picks)
-        return wrapped(model.inner.base_model, ENCODER, encode, Swap.IMAGES)
+        return wrapped(backbone_of(model), ENCODER, encode, Swap.IMAGES)
 
     def _encode(self, model: Model, picks: Tensor, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._encoded is None:
-            self._encoded = _with_a_graph_if_trained(model, functools.partial(stock, *args, **kwargs))
+            with sparing_frozen_parts(model):
+                self._encoded = stock(*args, **kwargs)
             JOURNAL.tokens.update(images=self._images.count, encoded=len(self._images.distinct))
         return picked(self._encoded, self._images.sizes.tolist(), picks)
-
-
-def _with_a_graph_if_trained(model: Model, encode: Callable[[], Any]) -> Any:
-    """Checkpointing asks for the gradient of the patches' embeddings, and so for a frozen tower's backward pass."""
-    if not torch.is_grad_enabled() or model.has_foreign_code or is_sharded(model.root):
-        return encode()
-    known, key = model.description.of_weights, (Features, *[p.requires_grad for p in model.description.parameters])
-    with torch.set_grad_enabled(known.get(key, True)):
-        encoded = encode()
-    if key not in known:  # a reentrant checkpoint hides the tower's weights, and an encoder may use the decoder's
-        own = parameters_in(walk(model.inner.base_model, but={model.scope.decoder}))
-        reached = leaves(*(each for each in tree_leaves(encoded) if isinstance(each, Tensor)))
-        known[key] = any(isinstance(each, nn.Parameter) and each.requires_grad for each in (*own, *reached))
-    return encoded
 
 
 def picked(encoded: Any, sizes: list[int], picks: Tensor) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from patchkit.engine.attention import Switches
 from patchkit.engine.images import batch, pixels
-from patchkit.engine.images.batch import NO_FEATURE, Images
+from patchkit.engine.images.batch import NO_FEATURE, Images, backbone_of
 from patchkit.engine.images.features import ENCODER, picked
 from patchkit.engine.model.decoder import Decoder, Watcher
 from patchkit.engine.model.describe import Model
@@ -23,7 +23,7 @@ from patchkit.kernels.attention.layout import Indices
 
 def images_of(model: Model, decoder: Decoder, inputs: dict[str, Any], merges: bool) -> Images | Reason:
     """For `inputs` with ids and pixels. If it `merges`, equal images are encoded once. Waits for the device."""
-    if not hasattr(model.inner.base_model, ENCODER):
+    if not hasattr(backbone_of(model), ENCODER):
         return Why.IMAGE_FORM(model=model.name)
     if not isinstance(images := attempt(lambda: batch.read(model, inputs, merges)), Images):
         return Why.IMAGE_LAYOUT()
@@ -57,7 +57,7 @@ def _is_two_way(model: Model, decoder: Decoder, row: dict[str, Tensor]) -> bool 
 
 def _compare(twin: Model, switches: Switches, decoder: Decoder, row: dict[str, Tensor]) -> bool | Reason:
     """The encoder runs once for both, so that its rounding cannot tell them apart."""
-    backbone, encoded, images = twin.inner.base_model, list[Any](), batch.read(twin, row, merges=False)
+    backbone, encoded, images = backbone_of(twin), list[Any](), batch.read(twin, row, merges=False)
     stock, places = getattr(backbone, ENCODER), np.arange(1, row["input_ids"].shape[1])
 
     def encode(*args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ _SAMPLES = 1024  # of an image's values, which tell most images apart
 
 class Image(NamedTuple):
     inputs: dict[str, Tensor]  # as for a batch with just this one
-    weight: int  # its tokens are in proportion to this
+    weight: int  # in most models, its tokens are in proportion to this
 
 
 def split(inputs: Mapping[str, Any]) -> list[Image] | None:

@@ -46,7 +46,7 @@ class Census:
 
         def trimmed(name: str, column: Any, width: int) -> Any:
             if name in pixels.NAMES:
-                return torch.cat(column) if isinstance(column, list) else column
+                return column and torch.cat(column)
             if name in TYPES and column is not None:  # which cover the prompts too
                 return column[:, : column.shape[1] - full + width]
             is_per_token = isinstance(column, Tensor) and column.shape[1:2] == (full,) and not name.startswith("prompt")

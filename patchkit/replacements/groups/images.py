@@ -39,10 +39,18 @@ def stay_in_place(trainer: Any, model: Model, decoder: Decoder, batch: dict[str,
         parts = np.array_split(is_pictured, trainer.args.steps_per_generation)
         if trainer.accelerator.num_processes > 1 or not all(map(np.any, parts)):
             return TrainerWhy.SOME_IMAGES()
-    row, width = int(is_pictured.argmax()), batch["prompt_ids"].shape[1]
-    texts = {"input_ids": "prompt_ids", "attention_mask": "prompt_mask"} | {name: name for name in TYPES}
-    inputs = {name: batch[own][row : row + 1, :width] for name, own in texts.items() if batch.get(own) is not None}
-    return Why.PADDED() if isinstance(images_of(model, decoder, inputs | _of_row(batch, row), False), Reason) else None
+    images = images_of(model, decoder, _twice(batch, int(is_pictured.argmax())), merges=True)
+    if isinstance(images, Reason):
+        return Why.PADDED()
+    return None if images.axes is None or np.array_equal(*images.axes.swapaxes(0, 1)) else TrainerWhy.IMAGE_POSITIONS()
+
+
+def _twice(batch: dict[str, Any], row: int) -> dict[str, Tensor]:
+    """The model's inputs for two copies of that row. A tool may have put images into its completion."""
+    inputs = {name: batch[name][row : row + 1] for name in TYPES if batch.get(name) is not None} | _of_row(batch, row)
+    for name, own in ("input_ids", "ids"), ("attention_mask", "mask"):
+        inputs[name] = torch.cat([batch[f"{part}_{own}"][row : row + 1] for part in ("prompt", "completion")], 1)
+    return {name: torch.cat([each, each]) for name, each in inputs.items()}
 
 
 def image_keys(batch: dict[str, Any]) -> Tensor:
@@ -50,6 +58,13 @@ def image_keys(batch: dict[str, Any]) -> Tensor:
     rows = range(len(batch["prompt_ids"]))
     keys = pixels.firsts([[*_of_row(batch, row).values()] for row in rows]) if has_images(batch) else [0] * len(rows)
     return torch.as_tensor(keys)[:, None]
+
+
+def with_distinct_images(batch: dict[str, Any], keys: Tensor) -> dict[str, Any]:
+    """To be kept. Rows with equal keys share one copy, and nothing refers to the whole batch's pixels."""
+    firsts = keys.flatten().tolist()
+    copies = {row: {name: each.clone() for name, each in _of_row(batch, row).items()} for row in set(firsts)}
+    return batch | {name: [copies[row][name] for row in firsts] for name in copies[0]}
 
 
 def drop_if_empty(micro_batch: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Bring a prompt's completions, which GRPO and RLOO have shuffled apart, back into the same micro-batch."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,13 @@ from patchkit.engine.provenance.hooks import gradient_watcher
 from patchkit.engine.provenance.scope import blame
 from patchkit.replacements.groups.balancing import ties_rows
 from patchkit.replacements.groups.census import Census, census_of, remember, rows_of, take_census
-from patchkit.replacements.groups.images import drop_if_empty, has_images, image_keys, stay_in_place
+from patchkit.replacements.groups.images import (
+    drop_if_empty,
+    has_images,
+    image_keys,
+    stay_in_place,
+    with_distinct_images,
+)
 from patchkit.replacements.groups.losses import depends_on_grouping
 from patchkit.replacements.groups.trial import keeps_means
 from patchkit.replacements.overrides import micro_batch_watcher, reads_captures, replaced_reduction
@@ -106,10 +113,11 @@ def regroup_rows(trainer: Any, batch: dict[str, Any], *, trimmed: bool = False) 
         return batch
     prompts = batch["prompt_ids"].masked_fill(batch["prompt_mask"] == 0, -1)
     live = (batch["advantages"] != 0).reshape(len(prompts), -1).any(1, keepdim=True)
+    keys = image_keys(batch)
     size = len(prompts) // trainer.args.steps_per_generation * _block(trainer)
-    blocks = torch.cat([torch.cat([live.to(prompts), prompts], dim=1).cpu(), image_keys(batch)], dim=1).split(size)
+    blocks = torch.cat([torch.cat([live.to(prompts), prompts], dim=1).cpu(), keys], dim=1).split(size)
     order = [i * size + row for i, block in enumerate(blocks) for row in _by_prompt(block[:, 1:], block[:, 0])]
-    remember(trainer, census.after(order))
+    remember(trainer, replace(census.after(order), batch=with_distinct_images(batch, keys)))
     return rows_of(batch, order)
 
 
