@@ -13,6 +13,7 @@ _ENGINES = "deepspeed.runtime.engine"
 def inside_wrapper(model: Any) -> Any:
     """Subclasses are not seen through. DeepSpeed's are for pipelines and for its own generation."""
     engine = getattr(sys.modules.get(_ENGINES), "DeepSpeedEngine", None)
+    engine = engine if hasattr(engine, "_forward_prologue") else None  # an older one has no hooks for `engines_of`
     return model.module if type(model) in (DistributedDataParallel, engine) else model
 
 
