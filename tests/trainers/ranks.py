@@ -7,6 +7,7 @@ import socket
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, PartialState
+from torch.distributed import device_mesh
 
 
 def ranks(count, **variables):
@@ -47,6 +48,7 @@ def allow_gloo():
         PartialState._prepare_backend = lambda state, cpu=False, sagemaker=False, _=None: stock(
             state, cpu, sagemaker, backend
         )
+        device_mesh.get_backend = lambda _: "shared"  # beside gloo, FSDP's mesh would start an NCCL group of its own
 
 
 def allow_fsdp_on_cpus():
@@ -77,6 +79,11 @@ def collectives_so_far():
 
 def gathered(tensor):
     """A copy of the whole of it, in float32 on the CPU."""
+    if hasattr(tensor, "full_tensor") and os.environ.get("RANKS_BACKEND"):  # gloo has that kind of gather only on CPUs
+        torch.distributed.all_gather_object(
+            shares := [None] * tensor.device_mesh.size(), tensor.detach().to_local().cpu()
+        )
+        tensor = torch.cat(shares)
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return tensor.detach().float().cpu().clone()

@@ -82,7 +82,7 @@ set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "
 set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
 wrapped = sharded(activation_checkpointing=True) | unchecked
 set_up("sft-lora-fsdp", "wrapped", wrapped, precisions=["bf16"])
-set_up("sft-fsdp", "wrapped", wrapped, precisions=["bf16"])
+set_up("sft-fsdp", "wrapped", wrapped | {"save_strategy": "no"})
 set_up("sft-fsdp-wrapped", "watched-rank", twist="first_rank_is_watched")
 set_up("sft-fsdp-wrapped", "unfused-rank", twist="first_rank_is_unfused")
 set_up("sft-fsdp-wrapped", "to-host", sharded(activation_checkpointing=True, activation_checkpointing_offload=True))
@@ -92,9 +92,9 @@ set_up("sft-lora-fsdp-quantised", "wrapped", wrapped, precisions=["bf16"])
 set_up("sft-lora-fsdp-quantised", "watched-rank", twist="quantised_with_a_watched_rank")
 set_up("sft-lora-fsdp-quantised", "bytes", twist="quantised")
 for name in "gkd", "distillation":
-    set_up(name, "fsdp", sharded(), precisions=["bf16"])
+    set_up(name, "fsdp", sharded())
 # With no sampling, which fails in stock when one rank's rows all end first, and makes most of the collective calls.
-set_up("gkd-fsdp", "given", {"lmbda": 0.0}, **unsaved(sample=NO_CALL))
+set_up("gkd-fsdp", "given", {"lmbda": 0.0, "save_strategy": "no"}, **unsaved(sample=NO_CALL))
 set_up("distillation-replayed", "fsdp", sharded())
 for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
     set_up(name, "lora", lora={})

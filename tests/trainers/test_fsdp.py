@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from tests.support import extended, installed, with_deepspeed
 
 from .contract import assert_contract, assert_fused, assert_head_ran, assert_no_more_traffic, paths_of
 from .launch import compared
-from .ranks import two_checked_ranks, two_zero_ranks
+from .ranks import two_checked_ranks, two_ranks_on_one_gpu, two_zero_ranks
 from .scenarios import OLD
 from .setups import SCENARIOS
 from .test_ranks import one_rank
@@ -28,6 +29,7 @@ INTERPRETED = "dpo-fsdp-wrapped", *(f"sft-fsdp-wrapped-{x}" for x in ("watched-r
 INTERPRETED += f"{QLORA}-watched-rank", f"{GKD}-teacher", f"{DISTILLATION}-teacher"
 PARTITIONED = tuple(f"gkd-partitioned-given{x}" for x in ("", "-lora", "-declining", "-watched-teacher"))
 ON_A_GPU = "sft-lora-fsdp-wrapped-bf16", f"{GKD}-teacher-bf16", f"{DISTILLATION}-teacher-bf16"
+SHARING_A_GPU = "sft-fsdp-wrapped-watched-rank", f"{GKD}-teacher"
 HAS_BITSANDBYTES = importlib.util.find_spec("bitsandbytes") is not None
 
 
@@ -102,3 +104,15 @@ def test_on_one_nccl_rank(trained, name):
     results = trained(ON_A_GPU + (f"{QLORA}-wrapped-bf16",) * HAS_BITSANDBYTES, one_rank)
     assert_as_stock(results, name, "triton")
     assert ("training", "ran", "fused layer, as a CUDA graph") in paths_of(results["patched"][name][0], "layers")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHARING_A_GPU)
+def test_on_two_gloo_ranks_that_share_the_gpu(trained, name):
+    results = trained(SHARING_A_GPU, two_ranks_on_one_gpu)
+    log = (results["stock"].folder / "log").read_text()
+    if not results["stock"].succeeded() and (
+        lacking := re.search(r"(?i)Error: (?=.*gloo).*(support|cannot use).*", log)
+    ):
+        pytest.skip(f"stock cannot run so: {lacking[0]}")
+    assert_as_stock(results, name, "triton")

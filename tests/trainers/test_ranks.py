@@ -146,7 +146,6 @@ def test_the_triton_path_under_each_wrapper(trained, group, name):
         return
     assert_head_ran(patched, scenario, "triton")
     assert patched["tokens"]["run"] < patched["tokens"]["stock"]
-    if not name.endswith("wrapped"):
-        assert_fused(patched, scenario)
+    assert_fused(patched, scenario)
     if scenario.precision:
         assert ("training", "ran", "fused layer, as a CUDA graph") in paths_of(patched, "layers")
