@@ -48,7 +48,7 @@ def allow_gloo():
         PartialState._prepare_backend = lambda state, cpu=False, sagemaker=False, _=None: stock(
             state, cpu, sagemaker, backend
         )
-        device_mesh.get_backend = lambda _: "shared"  # beside gloo, FSDP's mesh would start an NCCL group of its own
+        device_mesh.get_backend = lambda *_: "shared"  # beside gloo, FSDP's mesh would start an NCCL group
 
 
 def allow_fsdp_on_cpus():
