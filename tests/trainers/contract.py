@@ -13,9 +13,7 @@ from tests.trainers.scenarios import (
     MEAN_LOGITS,
     NEW,
     NO_CALL,
-    PRECISIONS,
     SAMPLERS,
-    SCENARIOS,
     float32_twin,
 )
 
@@ -85,7 +83,7 @@ def error_ratios(patched, stock, exact):
 def assert_contract(results, name, scenario):
     """On the first rank's results, in the scenario's precision."""
     patched, stock = results["patched"][name][0], results["stock"][name][0]
-    if scenario.precision in PRECISIONS:
+    if scenario.precision in ("bf16", "fp16"):
         assert max(error_ratios(patched, stock, results["stock"][float32_twin(name)][0])) <= 1.5
     else:
         assert_same_training(patched, stock, scenario.over_padding)
@@ -142,13 +140,6 @@ def assert_sampled(patched, scenario):
         assert {path[:2] for path in paths} == {("sampling", "ran")}, paths
         calls = sum(count for key, count in patched["calls"].items() if key[-1] in CHOOSERS)
         assert patched["tokens"]["sampled"] > calls >= len(patched["samples"]) > 0
-
-
-def censuses(name):
-    """GRPO's and RLOO's ranks add up their micro-batches' token counts once for each generation batch."""
-    scenario = SCENARIOS[name]
-    is_cut = scenario.trainer in ("GRPO", "RLOO") and scenario.config.get("gradient_accumulation_steps") != 1
-    return math.ceil(3 / scenario.config["num_iterations"]) if is_cut else 0
 
 
 def assert_no_more_traffic(patched, stock):

@@ -12,6 +12,7 @@ def allow_deepspeed():
     """Leaves out the shared-memory all-reduce of its CPU build, which needs a compiler and would go round the count."""
     if importlib.util.find_spec("deepspeed") and os.environ.get("DS_ACCELERATOR") == "cpu":
         importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+        importlib.import_module("deepspeed").get_accelerator().is_fp16_supported = lambda: True  # slow, on some CPUs
         training_args.is_torch_bf16_gpu_available = lambda: True  # or bf16 needs `use_cpu`, which turns DeepSpeed off
 
 
