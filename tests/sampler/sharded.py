@@ -12,10 +12,6 @@ import os
 import sys
 from pathlib import Path
 
-import patchkit
-
-patchkit.patch_all()
-
 import pytest
 import torch
 from torch import distributed
@@ -23,6 +19,7 @@ from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 
+import patchkit
 from patchkit.engine.model.rows import random_state
 from patchkit.patcher.report import JOURNAL, Journal
 from tests import interpreter
@@ -61,7 +58,7 @@ def under_fsdp(model, words):
         tail.append(embedding)
     else:
         fsdp.fully_shard(embedding, **options)
-    if "mixed" in words:  # a unit that rounds what it returns
+    if "mixed" in words:  # one unit has a policy of its own
         fsdp.fully_shard(tail.pop(0), **options, mp_policy=fsdp.MixedPrecisionPolicy(torch.float32))
     fsdp.fully_shard([*tail, head], **options | {"reshard_after_forward": False})
     fsdp.fully_shard(model, **options | {"reshard_after_forward": None})
@@ -195,6 +192,7 @@ def sampled(case, is_stock, patch):
 
 
 def main():
+    patchkit.patch_all()
     if os.environ.get("TRITON_INTERPRET") == "1":
         interpreter.tune()
     zero.allow_deepspeed()

@@ -117,7 +117,7 @@ def assert_as_stock(results, case, expected):
         assert torch.equal(ours["random_state"], stock["random_state"])
         assert ours["state"] == stock["state"]
         torch.testing.assert_close(ours["gradients"], stock["gradients"])
-        if words.isdisjoint({"waves", "starved"}) or "crowded" not in words and "apart" not in words:
+        if words.isdisjoint({"waves", "starved"}) or words.isdisjoint({"crowded", "apart"}):  # else passes are added
             votes = "fsdp" in words and "replaced" in words  # whose loop may not be spared its first question
             assert len(ours["calls"]) <= len(stock["calls"]) + votes
             assert sum(call.bytes for call in ours["calls"]) <= sum(call.bytes for call in stock["calls"]) + 4 * votes
@@ -141,10 +141,6 @@ def test_more_forms_of_fsdp(runs, request, case):
 @pytest.mark.parametrize("case", ZERO)
 def test_zero_3(runs, request, case):
     assert_as_stock(runs(request, case, interpreted(), with_deepspeed()), case, ZERO[case])
-
-
-def skip_without_deepspeed(case):
-    return pytest.mark.skipif("zero3" in case and not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 
 @pytest.mark.gpu

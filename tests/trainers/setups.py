@@ -144,16 +144,10 @@ for name in *TUNED, "grpo", "grpo-lora":
         set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])
 
 # Every trainer that samples, under each way of sharding.
-SAMPLING = (
-    "grpo-plain",
-    "grpo-plain-on-policy-lora",
-    "rloo",
-    "online-dpo",
-    "gkd-on-policy",
-    "gkd-seq-kd",
-    "distillation",
-)
-SAMPLING += "gold", "iwopd", "sdft", "sdpo", "orpo-generating"
+SAMPLING = """
+    grpo-plain grpo-plain-on-policy-lora rloo online-dpo gkd-on-policy gkd-seq-kd distillation gold iwopd sdft sdpo
+    orpo-generating
+""".split()  # noqa: SIM905
 apart = {"ds3_gather_for_generation": False}
 for name in SAMPLING:
     for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):

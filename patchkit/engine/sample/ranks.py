@@ -17,9 +17,9 @@ from torch import distributed
 from transformers import GenerationMixin
 
 from patchkit.engine.context import Function, around_call, wrapped
-from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.model.fsdp import compute_device, is_sharded
 from patchkit.engine.model.rows import separate_random_state
+from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.sample import shards
 from patchkit.engine.sample.choice import is_rowwise
@@ -55,7 +55,7 @@ class Ranks:
     def around(self, options: dict[str, Any], is_known: bool) -> Iterator[None]:
         """A rank that does not reach the sampler votes just before its first collective, and only if it makes one."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(shards.without_zeros_trace(without_adapter(self._module)))
+            stack.enter_context(shards.without_zeros_trace(inside_wrapper(self._module)))
             if is_sharded(self._module):
                 stack.enter_context(shards.forward_ended(self._module))
             if self._may_gather and _has_peers() and options.get("synced_gpus") in (None, True):
@@ -95,7 +95,7 @@ class Ranks:
         if isinstance(job := find(), Reason):
             self._agree(Vote.IN_STEP)
             return as_stock(job)
-        is_apart = is_sharded(job.model.root) or shards.is_partitioned(job.model.inner)
+        is_apart = shards.is_apart(job.model.root)
         if is_apart and _has_peers() and not is_synced:  # the caller sees to it that the ranks take the same steps
             self._agree(Vote.IN_STEP)
             return as_stock(Why.SHARDED_SAMPLING())
@@ -118,6 +118,7 @@ class Ranks:
             caller = replace(job.caller, features=set(job.caller.features) - {"layers"})
             with _in_step(job, is_synced):
                 return alone(replace(job, caller=caller, is_in_step=True), IN_STEP)
+        job = replace(job, model=replace(job.model, unfused=None))  # no collective depends on which modules are called
         if isinstance(result := sample(job), Reason):
             return as_stock(result)
         while is_synced and _any_unfinished(job, is_done=True):

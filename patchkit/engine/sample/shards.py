@@ -9,6 +9,7 @@ from torch import nn
 
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.zero import is_gathering, is_partitioned
 from patchkit.engine.provenance.origins import functions_of, home_of
 from patchkit.engine.swaps import Swap
 from patchkit.kernels import card
@@ -40,17 +41,16 @@ def _without_hooks(package: str, modules: Iterable[nn.Module]) -> Iterator[None]
         yield
 
 
-def is_partitioned(inner: nn.Module) -> bool:
-    """Whether ZeRO-3 gathers in its forward. To sample, TRL gathers every weight and takes those hooks off."""
-    if any(_is_from(_ZERO, hook) for hook in inner._forward_hooks.values()):
-        return True
-    return any(hasattr(each, "ds_status") and each.ds_status.name != "AVAILABLE" for each in inner.parameters())
+def is_apart(root: nn.Module) -> bool:
+    """Whether its forward gathers weights. To sample, TRL gathers all of ZeRO-3's and takes its hooks off."""
+    states = (each.ds_status.name for each in root.parameters() if hasattr(each, "ds_status"))
+    return is_sharded(root) or is_gathering(root) or (is_partitioned(root) and not {*states} <= {"AVAILABLE"})
 
 
-def without_zeros_trace(inner: object) -> contextlib.AbstractContextManager[None]:
+def without_zeros_trace(root: object) -> contextlib.AbstractContextManager[None]:
     """TRL leaves one hook on, in which the first two forwards compare the ranks' traces. It drops those afterwards."""
-    if isinstance(inner, nn.Module) and inner._forward_pre_hooks and hasattr(inner, "ds_id"):
-        return contextlib.nullcontext() if is_partitioned(inner) else _without_hooks(_ZERO, [inner])
+    if isinstance(root, nn.Module) and is_partitioned(root) and not is_apart(root):
+        return _without_hooks(_ZERO, [root])
     return contextlib.nullcontext()
 
 
@@ -95,16 +95,22 @@ def gathered(model: Model) -> Iterator[None]:
             unit.unshard()
         stack.enter_context(_without_hooks(_FSDP, filter(is_sharded, model.description.modules)))
         model.description.refresh()
+        if root is model.inner:  # Trainer's wrapper shards it only if its own forward has ended, as in stock's loop
+            stack.callback(_end_forward, root)
         yield
+
+
+def _end_forward(root: Any) -> None:
+    if (state := root._get_fsdp_state())._training_state.name == "FORWARD":
+        state._post_forward(root, (), None)
 
 
 @contextlib.contextmanager
 def forward_ended(root: Any) -> Iterator[None]:
     """Trainer makes all of `generate` one forward of FSDP2's root, which an error would leave open."""
-    state = root._get_fsdp_state()
-    before = state._training_state
+    was_idle = root._get_fsdp_state()._training_state.name == "IDLE"
     try:
         yield
     finally:
-        if state._training_state != before:
-            state._post_forward(root, (), None)
+        if was_idle:
+            _end_forward(root)
