@@ -26,7 +26,7 @@ class Swap(enum.Enum):
     LOOP = "sampling", "the decoding loop inside generate", "the sampler (engine/sample/loop.py)"
     ENCODING = "sampling", "generate's encoding of each row's images", "the prefill's (engine/sample/encoding.py)"
     TOKENS = "sampling", "PEFT's copy of a weight at each step", "one copy (engine/sample/trained_tokens.py)"
-    SHARDS = "sampling", "FSDP2's or ZeRO-3's hooks, on whole weights", "nothing (engine/sample/shards.py)"
+    SHARDS = "sampling", "FSDP2's or DeepSpeed's hooks, on whole weights", "nothing (engine/sample/shards.py)"
     RANKS = "sampling", "how generate keeps sharded ranks in step", "the same passes, or none (engine/sample/ranks.py)"
     DECODE = (
         "sampling",

@@ -71,10 +71,15 @@ def under_zero(model, words):
     import deepspeed
     from trl.models.utils import add_hooks, remove_hooks
 
-    settings = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**4}
+    settings = {
+        "stage": 3 if "zero3" in words else 2,
+        "stage3_param_persistence_threshold": 0,
+        "reduce_bucket_size": 10**4,
+    }
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": settings}
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine.tput_timer.global_step_count = 5  # from its third step on, it waits for the device in each forward
 
     @contextlib.contextmanager
     def as_trl_gathers():
@@ -83,7 +88,7 @@ def under_zero(model, words):
             yield
             add_hooks(engine)
 
-    return engine, contextlib.nullcontext if "apart" in words else as_trl_gathers
+    return engine, contextlib.nullcontext if words & {"apart", "zero2"} else as_trl_gathers
 
 
 def fsdp_state(model):
@@ -165,7 +170,7 @@ def sampled(case, is_stock, patch):
     else:
         name = next(iter(words & tiny.MODELS.keys()), "llama")
         model = build(name, checkpointing=False, lora={} if "lora" in words else None)
-    wrap = under_zero if "zero3" in words else under_fsdp if "fsdp" in words else None
+    wrap = under_zero if words & {"zero2", "zero3"} else under_fsdp if "fsdp" in words else None
     outer, gathering = wrap(model, words) if wrap else (model, contextlib.nullcontext)
     arguments, result = arguments_for(model, words, patch), {"tokens": None}
     for name, fresh in vars(Journal()).items():
@@ -181,6 +186,7 @@ def sampled(case, is_stock, patch):
                 result["tokens"] = generate(**arguments).tolist()
         result |= {"random_state": random_state(torch.device(DEVICE)), "calls": calls, "ran": ran(JOURNAL)}
         result |= {"sampled": JOURNAL.tokens["sampled"], "state": fsdp_state(model) if "fsdp" in words else None}
+        result.setdefault("was_timed", wrap is under_zero and outer.tput_timer.started)
         if "torn" not in words:
             with torch_paths():
                 result["gradients"] = gradients(outer)

@@ -1,7 +1,7 @@
 """`patchkit.generate` on sharded models, with ranks that differ. sharded.py says what each word of a case means."""
 
 import contextlib
-import importlib.util
+import re
 
 import pytest
 import torch
@@ -61,6 +61,8 @@ MORE = {
 }
 ZERO = {
     "zero3-twice-fused": [GRAPH],
+    "zero3-capped-fused": [GRAPH],  # whose head ends the forward early
+    "zero2-fused": [GRAPH],
     "zero3-lora": [PLAIN],
     "zero3-single1": [PLAIN],
     "zero3-hook1": [PLAIN, {"foreign-layers"}],
@@ -78,8 +80,10 @@ ON_A_GPU = {
     "fsdp-offloaded-wrapped-fused": [FUSED],
     "fsdp-crowded": [APART],
     "zero3-twice-fused": [GRAPH],
+    "zero2-fused": [GRAPH],
     "zero3-apart": [APART],
 }
+SHARING_A_GPU = {"fsdp-fused": [FUSED], "fsdp-hook1": [APART, {"foreign-layers"}], "zero3-fused": [GRAPH]}
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +99,10 @@ def runs(tmp_path_factory, request):
                 ]
                 arguments = tmp_path_factory.mktemp("ranks"), NEW, "patched", cases, environments, paths
                 groups[name] = stack.enter_context(Workers(*arguments, "tests.sampler.sharded"))
+            if environments[0].get("CUDA_VISIBLE_DEVICES") is None and not groups[name].succeeded():
+                log = (groups[name].folder / "log").read_text()
+                if lacking := re.search(r"(?i)Error: (?=.*gloo).*(support|cannot use).*", log):
+                    pytest.skip(f"gloo lacks a collective for CUDA tensors: {lacking[0]}")
             return [groups[name].outcome(case, rank) for rank in range(len(environments))]
 
         yield results
@@ -115,14 +123,15 @@ def assert_as_stock(results, case, expected):
         if "bf16" not in words:
             assert ours["tokens"] == stock["tokens"]
         assert torch.equal(ours["random_state"], stock["random_state"])
+        assert not (ours["was_timed"] and KERNEL in ran)
         assert ours["state"] == stock["state"]
         torch.testing.assert_close(ours["gradients"], stock["gradients"])
         if words.isdisjoint({"waves", "starved"}) or words.isdisjoint({"crowded", "apart"}):  # else passes are added
             votes = "fsdp" in words and "replaced" in words  # whose loop may not be spared its first question
             assert len(ours["calls"]) <= len(stock["calls"]) + votes
             assert sum(call.bytes for call in ours["calls"]) <= sum(call.bytes for call in stock["calls"]) + 4 * votes
-        if GATHERED in ran or (expected in ([PLAIN], [GRAPH]) and len(results) > 1):
-            assert sum(call.name == "allreduce" for call in ours["calls"]) == len(results) - 1
+        if GATHERED in ran or ("zero3" in words and expected in ([PLAIN], [GRAPH])):
+            assert sum(call.name == "allreduce" for call in ours["calls"]) == (len(results) > 1 or "zero3" in words)
             assert len(ours["calls"]) <= 8  # no more than one for each unit
 
 
@@ -147,3 +156,9 @@ def test_zero_3(runs, request, case):
 @pytest.mark.parametrize("case", ON_A_GPU)
 def test_one_nccl_rank(runs, request, case):
     assert_as_stock(runs(request, case, ranks(1), with_deepspeed()), case, ON_A_GPU[case])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", SHARING_A_GPU)
+def test_two_gloo_ranks_on_one_gpu(runs, request, case):
+    assert_as_stock(runs(request, case, two_ranks_on_one_gpu(), with_deepspeed()), case, SHARING_A_GPU[case])

@@ -151,7 +151,8 @@ SAMPLING = """
 apart = {"ds3_gather_for_generation": False}
 for name in SAMPLING:
     for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):
-        set_up(name, f"sampling-{wrapper}", options, only=("sampling",))
+        # With checkpointing GKD passes use_cache=False, and then stock fails on a rank that has finished.
+        set_up(name, f"sampling-{wrapper}", options | (unchecked if "gkd" in name else {}), only=("sampling",))
 for name in SAMPLING[:4]:
     for wrapper in "fsdp", "zero3":
         set_up(f"{name}-sampling-{wrapper}", "apart", apart)

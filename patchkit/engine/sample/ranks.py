@@ -119,7 +119,9 @@ class Ranks:
             with _in_step(job, is_synced):
                 return alone(replace(job, caller=caller, is_in_step=True), IN_STEP)
         job = replace(job, model=replace(job.model, unfused=None))  # no collective depends on which modules are called
-        if isinstance(result := sample(job), Reason):
+        with shards.without_engines_timers(job.model.root):
+            result = sample(job)
+        if isinstance(result, Reason):
             return as_stock(result)
         while is_synced and _any_unfinished(job, is_done=True):
             pass

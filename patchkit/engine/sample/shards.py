@@ -16,7 +16,7 @@ from patchkit.kernels import card
 from patchkit.patcher.report import JOURNAL
 
 WEIGHTS_SHARE = 3 / 4  # of the free memory. The rest is for the cache, whose rows run in waves if they need more.
-_FSDP, _ZERO = "torch.distributed.fsdp.", "deepspeed.runtime.zero."
+_FSDP, _ZERO, _ENGINE = "torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.runtime.engine"
 
 
 def _is_from(package: str, hook: Callable[..., Any]) -> bool:
@@ -52,6 +52,11 @@ def without_zeros_trace(root: object) -> contextlib.AbstractContextManager[None]
     if isinstance(root, nn.Module) and is_partitioned(root) and not is_apart(root):
         return _without_hooks(_ZERO, [root])
     return contextlib.nullcontext()
+
+
+def without_engines_timers(root: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """At every stage, DeepSpeed's engine times each forward and waits for the device to do so, as no capture may."""
+    return _without_hooks(_ENGINE, [root])
 
 
 def _groups_of(unit: Any) -> list[Any]:
