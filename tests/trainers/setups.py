@@ -103,6 +103,7 @@ for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
     set_up(name, "teacher", precisions=["bf16"], twist="sharded_teacher")
     set_up(f"{name}-teacher", "lora", lora={})
     set_up(f"{name}-teacher", "watched-rank", twist="sharded_teacher_with_a_watched_rank")
+set_up("gkd-fsdp-given-teacher", "finer", sharded(transformer_layer_cls_to_wrap=["Linear"]))
 set_up("sft", "fsdp1", sharded(version=1), stock_runs=declined("wrapped"))
 
 # A weight is gathered just for its use, as in a model far larger than DeepSpeed's default distances.
@@ -129,7 +130,9 @@ set_up("gkd-partitioned", "given", {"lmbda": 0.0}, **unsaved(sample=NO_CALL))
 set_up("gkd-partitioned-given", "lora", lora={})
 set_up("gkd-partitioned-given", "declining", twist="first_rank_declines_once")
 set_up("gkd-partitioned-given", "watched-teacher", twist="watched_teacher")
-set_up("sft-partitioned", "evaluated", twist="evaluated_first")
+brief = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}  # for Triton's interpreter
+for name in "sft-tied-partitioned", "dpo-lora-partitioned-unfused", "sft-moe-mixtral-full-balanced-partitioned":
+    set_up(name, "brief", brief)
 set_up("dpo-lora-partitioned", "saved-head", lora={"modules_to_save": ["lm_head"]})
 set_up("trainer-partitioned", "adapted-head", lora={"target_modules": ["q_proj", "lm_head"]})
 coarse = zero(3, stage3_module_granularity_threshold=1)
