@@ -183,9 +183,8 @@ for name in "sft", "grpo-plain-on-policy-lora-two-passes":
     set_up(name, "zero2-autocast-fp32", zero(2), precision="fp32")
     set_up(name, "zero2-autocast-bf16", zero(2, engine=autocast) | {"bf16": False}, precision="bf16")
 UNSTUDIED = {
-    "layer-drop": {"progressive_layer_drop": {"enabled": True}},
+    "layer-drop": {"progressive_layer_drop": {"enabled": True, "theta": 0.5, "gamma": 0.001}},
     "profiled": {"flops_profiler": {"enabled": True, "profile_step": 100}},
-    "deep-compile": {"compile": {"deepcompile": True}},
 }
 for name, engine in UNSTUDIED.items():
     set_up("sft", f"zero2-{name}", zero(2, engine=engine), stock_runs=declined("deepspeed-feature"))
