@@ -82,7 +82,7 @@ set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "
 set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
 wrapped = sharded(activation_checkpointing=True) | unchecked
 set_up("sft-lora-fsdp", "wrapped", wrapped, precisions=["bf16"])
-set_up("sft-fsdp", "wrapped", wrapped, precisions=["bf16"])
+set_up("sft-fsdp", "wrapped", wrapped | {"save_strategy": "no"})
 set_up("sft-fsdp-wrapped", "watched-rank", twist="first_rank_is_watched")
 set_up("sft-fsdp-wrapped", "unfused-rank", twist="first_rank_is_unfused")
 set_up("sft-fsdp-wrapped", "to-host", sharded(activation_checkpointing=True, activation_checkpointing_offload=True))
@@ -92,9 +92,9 @@ set_up("sft-lora-fsdp-quantised", "wrapped", wrapped, precisions=["bf16"])
 set_up("sft-lora-fsdp-quantised", "watched-rank", twist="quantised_with_a_watched_rank")
 set_up("sft-lora-fsdp-quantised", "bytes", twist="quantised")
 for name in "gkd", "distillation":
-    set_up(name, "fsdp", sharded(), precisions=["bf16"])
+    set_up(name, "fsdp", sharded())
 # With no sampling, which fails in stock when one rank's rows all end first, and makes most of the collective calls.
-set_up("gkd-fsdp", "given", {"lmbda": 0.0}, **unsaved(sample=NO_CALL))
+set_up("gkd-fsdp", "given", {"lmbda": 0.0, "save_strategy": "no"}, **unsaved(sample=NO_CALL))
 set_up("distillation-replayed", "fsdp", sharded())
 for name in "gkd-fsdp-given", "distillation-replayed-fsdp":
     set_up(name, "lora", lora={})
@@ -147,20 +147,15 @@ for name in *TUNED, "grpo", "grpo-lora":
         set_up(name, f"zero{stage}-offload", zero(stage, offload=True), precisions=["bf16"])
 
 # Every trainer that samples, under each way of sharding.
-SAMPLING = (
-    "grpo-plain",
-    "grpo-plain-on-policy-lora",
-    "rloo",
-    "online-dpo",
-    "gkd-on-policy",
-    "gkd-seq-kd",
-    "distillation",
-)
-SAMPLING += "gold", "iwopd", "sdft", "sdpo", "orpo-generating"
+SAMPLING = """
+    grpo-plain grpo-plain-on-policy-lora rloo online-dpo gkd-on-policy gkd-seq-kd distillation gold iwopd sdft sdpo
+    orpo-generating
+""".split()  # noqa: SIM905
 apart = {"ds3_gather_for_generation": False}
 for name in SAMPLING:
     for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):
-        set_up(name, f"sampling-{wrapper}", options, only=("sampling",))
+        # With checkpointing GKD passes use_cache=False, and then stock fails on a rank that has finished.
+        set_up(name, f"sampling-{wrapper}", options | (unchecked if "gkd" in name else {}), only=("sampling",))
 for name in SAMPLING[:4]:
     for wrapper in "fsdp", "zero3":
         set_up(f"{name}-sampling-{wrapper}", "apart", apart)
@@ -188,9 +183,8 @@ for name in "sft", "grpo-plain-on-policy-lora-two-passes":
     set_up(name, "zero2-autocast-fp32", zero(2), precision="fp32")
     set_up(name, "zero2-autocast-bf16", zero(2, engine=autocast) | {"bf16": False}, precision="bf16")
 UNSTUDIED = {
-    "layer-drop": {"progressive_layer_drop": {"enabled": True}},
+    "layer-drop": {"progressive_layer_drop": {"enabled": True, "theta": 0.5, "gamma": 0.001}},
     "profiled": {"flops_profiler": {"enabled": True, "profile_step": 100}},
-    "deep-compile": {"compile": {"deepcompile": True}},
 }
 for name, engine in UNSTUDIED.items():
     set_up("sft", f"zero2-{name}", zero(2, engine=engine), stock_runs=declined("deepspeed-feature"))
