@@ -21,14 +21,9 @@ WHOLE, APART, FUSED = PLAIN | {GATHERED}, PLAIN | {IN_STEP}, GRAPH | {GATHERED}
 USUAL = {
     "fsdp-twice": [WHOLE],
     "fsdp-tied-lora-fused": [FUSED],
-    "fsdp-kept": [WHOLE],
     "fsdp-crowded1": [APART],
     "fsdp-hook1": [APART, {"foreign-layers"}],
     "fsdp-replaced1": [APART, {"own-generate"}],
-    "fsdp-beams1": [APART, {"decoding-strategy"}],
-    "fsdp-waves1": [WHOLE],
-    "fsdp-starved1": [WHOLE, {"sampler-memory"}],
-    "fsdp-crowded-waves1": [APART],
     "fsdp-crowded-starved1": [APART, {"sampler-memory"}],
     "fsdp-absent-lone": [set(), {"own-generate"}],
     "fsdp-error": [set()],
@@ -57,6 +52,11 @@ MORE = {
     "fsdp-crowded-processor1": [APART, {"out-of-step"}],
     "fsdp-crowded-delta": [{"out-of-step"}],
     "fsdp-images-beams1": [{"out-of-step"}, {"decoding-strategy"}],
+    "fsdp-kept": [WHOLE],
+    "fsdp-waves1": [WHOLE],
+    "fsdp-crowded-waves1": [APART],
+    "fsdp-starved1": [WHOLE, {"sampler-memory"}],
+    "fsdp-beams1": [APART, {"decoding-strategy"}],
     "fsdp-crowded-torn": [set()],
 }
 ZERO = {

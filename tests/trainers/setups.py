@@ -1,5 +1,7 @@
 """Scenarios that need processes of their own: several ranks, or a library that changes the process for good."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.trainers import image_scenarios, intrusions
@@ -156,6 +158,8 @@ for name in SAMPLING:
     for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):
         # With checkpointing GKD passes use_cache=False, and then stock fails on a rank that has finished.
         set_up(name, f"sampling-{wrapper}", options | (unchecked if "gkd" in name else {}), only=("sampling",))
+# Under ZeRO-3 it cannot copy the model for a reference.
+SCENARIOS["online-dpo-sampling-zero3"] = replace(SCENARIOS["online-dpo-sampling-zero3"], lora={})
 for name in SAMPLING[:4]:
     for wrapper in "fsdp", "zero3":
         set_up(f"{name}-sampling-{wrapper}", "apart", apart)

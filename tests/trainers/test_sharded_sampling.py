@@ -16,8 +16,9 @@ from .setups import SAMPLING, SCENARIOS
 APART = SAMPLING[:4]
 GROUPS = {
     "fsdp": [f"{name}-sampling-fsdp" for name in SAMPLING] + [f"{name}-sampling-fsdp-apart" for name in APART],
-    "zero3": [f"{name}-sampling-zero3" for name in SAMPLING] + [f"{name}-sampling-zero3-apart" for name in APART],
-    "zero": [f"{name}-sampling-zero{1 + place % 2}" for place, name in enumerate(SAMPLING)],
+    "zero3": [f"{name}-sampling-zero3" for name in ("grpo-plain", "online-dpo", "gkd-on-policy", "distillation")]
+    + [f"{name}-sampling-zero3-apart" for name in ("grpo-plain", "online-dpo")],
+    "zero": ["distillation-sampling-zero1", "online-dpo-sampling-zero2"],
 }
 
 

@@ -106,10 +106,8 @@ class Ranks:
             job.caller.record("sampling", how)
             return result
 
-        if (
-            self._may_gather
-            and self._agree(Vote.GATHER if shards.can_gather(job.model) else Vote.IN_STEP) == Vote.GATHER
-        ):
+        fits = self._may_gather and shards.can_gather(job.model)
+        if self._agree(Vote.GATHER if fits else Vote.IN_STEP) == Vote.GATHER:
             with shards.gathered(job.model):
                 return alone(job, GATHERED)
         if is_apart:
