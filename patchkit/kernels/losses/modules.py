@@ -15,7 +15,7 @@ from patchkit.kernels.losses.options import check_names
 Output = TypeVar("Output")
 
 
-class _Loss(nn.Module, Generic[Output]):
+class _Loss(Generic[Output], nn.Module):  # after DeepSpeed's zero.Init, Module hides later bases' __init_subclass__
     """Tensors among the options are buffers, which follow the module's device but stay out of its state dict."""
 
     _function: Any
