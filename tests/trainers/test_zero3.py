@@ -72,7 +72,7 @@ def assert_fast(results, name, backend):
             assert {("training", "ran", backend), ("training", "declined", reason)} <= {*paths_of(patched, "head")}
         else:
             assert_head_ran(patched, scenario, backend)
-        if len(every) > 1 and not re.search("declining|saved-head|reward|persistent", name):  # as planner.md lists
+        if len(every) > 1 and not re.search("declining|persistent", name):  # as planner.md lists
             assert_no_more_traffic(patched, stock)
         if backend == "triton" and "unfused" in name:
             outcomes = {(status, detail.partition(",")[0]) for _, status, detail in paths_of(patched, "layers")}
