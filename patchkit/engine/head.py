@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.model.describe import upcasts_its_input
+from patchkit.engine.model.fsdp import is_shard
 from patchkit.engine.model.head_parts import HeadParts, Tokens, parts_of
 from patchkit.engine.model.logit_transform import LogitTransform
 from patchkit.engine.request import Caller, Request
@@ -39,10 +40,10 @@ def apply(
 
 def _operands(parts: HeadParts, states: Tensor) -> Projection:
     """An adapter is never added to the weight, which would round it away: x W' + (x A') B' = [x | x A'] [W | B]'."""
-    weight: Tensor = parts.linear.weight
+    weight, bias = map(_whole, (parts.linear.weight, parts.linear.bias))
     autocast = autocast_dtype(states.device.type)
     dtype = weight.dtype if autocast else states.dtype
-    bias = None if parts.linear.bias is None else parts.linear.bias.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     terms = [
         (nn.functional.linear(torch.dropout(states.to(a.dtype), rate, train=True), a) * scale, b)
         for a, b, scale, rate in parts.adapters
@@ -56,6 +57,10 @@ def _operands(parts: HeadParts, states: Tensor) -> Projection:
     wide = torch.cat([x.to(autocast or dtype) for x in (weight, columns)], 1)
     hidden = torch.cat([states, inputs.to(states.dtype)], 1)
     return Projection(hidden, wide, bias, trained_columns=None if weight.requires_grad else columns)
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
 def _with_tokens(weight: Tensor, tokens: Tokens, states: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:

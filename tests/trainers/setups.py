@@ -90,6 +90,8 @@ for name in TUNED[1::2]:
     set_up(f"{name}-fsdp", "quantised", precisions=["bf16"], twist="quantised_in_floats", model=plain)
 set_up("sft-lora-fsdp-quantised", "wrapped", wrapped, precisions=["bf16"])
 set_up("sft-lora-fsdp-quantised", "watched-rank", twist="quantised_with_a_watched_rank")
+set_up("sft-lora-fsdp-quantised-watched-rank", "wrapped", wrapped)
+set_up("sft-lora-tied-fsdp", "watched-rank", twist="first_rank_is_watched")
 set_up("sft-lora-fsdp-quantised", "bytes", twist="quantised")
 for name in "gkd", "distillation":
     set_up(name, "fsdp", sharded())

@@ -17,7 +17,7 @@ from .setups import SCENARIOS
 from .test_ranks import one_rank
 
 GKD, DISTILLATION, QLORA = "gkd-fsdp-given", "distillation-replayed-fsdp", "sft-lora-fsdp-quantised"
-FEW = f"{QLORA}-wrapped", f"{GKD}-teacher-watched-rank"
+FEW = f"{QLORA}-watched-rank-wrapped", f"{GKD}-teacher-watched-rank"
 TAUGHT = tuple(
     f"{name}{variant}"
     for name in (GKD, DISTILLATION)
@@ -25,8 +25,9 @@ TAUGHT = tuple(
 )
 TAUGHT += f"{DISTILLATION}-teacher-watched-rank", f"{GKD}-teacher-finer"
 QUANTISED = f"{QLORA}-bytes", f"{QLORA}-bf16", "dpo-lora-fsdp-quantised", "grpo-plain-on-policy-lora-fsdp-quantised"
+QUANTISED += ("sft-lora-tied-fsdp-watched-rank",)
 INTERPRETED = "dpo-fsdp-wrapped", *(f"sft-fsdp-wrapped-{x}" for x in ("watched-rank", "unfused-rank", "to-host"))
-INTERPRETED += f"{QLORA}-watched-rank", f"{GKD}-teacher", f"{DISTILLATION}-teacher"
+INTERPRETED += f"{QLORA}-wrapped", f"{GKD}-teacher", f"{DISTILLATION}-teacher"
 PARTITIONED = tuple(f"gkd-partitioned-given{x}" for x in ("", "-lora", "-declining", "-watched-teacher"))
 ON_A_GPU = "sft-lora-fsdp-wrapped-bf16", f"{GKD}-teacher-bf16", f"{DISTILLATION}-teacher-bf16"
 SHARING_A_GPU = "sft-fsdp-wrapped-watched-rank", f"{GKD}-teacher"

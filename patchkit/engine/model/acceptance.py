@@ -36,6 +36,7 @@ def describe_for(module: nn.Module, request: Request, caller: Caller) -> tuple[L
     # Where the trainer's head and the model disagree, the same training means the trainer's.
     if request.stock_transform and not transform.equals(*request.stock_transform):
         return Why.TRANSFORM_CONFLICT(trainers=request.stock_transform, models=(transform.scale, transform.softcap))
+    model = replace(model, is_head_read=bool(request.stock_transform))
     return Why.CACHE_LEAK() if _leaks_in_stock(model, request) else (model, transform)
 
 

@@ -66,6 +66,7 @@ class Model:
 @dataclass(frozen=True)
 class LanguageModel(Model):
     head: nn.Module  # what the forward calls, which may be a wrapper of PEFT's
+    is_head_read: bool = False  # stock takes the head's weight, and never calls it
 
     @property
     def head_weight(self) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.context import Function, around_call, wrapped
 from patchkit.engine.model.describe import LanguageModel
-from patchkit.engine.model.fsdp import is_sharded
+from patchkit.engine.model.fsdp import is_shard, is_sharded
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.probe import ramp_logits
 from patchkit.engine.model.rows import noisy_embedding, random_state, separate_random_state, set_random_state
@@ -101,6 +101,13 @@ def _run(
     return Result(step, result, outputs)
 
 
+def _is_gathered_by_hand(model: LanguageModel) -> bool:
+    """Whether stock gathers a frozen head itself. FSDP's hook would make another call than a rank that runs as stock."""
+    if not (model.is_head_read and is_sharded(model.head)):
+        return False
+    return all(is_shard(x) and x.device == model.device and not x.requires_grad for x in parts_of(model.head).tensors)
+
+
 @contextlib.contextmanager
 def _intercepted(model: LanguageModel, head: Callable[[Tensor], tuple[Tensor, Any]], root: Function) -> Iterator[None]:
     """`head` gives the model something for logits, and its own result. `root` wraps the model's forward, inside DDP.
@@ -112,6 +119,9 @@ def _intercepted(model: LanguageModel, head: Callable[[Tensor], tuple[Tensor, An
 
     def outside(wrapper: Function) -> Function:
         return lambda stock, /, *args, **kwargs: stock(*args, **kwargs) if depth else wrapper(stock, *args, **kwargs)
+
+    def call_head(call: Function, hidden: Tensor) -> Tensor:
+        return (head if _is_gathered_by_hand(model) else call)(hidden)[0]
 
     def backbone(call: Function, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth
@@ -128,7 +138,7 @@ def _intercepted(model: LanguageModel, head: Callable[[Tensor], tuple[Tensor, An
     with contextlib.ExitStack() as stack:
         # FSDP gathers a module's weights again when the gradient reaches what its forward returned, so that is both.
         stack.enter_context(wrapped(model.head, "forward", outside(lambda _, hidden: head(hidden)), Swap.HEAD))
-        stack.enter_context(around_call(model.head, outside(lambda call, hidden: call(hidden)[0]), Swap.HEAD))
+        stack.enter_context(around_call(model.head, outside(call_head), Swap.HEAD))
         stack.enter_context(wrapped(model.root, "forward", outside(root), Swap.FORWARD))
         for module in {*model.scope.bodies, model.scope.decoder} - {model.inner}:
             if model.head not in module.children():  # as it is in Llama 4's language model
