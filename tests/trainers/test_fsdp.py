@@ -5,7 +5,6 @@ import importlib.util
 import re
 
 import pytest
-import torch
 
 from tests.support import extended, installed, with_deepspeed
 

@@ -102,7 +102,7 @@ def _run(
 
 
 def _is_gathered_by_hand(model: LanguageModel) -> bool:
-    """Whether stock gathers a frozen head itself. FSDP's hook would make another call than a rank that runs as stock."""
+    """Whether stock gathers a frozen head itself. FSDP's hook would not match a rank that runs as stock."""
     if not (model.is_head_read and is_sharded(model.head)):
         return False
     return all(is_shard(x) and x.device == model.device and not x.requires_grad for x in parts_of(model.head).tensors)
