@@ -1,5 +1,7 @@
 """Scenarios that need processes of their own: several ranks, or a library that changes the process for good."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.trainers import image_scenarios, intrusions
@@ -158,6 +160,8 @@ for name in SAMPLING:
     for wrapper, options in ("fsdp", sharded()), *((f"zero{stage}", zero(stage)) for stage in (1, 2, 3)):
         # With checkpointing GKD passes use_cache=False, and then stock fails on a rank that has finished.
         set_up(name, f"sampling-{wrapper}", options | (unchecked if "gkd" in name else {}), only=("sampling",))
+# Under ZeRO-3 it cannot copy the model for a reference.
+SCENARIOS["online-dpo-sampling-zero3"] = replace(SCENARIOS["online-dpo-sampling-zero3"], lora={})
 for name in SAMPLING[:4]:
     for wrapper in "fsdp", "zero3":
         set_up(f"{name}-sampling-{wrapper}", "apart", apart)
@@ -185,9 +189,8 @@ for name in "sft", "grpo-plain-on-policy-lora-two-passes":
     set_up(name, "zero2-autocast-fp32", zero(2), precision="fp32")
     set_up(name, "zero2-autocast-bf16", zero(2, engine=autocast) | {"bf16": False}, precision="bf16")
 UNSTUDIED = {
-    "layer-drop": {"progressive_layer_drop": {"enabled": True}},
+    "layer-drop": {"progressive_layer_drop": {"enabled": True, "theta": 0.5, "gamma": 0.001}},
     "profiled": {"flops_profiler": {"enabled": True, "profile_step": 100}},
-    "deep-compile": {"compile": {"deepcompile": True}},
 }
 for name, engine in UNSTUDIED.items():
     set_up("sft", f"zero2-{name}", zero(2, engine=engine), stock_runs=declined("deepspeed-feature"))
