@@ -58,6 +58,7 @@ def test_a_layer_keeps_its_input_alone_and_is_recomputed_once(checkpoints_too, j
     assert_fused(journal)
 
 
+@pytest.mark.extended
 def test_a_layer_with_no_fused_form_stays_under_its_wrapper(journal):
     model, calls = wrapped(build("llama", checkpointing=False)), []
     model.model.layers[0].input_layernorm.register_forward_hook(patchkit.tokenwise(lambda *_: calls.append(1)))
