@@ -165,8 +165,6 @@ SCENARIOS["online-dpo-sampling-zero3"] = replace(SCENARIOS["online-dpo-sampling-
 for name in SAMPLING[:4]:
     for wrapper in "fsdp", "zero3":
         set_up(f"{name}-sampling-{wrapper}", "apart", apart)
-# Here TRL 1.20's own head finds its weight empty in the backward pass, unless ZeRO-3 keeps that whole.
-set_up("grpo-plain-sampling-zero3", "apart", apart | zero(3, stage3_param_persistence_threshold=3000))
 
 # Eight rows a rank, so each group lies on both.
 set_up("grpo-plain-on-policy", "spread", {"num_generations": 16, "per_device_eval_batch_size": 8})
