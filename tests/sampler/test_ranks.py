@@ -132,7 +132,7 @@ def assert_as_stock(results, case, expected):
             assert sum(call.bytes for call in ours["calls"]) <= sum(call.bytes for call in stock["calls"]) + 4 * votes
         if GATHERED in ran or ("zero3" in words and expected in ([PLAIN], [GRAPH])):
             assert sum(call.name == "allreduce" for call in ours["calls"]) == (len(results) > 1 or "zero3" in words)
-            assert len(ours["calls"]) <= 8  # no more than one for each unit
+            assert len(ours["calls"]) <= 1 + (len(ours["state"][0]) if ours["state"] else 0)  # and one for each unit
 
 
 @pytest.mark.parametrize("case", USUAL)
