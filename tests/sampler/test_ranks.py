@@ -77,7 +77,7 @@ ZERO = {
 }
 ON_A_GPU = {
     "fsdp-twice-fused": [FUSED],
-    "fsdp-offloaded-wrapped-fused": [FUSED],
+    "fsdp-wrapped-fused": [FUSED],  # not offloaded: stock would move the ids to the host, where the shards are
     "fsdp-crowded": [APART],
     "zero3-twice-fused": [GRAPH],
     "zero2-fused": [GRAPH],
