@@ -1,4 +1,4 @@
-"""Under ZeRO-3, which modules a rank calls decides its collective calls. So the ranks agree on a path beforehand."""
+"""Where the modules that a rank calls decide its collective calls, as under ZeRO-3, the ranks agree on a path."""
 
 import torch
 

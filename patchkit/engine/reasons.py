@@ -26,7 +26,7 @@ class Why(Reasons):
     DEEPSPEED_FEATURE = "DeepSpeed runs with {feature}, which patchkit does not support"
     SHARDED_AT_LOAD = "transformers sharded the model as it loaded it"
     PARTLY_SHARDED = "FSDP shards only a part of the model"
-    OTHER_RANK = "under ZeRO-3 all ranks take one path, and in this step another has had to run as stock"
+    OTHER_RANK = "on this sharded model all ranks take one path, and another has had to run as stock"
     MID_FORWARD = "the trainer asks from inside the model's forward, where ZeRO-3 gathers any weight that is looked at"
     QUANTISED_SHARDS = "the model is sharded, and quantised otherwise than to bitsandbytes' 4 bits"
     PROBE_FAILED = "{model} fails when patchkit tries its {what} on a few tokens: {error}"

@@ -81,6 +81,7 @@ unchecked = {"gradient_checkpointing": False}
 set_up("dpo-fsdp", "kept", sharded(reshard_after_forward=False) | unchecked)
 set_up("dpo-fsdp", "wrapped", sharded(activation_checkpointing=True) | unchecked)
 set_up("sft-fsdp", "finer", sharded(transformer_layer_cls_to_wrap=["LlamaMLP", "LlamaRMSNorm"]))
+set_up("sft-fsdp-finer", "watched-rank", twist="first_rank_is_watched")
 set_up("sft-fsdp", "offloaded", sharded(cpu_offload=True))
 wrapped = sharded(activation_checkpointing=True) | unchecked
 set_up("sft-lora-fsdp", "wrapped", wrapped, precisions=["bf16"])

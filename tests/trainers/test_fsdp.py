@@ -69,6 +69,14 @@ def test_on_two_ranks(trained, group, name):
 
 
 @pytest.mark.extended
+def test_with_a_head_that_is_sharded_alone_all_ranks_decline_together(trained):
+    results = trained((name := "sft-fsdp-finer-watched-rank",))
+    assert_contract(results, name, SCENARIOS[name])
+    codes = [{path[2] for path in paths_of(each, "head") if path[0] == "training"} for each in results["patched"][name]]
+    assert codes == [{"foreign-head"}, {"other-rank"}]
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("name", [*INTERPRETED, FEW[0]])
 def test_through_the_triton_interpreter(trained, name):
     results = trained((*INTERPRETED, FEW[0]), TRITON_INTERPRET=1)

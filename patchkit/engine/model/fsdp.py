@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.provenance.description import description_of, parameters_in
 from patchkit.engine.reasons import Reason, Why
+from patchkit.engine.walk import walk
 
 
 def is_sharded(module: object) -> bool:
@@ -20,6 +21,15 @@ def is_sharded(module: object) -> bool:
 def is_shard(tensor: object) -> bool:
     tensors = sys.modules.get("torch.distributed.tensor")
     return tensors is not None and isinstance(tensor, tensors.DTensor)
+
+
+def trains_a_lone_head(root: Any) -> bool:
+    """Whether FSDP2 gathers a trained weight only when the head, or a part of it, is called."""
+    if not is_sharded(root) or (head := root.get_output_embeddings()) is None:
+        return False
+    modules: list[Any] = walk(head)
+    units = (each for each in modules if is_sharded(each) and {*each._get_fsdp_state()._modules} <= {*modules})
+    return any(each.requires_grad for unit in units for each in unit.parameters())
 
 
 def compute_device(root: Any, otherwise: Any) -> torch.device:
