@@ -19,7 +19,7 @@ from patchkit.cli.verification.contract import TIMES_STOCKS
 from patchkit.cli.verification.meter import Meter
 from patchkit.cli.verification.records import Sample
 from patchkit.engine.request import Caller
-from patchkit.engine.sample import entry
+from patchkit.engine.sample import entry, ranks
 from patchkit.patcher.report import JOURNAL
 from tests.cli.scripts import wrong_samplers
 from tests.trainers import tiny
@@ -108,7 +108,7 @@ def test_the_log_probs_are_those_of_stocks_tokens(sides):
     ],
 )
 def test_a_wrong_sampler_fails(sides, monkeypatch, dtype, fault, expected):
-    monkeypatch.setattr(entry, "sample", functools.partial(wrong_samplers.FAULTS[fault], entry.sample))
+    monkeypatch.setattr(ranks, "sample", functools.partial(wrong_samplers.FAULTS[fault], ranks.sample))
     assert re.match(expected, faults(*sides(dtype, options=lambda: {"temperature": 0.7})))
 
 

@@ -45,7 +45,9 @@ def test_each_swap_that_was_made_is_reported_once(toy):
     assert re.search(r"\nlayers +LlamaDecoderLayer.forward", output)
 
 
-@pytest.mark.parametrize(("table", "openings"), [(RuleWhy, "rule|source|module"), (DatasetWhy, "dataset|tokenizer")])
+@pytest.mark.parametrize(
+    ("table", "openings"), [(RuleWhy, "rule|source|module"), (DatasetWhy, "dataset|tokenizer|images")]
+)
 def test_each_code_has_a_message_of_its_own(table, openings):
     assert len(table) == len(table.__members__)  # an enum makes aliases of equal values
     assert all(re.fullmatch(rf"({openings})(-[a-z]+)+", why.code) for why in table)

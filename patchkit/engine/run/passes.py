@@ -101,11 +101,16 @@ def _run(
     return Result(step, result, outputs)
 
 
-def _is_gathered_by_hand(model: LanguageModel) -> bool:
-    """Whether stock gathers a frozen head itself. FSDP's hook would not match a rank that runs as stock."""
+def _goes_round_fsdp(model: LanguageModel) -> bool:
+    """Where stock reads the head and never calls it, FSDP's hooks on it would not match a rank that runs as stock.
+
+    Stock gathers a frozen head itself. One that came with the last norm is whole, and before torch 2.13 its hook would
+    only bring a prefetch forward.
+    """
     if not (model.is_head_read and is_sharded(model.head)):
         return False
-    return all(is_shard(x) and x.device == model.device and not x.requires_grad for x in parts_of(model.head).tensors)
+    shards = filter(is_shard, parts_of(model.head).tensors)
+    return all(x.device == model.device and not x.requires_grad for x in shards)
 
 
 @contextlib.contextmanager
@@ -121,7 +126,7 @@ def _intercepted(model: LanguageModel, head: Callable[[Tensor], tuple[Tensor, An
         return lambda stock, /, *args, **kwargs: stock(*args, **kwargs) if depth else wrapper(stock, *args, **kwargs)
 
     def call_head(call: Function, hidden: Tensor) -> Tensor:
-        return (head if _is_gathered_by_hand(model) else call)(hidden)[0]
+        return (head if _goes_round_fsdp(model) else call)(hidden)[0]
 
     def backbone(call: Function, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal depth

@@ -8,7 +8,7 @@ import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper
 
 from patchkit.engine.context import wrapped
-from patchkit.engine.sample import entry, loop
+from patchkit.engine.sample import loop, ranks
 
 
 def temperature(sample, job):
@@ -31,4 +31,4 @@ def draw(sample, job):
 
 FAULTS = {fault.__name__: fault for fault in (temperature, positions, draw)}
 if name := os.environ.get("SAMPLER_FAULT"):
-    entry.sample = functools.partial(FAULTS[name], entry.sample)
+    ranks.sample = functools.partial(FAULTS[name], ranks.sample)
