@@ -71,13 +71,23 @@ _lengths = partial(
     when="self.accelerator.gather(prompt_lengths)",
     uses=("gather_lengths",),
     patch="""
+        (
         - $prompts = self.accelerator.gather(prompt_lengths)
         ~ $prompts
         ~ prompt_lengths
         - $completions = self.accelerator.gather(completion_lengths)
         + $prompts, $completions = gather_lengths(self, prompt_lengths, completion_lengths)
+        |
+        - $prompts = self.accelerator.gather(prompt_lengths)
+        + $prompts, patchkit_lengths = gather_lengths(self, prompt_lengths, completion_lengths)
+        ~ completion_lengths = $_
+        @ 2
+        - self.accelerator.gather(completion_lengths)
+        + patchkit_lengths.clone()
+        ~ completion_lengths = $_
+        )
     """,
-    matches=(_LENGTHS,),
+    matches=(_LENGTHS, _LENGTHS.replace("answered.sum()", "self.accelerator.gather(completion_lengths).sum()")),
     near_misses=(_LENGTHS.replace("    answered =", "    log(asked)\n    answered ="),),
 )
 RULES = (
