@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, is_initialized
-from torch import Tensor, nn
+from torch import nn
 
-from patchkit.engine.provenance.description import description_of, parameters_in
+from patchkit.engine.provenance.description import description_of
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
 
@@ -52,25 +52,3 @@ def unsupported_parallelism(root: nn.Module, model: Any) -> Reason | None:
         return Why.PARTLY_SHARDED() if any(map(is_sharded, one_of_each_class)) else None
     is_unknown = getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False)
     return Why.QUANTISED_SHARDS() if is_unknown else None
-
-
-def make_up_weights(root: Any, twins: list[nn.Module]) -> None:
-    """Put made-up weights in the place of the twins' shards, since a probe must not wait for other ranks.
-
-    Those weights are all trained, so that one which a probe must not depend on shows in the graph.
-    """
-    if not is_sharded(root):
-        return
-    largest = max((p.numel() for p in parameters_in(twins) if is_shard(p)), default=0)
-    device, policy = compute_device(root, None), root._get_fsdp_state()._mp_policy
-    pools: dict[torch.dtype, Tensor] = {}
-
-    def made_up(name: str, shard: Any) -> nn.Parameter:
-        if (dtype := policy.param_dtype or shard.dtype) not in pools:
-            generator = torch.Generator(device).manual_seed(0)
-            pools[dtype] = torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
-        values = pools[dtype][: shard.numel()].view(shard.shape)
-        return nn.Parameter(values + 1 if shard.ndim == 1 and name == "weight" else values)  # a norm's is near 1
-
-    for twin in twins:
-        twin._parameters.update({name: made_up(name, p) for name, p in twin._parameters.items() if is_shard(p)})

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from patchkit.engine.model.describe import LanguageModel, Model
-from patchkit.engine.model.fsdp import make_up_weights
 from patchkit.engine.model.head_parts import parts_of
+from patchkit.engine.model.made_up import make_up_weights
 from patchkit.engine.model.twin import twins_of
-from patchkit.engine.model.zero import make_up_absent, whole_shape
+from patchkit.engine.model.zero import whole_shape
 from patchkit.engine.recurrence import is_recurrent, redirect
 
 # Powers of two, which bfloat16 too holds exactly: small enough for any cap to be linear, large enough to saturate it.
@@ -61,9 +61,7 @@ def twin_of(
 ) -> Iterator[tuple[M, dict[nn.Module, Any]]]:
     """The twin, and each module's twin. It goes round DDP, FSDP and ZeRO, since one rank may probe alone."""
     with twins_of(model.root, stubs or {}, training) as twins:
-        unstubbed = [twin for module, twin in twins.items() if module not in (stubs or ())]
-        make_up_weights(model.root, unstubbed)
-        make_up_absent(unstubbed)
+        make_up_weights(model.root, [twin for module, twin in twins.items() if module not in (stubs or ())])
         for each in filter(is_recurrent, twins.values()):  # no probe is about these, and their kernels tune for minutes
             vars(each)["forward"] = functools.partial(redirect, pass_through, each, print)
         own = {name: twins[module] for name, module in vars(model).items() if isinstance(module, nn.Module)}

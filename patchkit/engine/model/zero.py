@@ -45,28 +45,6 @@ def whole_shape(weight: Tensor) -> torch.Size:
     return getattr(weight, "ds_shape", None) or weight.shape
 
 
-def _is_absent(weight: Any) -> bool:
-    """Whether only a collective call could give its values."""
-    return hasattr(weight, "ds_status") and weight.ds_status.name != "AVAILABLE"
-
-
-def make_up_absent(twins: list[nn.Module]) -> None:
-    """As under FSDP2, so that a probe waits for no other rank."""
-    largest = max((whole_shape(each).numel() for each in parameters_in(twins) if _is_absent(each)), default=0)
-
-    @functools.cache
-    def pool(dtype: torch.dtype, device: torch.device) -> Tensor:
-        generator = torch.Generator(device).manual_seed(0)
-        return torch.empty(largest, dtype=dtype, device=device).normal_(std=0.02, generator=generator)
-
-    def made_up(name: str, weight: Any) -> nn.Parameter:
-        values = pool(weight.dtype, weight.device)[: weight.ds_numel].view(weight.ds_shape)
-        return nn.Parameter(values + 1 if values.ndim == 1 and name == "weight" else values)
-
-    for twin in twins:
-        twin._parameters.update({name: made_up(name, p) for name, p in twin._parameters.items() if _is_absent(p)})
-
-
 def is_mid_forward(root: nn.Module) -> bool:
     """Then to read a weight as an attribute is to gather it."""
     return getattr(root._parameters, "_in_forward", False)
