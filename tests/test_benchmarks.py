@@ -10,6 +10,7 @@ from tests.support import ROOT, run, with_deepspeed, with_torchvision
 TOOL = ROOT / "tools" / "bench_steps.py"
 
 
+@pytest.mark.extended
 def test_a_stack_that_fails_costs_no_other_its_record(tmp_path):
     data, plot = tmp_path / "steps.json", tmp_path / "steps.png"
     job = "--model", "tiny", "--jobs", "sft", "--tunes", "lora", "--steps", 1, "--data", data

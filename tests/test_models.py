@@ -36,6 +36,7 @@ def test_the_named_families_match_stock_and_the_docs():
     assert sum(bool(row["Kernels"]) for row in documented.values()) >= 60
 
 
+@pytest.mark.extended
 def test_on_transformers_4():
     """There PaliGemma's attention mask depends on whether it is given labels, so its head must stay stock's."""
     found = rows(run([ROOT / "tools" / "check_models.py", "paligemma/image", "llama"], *runnable(TRAINED[0])).stdout)

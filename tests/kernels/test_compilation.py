@@ -44,7 +44,7 @@ def test_every_kernel_compiles_and_fits(target, parts, tmp_path):
     assert compiled_to_fit(target, parts.split(), tmp_path) == set(every_kernel()) - absent
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_89", *map(extended, ("sm_80", "sm_86", "sm_120"))])
 def test_attention_compiles_and_fits(target, tmp_path):
     assert compiled_to_fit(target, ["attention"], tmp_path) == ATTENTION
 

@@ -50,7 +50,7 @@ def assert_no_unbound_name(results, folder):
     assert not re.findall(r".*F82\d.*", report)
 
 
-@pytest.mark.parametrize("release", [FIRST, *map(extended, TRAINED[1:-1]), NEW])
+@pytest.mark.parametrize("release", [*map(extended, (FIRST, *TRAINED[1:-1])), NEW])
 def test_comments_formatting_renamed_locals_and_unrelated_statements_do_not_matter(release, tmp_path):
     texts = {module: mutants.disguised(module, text) for module, text in sources(release).items()}
     assert all("_renamed" in text and "# logits =" in text for text in texts.values())

@@ -240,6 +240,7 @@ LORA = """
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("version", "expected"), [("0.15.2", "old-peft"), ("0.16.0", "fused layer")])
 def test_the_oldest_peft(version, expected):
     paths = installed(f"peft=={version}"), *runnable("0.24.0")

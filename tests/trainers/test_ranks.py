@@ -5,6 +5,8 @@ import functools
 import pytest
 import torch
 
+from tests.support import extended
+
 from .contract import (
     assert_contract,
     assert_declined,
@@ -35,6 +37,13 @@ SHARDED = """
     dpo-fsdp-kept dpo-fsdp-wrapped sft-tied-fsdp sft-lora-tied-fsdp sft-fsdp-masked-rank sft-fsdp-watched-rank
     sft-fsdp sft-fsdp-bf16 gkd-fsdp sft-fsdp-finer
 """.split()  # noqa: SIM905
+# The default run trains these apart from the rest.
+USUAL = """
+    grpo grpo-plain-on-policy-lora-zero-rank grpo-plain-zero-rank-no-checkpointing dpo-lora sft sft-masked-rank
+    sft-watched-rank sft-saving rloo-lora grpo-plain-on-policy-spread grpo-fsdp
+    grpo-plain-on-policy-lora-mostly-tied-fsdp dpo-fsdp-wrapped sft-lora-tied-fsdp sft-fsdp-masked-rank
+    sft-fsdp-watched-rank sft-fsdp sft-fsdp-bf16 sft-fsdp-finer
+""".split()  # noqa: SIM905
 OLDER = [
     "grpo-plain-zero-rank",
     "dpo-lora",
@@ -56,6 +65,14 @@ ON_A_GPU = {
 def trained(tmp_path_factory):
     """`compared`, once for each group of scenarios."""
     return functools.cache(functools.partial(compared, tmp_path_factory))
+
+
+def cases(names):
+    return [name if name in USUAL else extended(name) for name in names]
+
+
+def beside(name, names):
+    return tuple(each for each in names if (each in USUAL) == (name in USUAL))
 
 
 def assert_in_step(results, name):
@@ -81,9 +98,9 @@ def assert_in_step(results, name):
         assert 0 < first["tokens"]["run"] < first["tokens"]["stock"] and first["tokens"] != second["tokens"]
 
 
-@pytest.mark.parametrize("name", REPLICATED)
+@pytest.mark.parametrize("name", cases(REPLICATED))
 def test_ddp(trained, name):
-    results = trained(tuple(REPLICATED), two_cpu_ranks)
+    results = trained(beside(name, REPLICATED), two_cpu_ranks)
     assert_in_step(results, name)
     first, second = results["patched"][name]
     assert_head_ran(second, SCENARIOS[name], "torch")
@@ -92,12 +109,13 @@ def test_ddp(trained, name):
 
 
 def test_a_group_that_lies_on_both_ranks_shares_its_prompt_on_each(trained):
-    assert_spread_groups_share(trained(tuple(REPLICATED), two_cpu_ranks)["patched"]["grpo-plain-on-policy-spread"])
+    name = "grpo-plain-on-policy-spread"
+    assert_spread_groups_share(trained(beside(name, REPLICATED), two_cpu_ranks)["patched"][name])
 
 
-@pytest.mark.parametrize("name", SHARDED[:-1])
+@pytest.mark.parametrize("name", cases(SHARDED[:-1]))
 def test_fsdp(trained, name):
-    results = trained(tuple(SHARDED), two_checked_ranks)
+    results = trained(beside(name, SHARDED), two_checked_ranks)
     assert_in_step(results, name)
     first, second = results["patched"][name]
     if not SCENARIOS[name].stock_runs:
@@ -109,7 +127,7 @@ def test_fsdp(trained, name):
 
 def test_a_head_that_is_sharded_alone(trained):
     """There TRL 1.20's own head gives a wrong gradient, so the yardstick is stock as it is sharded by default."""
-    results = trained(tuple(SHARDED), two_checked_ranks)
+    results = trained(beside("sft-fsdp", SHARDED), two_checked_ranks)
     assert_same_training(results["patched"]["sft-fsdp-finer"][0], results["stock"]["sft-fsdp"][0])
     assert_head_ran(results["patched"]["sft-fsdp-finer"][0], SCENARIOS["sft-fsdp"], "torch")
 
