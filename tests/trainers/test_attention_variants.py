@@ -23,6 +23,7 @@ from .test_fused_layer import (  # noqa: F401 - a fixture
     assert_like_stock,
     details,
     gradients,
+    half_errors,
     patched,
     stock_code,
 )
@@ -275,12 +276,7 @@ def test_under_autocast_the_error_is_no_more_than_stocks(name, weights, changes,
     model, (inputs, targets, idle) = build(name, **changes).bfloat16().float(), completions()
     with stock_code():
         truth = gradients(model, padded(model, inputs, targets), idle)
-    model, errors = in_half_precision(model, half) if weights == "half" else model, []
-    for context, run in (contextlib.nullcontext, functools.partial(planned, idle=idle)), (stock_code, padded):
-        with context():
-            with torch.autocast(DEVICE, half):
-                scores = run(model, inputs, targets)
-            found = gradients(model, scores, idle)
-        errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
+    model = in_half_precision(model, half) if weights == "half" else model
+    errors = half_errors(model, inputs, targets, idle, half, truth)
     assert errors[0] <= 1.5 * errors[1]
     assert_fused(journal)

@@ -1,8 +1,5 @@
 """Gemma's two-way attention inside an image, in fused layers and the model's own, against stock's code."""
 
-import contextlib
-import functools
-
 import pytest
 import torch
 from transformers import masking_utils
@@ -16,9 +13,9 @@ from tests.support import extended
 
 from . import tiny, vision
 from .test_attention_variants import FULL, SLIDING, assert_same_gradients, hook, in_half_precision
-from .test_fused_layer import ATTENTION, KERNELS, details, gradients, patched, stock_code  # noqa: F401 - a fixture
+from .test_fused_layer import ATTENTION, KERNELS, details, gradients, half_errors, patched, stock_code  # noqa: F401 - a fixture
 from .test_graphs import GRAPHED, assert_like_eager, replays  # noqa: F401 - a fixture
-from .test_planner import DEVICE, outcomes, padded, planned
+from .test_planner import DEVICE, outcomes, padded
 
 pytestmark = pytest.mark.usefixtures("planner")
 PICTURE = [vision.START, *[vision.IMAGE] * 9, vision.END]  # longer than the window
@@ -147,13 +144,7 @@ def test_in_half_precision_the_error_is_no_more_than_stocks(build, journal, monk
     model, (inputs, targets, idle) = build("gemma3").bfloat16().float(), batch("gemma3")
     with stock_code():
         truth = gradients(model, padded(model, inputs, targets), idle)
-    errors = []
-    for context, run in (contextlib.nullcontext, functools.partial(planned, idle=idle)), (stock_code, padded):
-        with context():
-            with torch.autocast(DEVICE, half):
-                scores = run(model, inputs, targets)
-            found = gradients(model, scores, idle)
-        errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
+    errors = half_errors(model, inputs, targets, idle, half, truth)
     assert errors[0] <= 1.5 * errors[1]
     assert "Triton attention" in {path.backend for path in journal.paths()}
     assert_fused(journal)

@@ -563,3 +563,15 @@ def test_two_hundred_lengths_compile_a_small_fixed_number_of_kernels(monkeypatch
     print("compilations:", counts[0], counts[19], counts[-1])
     assert counts[19] == counts[-1] <= 40, compiled
     assert_fused(journal)
+
+
+def half_errors(model, inputs, targets, idle, half, truth):
+    """Under autocast: how far the engine's gradient is from the truth, and how far stock's is."""
+    errors = []
+    for context, run in (contextlib.nullcontext, functools.partial(planned, idle=idle)), (stock_code, padded):
+        with context():
+            with torch.autocast(DEVICE, half):
+                scores = run(model, inputs, targets)
+            found = gradients(model, scores, idle)
+        errors.append(torch.nn.utils.get_total_norm([a - b for a, b in zip(found, truth, strict=True)]))
+    return errors

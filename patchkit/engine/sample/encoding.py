@@ -10,7 +10,7 @@ from patchkit.engine.context import Function, wrapped
 from patchkit.engine.images.pixels import PIXELS
 from patchkit.engine.swaps import Swap
 
-_PREPARE = "_maybe_prepare_encoder_kwargs_for_generation"
+PREPARE = "_maybe_prepare_encoder_kwargs_for_generation"
 
 
 class Encoding:
@@ -19,9 +19,9 @@ class Encoding:
 
     def put_off(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Around a call of `generate` with those."""
-        if options.get(PIXELS) is None or options.get("assistant_model") or _PREPARE not in vars(GenerationMixin):
+        if options.get(PIXELS) is None or options.get("assistant_model") or PREPARE not in vars(GenerationMixin):
             return contextlib.nullcontext()
-        return wrapped(GenerationMixin, _PREPARE, self._prepare, Swap.ENCODING)
+        return wrapped(GenerationMixin, PREPARE, self._prepare, Swap.ENCODING)
 
     def _prepare(self, stock: Function, inner: Any, ids: Any, arguments: Any, name: Any, config: Any) -> Any:
         """`generate` can repeat a row's features for its beams or sequences, but not its pixels."""

@@ -27,13 +27,14 @@ from patchkit.engine.provenance.origins import is_foreign, label
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
+from patchkit.engine.sample.encoding import PREPARE
 from patchkit.engine.sample.precision import update_autocast
 from patchkit.kernels.attention.layout import Indices
 
 LONGEST = 2**31 - 1  # the kernels count columns in 32 bits
 # The methods that the sampler runs in the place of, in one release of transformers or another.
 _LOOP = "_sample", "_prefill", "_update_model_kwargs_for_generation", "_get_initial_cache_position"
-_ENCODING = "_maybe_prepare_encoder_kwargs_for_generation", "_prepare_multimodal_encoder_kwargs_for_generation"
+_ENCODING = PREPARE, "_prepare_multimodal_encoder_kwargs_for_generation"
 _BYPASSED = (*_LOOP, *_ENCODING, "prepare_inputs_for_generation", "_has_unfinished_sequences")
 _CACHES = "cache", "past_key_values"
 _OPTIONS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "return_legacy_cache"
