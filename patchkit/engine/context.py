@@ -31,6 +31,7 @@ class Context(NamedTuple):
     on_routing: Any = None  # is told what the routers gave in each call that the engine scores
     logits_unread: bool = False  # while a trainer's loss calls a method that would return logits to any other caller
     is_scoring: bool = False  # the engine is already calling the model
+    ahead: Any = None  # while a micro-batch may start on another stream
 
 
 _CONTEXT = ContextVar("patchkit", default=Context())  # noqa: B039 - a tuple

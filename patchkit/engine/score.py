@@ -15,6 +15,7 @@ from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.agreement import agreed
+from patchkit.engine.run.ahead import rejoin_to_score
 from patchkit.engine.run.backbone import run_backbone
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.routing import Routers
@@ -37,6 +38,7 @@ class Scored(NamedTuple):
 @torch.compiler.disable
 def score(module: nn.Module, request: Request, caller: Caller, own: Project | None = None) -> Scored | Reason:
     """Or why stock must. `module` is the model inside its wrappers. A caller's `own` projection gets a single pass."""
+    reading = rejoin_to_score()
     described = describe_for(module, request, caller)
     if isinstance(described, Reason):
         return described
@@ -45,7 +47,9 @@ def score(module: nn.Module, request: Request, caller: Caller, own: Project | No
 
     may_skip = own is None and request.backbone is None
     limits = limits_of(model, inputs, targets.shape, caller, may_skip, takes_images=True)
-    plan = make_plan(Batch.read(inputs, targets, limits, model.vocabulary), limits)
+    with reading:
+        batch = Batch.read(inputs, targets, limits, model.vocabulary)
+    plan = make_plan(batch, limits)
     if isinstance(shared := agreed(model, plan, caller), Reason):
         return shared
     model = shared

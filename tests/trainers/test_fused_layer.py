@@ -303,7 +303,7 @@ def test_the_report_names_each_swap(journal):
     planned(model := build("moe", hidden_act="relu"), *random_batch(5)[:2])
     usual = set(Swap) - {Swap.NOISE, Swap.TOKENS, Swap.BACKBONE, Swap.RECURRENCE, Swap.ARRIVAL}
     usual -= {Swap.DECODER, Swap.PROCESSOR, Swap.IMAGES, Swap.ENCODING}
-    usual -= {Swap.SHARDS, Swap.RANKS, Swap.GATHERING}
+    usual -= {Swap.SHARDS, Swap.RANKS, Swap.GATHERING, Swap.STREAM}
     assert {swap for swap, _ in journal.swaps} == usual - {Swap.LOOP, Swap.DECODE}
     patchkit.generate(model, torch.tensor([[3, 4]], device=DEVICE), max_new_tokens=2, min_new_tokens=2)
     assert {swap for swap, _ in journal.swaps} == usual

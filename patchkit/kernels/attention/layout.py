@@ -18,6 +18,7 @@ Indices = NDArray[np.int64]
 def to_device(arrays: Sequence[Indices], device: torch.device, dtype: torch.dtype = torch.int64) -> list[Tensor]:
     """The arrays as tensors, in one copy that does not wait for the device."""
     joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(dtype)
+    joined = joined.pin_memory() if device.type == "cuda" else joined  # or all but a small copy would wait
     pieces = joined.to(device, non_blocking=True).split([array.size for array in arrays])
     return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 

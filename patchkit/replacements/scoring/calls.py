@@ -17,6 +17,7 @@ from patchkit.engine.model.zero import is_partitioned
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.ahead import rejoin
 from patchkit.engine.run.arrival import fix_arrival
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups import balancing
@@ -43,6 +44,7 @@ def score(trainer: Any, model: nn.Module, request: Request, own: engine.Project 
 @torch.compiler.disable
 def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
     """Whether `score` would. If not, the report says why."""
+    rejoin()
     if isinstance(found := _obstacle(trainer) or describe_for(model, request, caller_of(trainer, model)), Reason):
         declined(trainer, model, found)
     return not isinstance(found, Reason)
@@ -50,6 +52,7 @@ def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
 
 def declined(trainer: Any, model: nn.Module, reason: Reason) -> None:
     """Record that stock will do this call."""
+    rejoin()
     refuse(trainer, model, reason)
     _after_any_call(trainer, model)
     record("head", trainer, _stage_of(trainer, model), reason)

@@ -13,6 +13,7 @@ from patchkit.engine.run.arrival import fix_arrival
 from patchkit.engine.states import packing_calls
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements import ACTIVE
+from patchkit.replacements.ahead import looking_ahead
 from patchkit.replacements.overrides import differentiates_twice, loss_overrides
 from patchkit.replacements.reasons import Reason, TrainerWhy, record
 from patchkit.replacements.rules import SFT
@@ -24,6 +25,7 @@ def reported_step(trainer: Any, model: nn.Module, /, *args: Any, **kwargs: Any) 
     fix_arrival(model)
     before = JOURNAL.count("head", name := type(trainer).__name__)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(looking_ahead(trainer))
         if _is_supervised(trainer) and (loss_on_logits(trainer) or any(loss_overrides(trainer))):
             if obstacle := differentiates_twice(trainer) or _unpacked_reference(trainer):
                 record("packing", trainer, "training", obstacle)
