@@ -1,4 +1,4 @@
-"""DDP and FSDP against stock: two gloo ranks on loopback, and one NCCL rank where there is a GPU."""
+"""DDP and FSDP against stock: two gloo ranks on loopback, and one or two ranks on a GPU where there is one."""
 
 import functools
 
@@ -20,7 +20,7 @@ from .contract import (
     whole,
 )
 from .launch import compared
-from .ranks import ranks, two_checked_ranks, two_cpu_ranks
+from .ranks import ranks, two_checked_ranks, two_cpu_ranks, two_ranks_on_one_gpu
 from .scenarios import NEW, OLD, SAMPLERS
 from .setups import SCENARIOS
 
@@ -59,6 +59,7 @@ ON_A_GPU = {
     "fsdp": [f"{name}-fsdp-bf16" for name in TUNED],
     "other-fsdp": ["sft-tied-fsdp", *INTERPRETED[1:], "sft-fsdp-offloaded", "dpo-fsdp-wrapped", "sft-fsdp1"],
 }
+SHARING_A_GPU = "grpo-plain-on-policy-lora-zero-rank", "sft", "sft-watched-rank"
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +168,16 @@ def test_the_triton_path_under_each_wrapper(trained, group, name):
     assert_fused(patched, scenario)
     if scenario.precision:
         assert ("training", "ran", "fused layer, as a CUDA graph") in paths_of(patched, "layers")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHARING_A_GPU)
+def test_ddp_on_two_gloo_ranks_that_share_the_gpu(trained, name):
+    results = trained(SHARING_A_GPU, two_ranks_on_one_gpu)
+    assert_in_step(results, name)
+    first, second = results["patched"][name]
+    for patched in (second,) if "watched-rank" in name else (first, second):
+        assert_head_ran(patched, SCENARIOS[name], "triton")
+        assert_fused(patched, SCENARIOS[name])
+    assert (second["tokens"]["backward"] == 0) == ("zero-rank" in name)
+    assert_no_more_traffic(first, results["stock"][name][0])
