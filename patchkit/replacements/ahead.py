@@ -44,7 +44,7 @@ def looking_ahead(trainer: Any) -> contextlib.AbstractContextManager[None]:
 def _start(trainer: Any) -> Ahead | None:
     """Foreign code around the loss might read a gradient, or change a batch."""
     homes = {cls.__module__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
-    reads_logits = trainer.label_smoother or trainer.compute_loss_func
+    reads_logits = trainer.label_smoother or callable(trainer.compute_loss_func)  # GRPO puts a string there
     if trainer.accelerator.device.type != "cuda" or not homes <= _HOMES or reads_logits:
         return None
     return None if any(loss_overrides(trainer)) or micro_batch_watcher(trainer) else Ahead(trainer.accelerator.device)
