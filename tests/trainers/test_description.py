@@ -18,6 +18,7 @@ from torch import nn
 import patchkit
 from patchkit.engine.model.twin import twins_of
 from patchkit.engine.provenance.description import description_of
+from patchkit.engine.provenance.hooks import KINDS
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.vouch import is_vouched
 from patchkit.engine.request import Request
@@ -142,6 +143,20 @@ def test_another_thread_gets_the_model_as_it_is(journal):
     model.model.layers[1].register_forward_pre_hook(in_mid_pass)
     torch.testing.assert_close(planned(model, inputs, targets), expected, rtol=1e-4, atol=1e-4)
     assert len(found) == 1 and torch.equal(found[0], expected) and outcomes(journal, "packing") == RAN
+
+
+def test_the_survey_follows_hooks_of_each_kind_as_they_come_and_go():
+    model = llama()
+    (description := description_of(model)).refresh()
+    for module in model, model.model.layers[1].mlp, model.lm_head:
+        for table, kind in [*KINDS.items()] * 2:
+            vars(module)[table][-1] = lambda *_: None
+            description.refresh()
+            found = [(each, hook.name) for each, entry in description.survey.entries.items() for hook in entry.in_hooks]
+            assert [(each, name.startswith(f"the {kind} ")) for each, name in found] == [(module, True)]
+            del vars(module)[table][-1]
+            description.refresh()
+            assert not description.survey.entries[module].in_hooks
 
 
 def test_a_hook_that_adds_positions_sends_the_call_to_stock():

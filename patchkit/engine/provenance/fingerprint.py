@@ -5,7 +5,7 @@ Each has a copy of its `__dict__`, and the interpreter compares the two.
 
 import operator
 from collections.abc import Collection, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,17 @@ def _kept(value: Any) -> Any:
     return _ANYTHING if hasattr(type(value), "__array__") and not isinstance(value, SCALARS) else value
 
 
+def _empty_hooks(copy: dict[str, Any]) -> list[Any]:
+    """For each kind, the table if it is empty. Nearly all are, and to see that they still are beats comparing them."""
+    return [None if table else table for table in map(copy.get, KINDS)]
+
+
 class Fingerprint:
     def __init__(self, objects: Sequence[Any], names: Collection[str] | None = None) -> None:
         """The values that count are those of `names`, or by default all. A new attribute always does."""
         self._objects, self._names = objects, names
         self._copies = list(map(self._copy, objects))
-        self._note_empty_hooks()
+        self._tables = [table for copy in self._copies for table in _empty_hooks(copy)]
 
     def _copy(self, holder: object) -> dict[str, Any]:
         def copied(name: str, value: Any) -> Any:
@@ -59,23 +64,16 @@ class Fingerprint:
 
         return {name: copied(name, value) for name, value in vars(holder).items()}
 
-    def _note_empty_hooks(self) -> None:
-        """Nearly all tables of hooks are empty. It is quicker to see that they still are than to compare copies."""
-        self._tables = [copy[kind] for copy in self._copies for kind in KINDS if kind in copy and not copy[kind]]
-
     def take_changes(self) -> list[Any]:
         """The objects that have changed since it was last called."""
-        places = range(len(self._objects))
+        places, each = range(len(self._objects)), len(KINDS)
         try:
-            changed = list(compress(places, map(operator.ne, self._copies, map(vars, self._objects))))
+            changed = set(compress(places, map(operator.ne, self._copies, map(vars, self._objects))))
         except (RuntimeError, ValueError):  # a number has become an array, which has no truth value
-            changed = list(places)
-        if is_hooked := any(self._tables):
-            filled = set(map(id, filter(None, self._tables)))
-            changed += (i for i in places if not filled.isdisjoint(map(id, self._copies[i].values())))
-        is_hooked |= any(self._copies[place].get(kind) for place in changed for kind in KINDS)
+            changed = set(places)
+        if any(self._tables):
+            changed.update(filled // each for filled in compress(count(), self._tables))
         for place in changed:
             self._copies[place] = self._copy(self._objects[place])
-        if is_hooked:
-            self._note_empty_hooks()
-        return [self._objects[place] for place in changed]
+            self._tables[place * each : (place + 1) * each] = _empty_hooks(self._copies[place])
+        return [self._objects[place] for place in sorted(changed)]

@@ -86,9 +86,10 @@ def only_requires_grad(hook: object) -> bool:
 
 
 def _is_among(hook: object, places: Iterable[tuple[str, str]]) -> bool:
-    found = [(home_of(function), function.__code__.co_name) for function in functions_of(hook)]
+    functions = list(functions_of(hook))
+    found = [(home_of(function), function.__code__.co_name) for function in functions]
     is_listed = any(home.startswith(module) and name in ("", own) for home, own in found for module, name in places)
-    return is_listed and not is_foreign(hook)
+    return is_listed and all(map(is_known, functions))
 
 
 def suits_any_head(hook: object) -> bool:

@@ -1,6 +1,5 @@
 """Whose code a callable is. Names are no guide, since `functools.wraps` copies them: a function's code and file are."""
 
-import contextlib
 import functools
 import os
 import re
@@ -46,10 +45,15 @@ def home_of(function: FunctionType) -> str:
     name = function.__globals__.get("__name__") or ""
     if getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__:
         return ""
-    file, path = function.__code__.co_filename, name.replace(".", os.sep)
-    if package_of(name) in sys.stdlib_module_names:
-        return name if file.startswith(_STANDARD) else ""
-    return name if file.endswith((f"{path}.py", f"{path}{os.sep}__init__.py")) else ""
+    return name if _is_file_of(name, function.__code__.co_filename) else ""
+
+
+@functools.cache
+def _is_file_of(module: str, file: str) -> bool:
+    if package_of(module) in sys.stdlib_module_names:
+        return file.startswith(_STANDARD)
+    path = module.replace(".", os.sep)
+    return file.endswith((f"{path}.py", f"{path}{os.sep}__init__.py"))
 
 
 def package_of(module: str) -> str:
@@ -85,14 +89,16 @@ def is_foreign(value: object) -> bool:
 
 def closure_of(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # an empty cell
+        try:
             yield cell.cell_contents
+        except ValueError:  # an empty cell
+            continue
 
 
 def uncompiled(value: Any) -> Any:
     """What `torch.compile` was given, if this is what it returned."""
-    is_compiled = isinstance(value, FunctionType) and home_of(value).startswith("torch._dynamo.")
-    return uncompiled(inner) if is_compiled and (inner := vars(value).get("_torchdynamo_orig_callable")) else value
+    inner = getattr(value, "_torchdynamo_orig_callable", None) if isinstance(value, FunctionType) else None
+    return uncompiled(inner) if inner is not None and home_of(value).startswith("torch._dynamo.") else value
 
 
 def functions_of(value: object) -> Iterator[FunctionType]:
@@ -115,6 +121,9 @@ def marked_functions_of(value: object) -> Iterator[tuple[FunctionType, bool]]:
 
 
 def _behind(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        held = list(filter(_is_routine, closure_of(value)))
+        return held if held and is_known(value) else []
     owner = value.__self__ if isinstance(value, MethodType) else None
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):  # its `apply`
         return [owner.forward, owner.setup_context, owner.backward]
@@ -126,8 +135,6 @@ def _behind(value: Any) -> list[Any]:
         return [value.func]
     if isinstance(value, functools.partial | functools.partialmethod):
         return [value.func, *filter(_is_routine, (*value.args, *value.keywords.values()))]
-    if isinstance(value, FunctionType):
-        return list(filter(_is_routine, closure_of(value))) if is_known(value) else []
     if isinstance(value, type) or not callable(value):
         return []
     if name := _compiled_name(value):
