@@ -12,18 +12,20 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from patchkit.cli.explanation import shrinking
+
 VOCABULARY = 128
 _MOST_PARAMETERS, _MOST_LAYERS = 20_000_000, 8
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim embedding_size",
-    96: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
+    VOCABULARY: shrinking.VOCABULARIES,
+    64: shrinking.STREAMS,
+    96: shrinking.MLPS,
+    32: shrinking.EXPERT_MLPS,
     16: "head_dim kv_lora_rank q_lora_rank v_head_dim hidden_size_per_layer_input",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_chunk_size chunk_size mamba_d_state ssm_state_size",
-    4: "num_attention_heads n_head num_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    8: f"qk_rope_head_dim qk_nope_head_dim rotary_dim {shrinking.SCANS}",
+    4: f"{shrinking.HEADS} {shrinking.EXPERTS}",
     3: "sliding_window",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",
+    2: f"num_key_value_heads {shrinking.CHOSEN_EXPERTS}",
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
 }
@@ -105,28 +107,20 @@ def _shrunk(config: Any, layers: int | None, changes: dict[str, Any]) -> Any:
         fields = {name: value for name, value in fields.items() if name not in ("head_dim", "qk_head_dim")}
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in fields.items():
-        if name in ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "depth", "decoder_layers"):
+        if name in shrinking.DEPTHS.split():
             small[name] = layers or value
         elif layers and isinstance(value, list) and len(value) == depth:  # one entry a layer: keep every kind
             kinds = [kind for i, kind in enumerate(value) if kind not in value[:i]]
             small[name] = (kinds * layers)[-layers:]
-        elif isinstance(nested := vars(config).get(name), transformers.PretrainedConfig):
+        elif (nested := shrinking.parts_of(config).get(name)) is not None:
             small[name] = _shrunk(nested, layers, changes.get(name, {}))
-    dropped = "model_type", "transformers_version", "per_layer_config"
-    fields = {name: value for name, value in fields.items() if name not in dropped}
-    return type(config)(**copy.deepcopy(fields | changes | small | added | {"initializer_range": 0.1}))
+    fields.pop("per_layer_config", None)
+    return shrinking.rebuilt(config, fields | changes | small | added | {"initializer_range": 0.1})
 
 
 def _empty(config: Any) -> Any:
     with torch.device("meta"):
-        return _auto_class(config.model_type).from_config(copy.deepcopy(config))
-
-
-def _auto_class(model_type: str) -> Any:
-    """That of the family's checkpoints, which is the one that TRL builds from a name."""
-    has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    has_towers &= model_type != "emu3"  # whose default config lacks the map of its image tokens
-    return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
+        return shrinking.auto_class(config.model_type).from_config(copy.deepcopy(config))
 
 
 def _published(name: str) -> Any:
@@ -157,7 +151,7 @@ def build(name: str, layers: int = 4) -> Any:
     if (size := _empty(config).num_parameters()) > _MOST_PARAMETERS:
         raise ValueError(f"{name} still has {size:,} parameters")
     torch.manual_seed(0)
-    return _auto_class(config.model_type).from_config(config)
+    return shrinking.auto_class(config.model_type).from_config(config)
 
 
 def _parts(model: Any) -> set[str]:

@@ -10,6 +10,12 @@ class InputError(Exception):
     """The user's model, file or option is at fault. The message is one line."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may put a heading before the cause."""
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[: 1 + lines[0].endswith(":")])
+
+
 @dataclass(frozen=True)
 class Job:
     config: Any  # transformers' config of the model, at full size
