@@ -13,10 +13,9 @@ from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.model.describe import without_adapter
 from patchkit.engine.model.other_kernels import owned_elsewhere
 from patchkit.engine.model.rows import has_dropout
-from patchkit.engine.model.zero import is_partitioned
 from patchkit.engine.provenance.scope import blame
-from patchkit.engine.provenance.wrappers import inside_wrapper
 from patchkit.engine.request import Caller, Request
+from patchkit.engine.run.agreement import must_agree
 from patchkit.engine.run.ahead import rejoin
 from patchkit.engine.run.arrival import fix_arrival
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
@@ -33,9 +32,10 @@ _BALLOTS = WeakKeyDictionary[Any, tuple[object, Ballot]]()
 @torch.compiler.disable
 def score(trainer: Any, model: nn.Module, request: Request, own: engine.Project | None = None) -> engine.Scored | None:
     """`model` is as the trainer holds it. None means that stock must score, and the report says why."""
-    scored = _obstacle(trainer) or engine.score(model, request, caller_of(trainer, model), own)
+    reads_head = bool(request.stock_transform)
+    scored = _obstacle(trainer) or engine.score(model, request, caller_of(trainer, model, reads_head), own)
     if isinstance(scored, Reason):
-        declined(trainer, model, scored)
+        declined(trainer, model, scored, reads_head)
         return None
     _after_any_call(trainer, model)
     return scored
@@ -50,10 +50,10 @@ def accepts(trainer: Any, model: nn.Module, request: Request) -> bool:
     return not isinstance(found, Reason)
 
 
-def declined(trainer: Any, model: nn.Module, reason: Reason) -> None:
-    """Record that stock will do this call."""
+def declined(trainer: Any, model: nn.Module, reason: Reason, reads_head: bool = False) -> None:
+    """Record that stock will do this call. It `reads_head` if it takes the head's weight and never calls it."""
     rejoin()
-    refuse(trainer, model, reason)
+    refuse(trainer, model, reason, reads_head)
     _after_any_call(trainer, model)
     record("head", trainer, _stage_of(trainer, model), reason)
 
@@ -64,14 +64,10 @@ def _after_any_call(trainer: Any, model: nn.Module) -> None:
         fix_arrival(model)
 
 
-def refuse(trainer: Any, model: nn.Module, reason: Reason) -> None:
+def refuse(trainer: Any, model: nn.Module, reason: Reason, reads_head: bool = False) -> None:
     """Tell the other ranks that stock will do this call, if they must then follow."""
-    if _votes(model):
+    if must_agree(model, reads_head):
         _ballot_of(trainer).refuse(trainer.accelerator.device, reason)
-
-
-def _votes(model: object) -> bool:
-    return isinstance(model, nn.Module) and is_partitioned(inside_wrapper(model))
 
 
 def _ballot_of(trainer: Any) -> Ballot:
@@ -92,7 +88,7 @@ def _obstacle(trainer: Any) -> Reason | None:
     return blame(Why.FOREIGN_HEAD, replaced) if replaced else differentiates_twice(trainer)
 
 
-def caller_of(trainer: Any, model: nn.Module) -> Caller:
+def caller_of(trainer: Any, model: nn.Module, reads_head: bool = False) -> Caller:
     stage, reference = _stage_of(trainer, model), getattr(trainer, "ref_model", None)
     others = getattr(trainer, "model_wrapped", None), reference, *teachers_of(trainer)
     return Caller(
@@ -104,7 +100,7 @@ def caller_of(trainer: Any, model: nn.Module) -> Caller:
         balancing=TrainerWhy.EVERY_ROW(term=balancing.TERM) if balancing.is_weighted(trainer) else None,
         reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
-        ballot=_ballot_of(trainer) if _votes(model) else Ballot(),
+        ballot=_ballot_of(trainer) if must_agree(model, reads_head) else Ballot(),
         compares=reference is not None,
         added_padding=added_padding(trainer) if stage == "training" else 0,
         logprobs=RL_REPLACEMENTS["linear_logprobs"],

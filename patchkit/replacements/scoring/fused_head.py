@@ -4,13 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from patchkit.engine.ballot import Ballot
-from patchkit.engine.model.fsdp import trains_a_lone_head
 from patchkit.engine.request import IGNORED, Request
 from patchkit.kernels import TokenScores
-from patchkit.replacements.reasons import Reason, TrainerWhy, Why
+from patchkit.replacements.reasons import Reason, TrainerWhy
 from patchkit.replacements.rules import UTILS
-from patchkit.replacements.scoring.calls import accepts, declined, score
+from patchkit.replacements.scoring.calls import declined, score
 from patchkit.replacements.scoring.stock_head import LOSS_ARGUMENTS, balancing_loss, split_labels, stock_forward
 
 _SETTINGS = {"temperature", "cast_lm_head_to_fp32", "outputs", "logit_scale", "final_logit_softcapping", "text_config"}
@@ -21,9 +19,7 @@ def score_labels(trainer: Any, model: nn.Module, /, **inputs: Any) -> Any:
     """What `model(**inputs, fused_lm_head=True)` returns, less the `loss`, which these trainers build themselves."""
     settings = _head_settings(model, inputs)
     if isinstance(settings, Reason):
-        declined(trainer, model, settings)
-        if trains_a_lone_head(model):
-            Ballot().refuse(trainer.accelerator.device, settings)
+        declined(trainer, model, settings, reads_head=True)
     elif (outputs := _score(trainer, model, inputs, settings)) is not None:
         return outputs
     return model(**inputs, fused_lm_head=True)
@@ -39,18 +35,6 @@ def _head_settings(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] |
     if unknown := sorted({*given, *settings["outputs"]} - _SUPPORTED):
         return TrainerWhy.TRL_HEAD_ONLY(names=", ".join(unknown))
     return settings
-
-
-def _all_ranks_may(trainer: Any, model: nn.Module, request: Request) -> bool:
-    """TRL gathers such a head by hand, and the engine through FSDP's hook. Ranks that differed would hang."""
-    if not trains_a_lone_head(model):
-        return True
-    if not accepts(trainer, model, request):
-        Ballot().refuse(trainer.accelerator.device, Why.OTHER_RANK())
-        return False
-    if isinstance(vote := Ballot().propose(trainer.accelerator.device, 0), Reason):
-        declined(trainer, model, vote)
-    return vote is True
 
 
 def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
@@ -72,7 +56,7 @@ def _score(trainer: Any, model: nn.Module, inputs: dict[str, Any], settings: dic
         entropy_in_loss=getattr(trainer, "_entropy_bonus_enabled", False),
         stock_transform=(settings["logit_scale"], settings["final_logit_softcapping"]),
     )
-    if not _all_ranks_may(trainer, model, request) or (scored := score(trainer, model, request)) is None:
+    if (scored := score(trainer, model, request)) is None:
         return None
 
     width = targets.shape[1] - shift
