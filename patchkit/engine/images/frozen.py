@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from patchkit.engine.context import Function, around_call
 from patchkit.engine.images.batch import backbone_of
 from patchkit.engine.model.describe import Model
+from patchkit.engine.model.reentrant import is_reentrant
 from patchkit.engine.model.zero import has_shards
 from patchkit.engine.provenance.description import parameters_in
 from patchkit.engine.swaps import Swap
-from patchkit.engine.walk import walk
+from patchkit.engine.walk import having, walk
 
 
 @contextlib.contextmanager
@@ -27,15 +28,11 @@ def sparing_frozen_parts(model: Model) -> Iterator[None]:
                 continue
             if not any(each.requires_grad for each in parameters_in(modules)):
                 stack.enter_context(around_call(part, _as_its_inputs_need, Swap.IMAGES))
-            elif not any(map(_is_reentrant, modules)):  # which trains nothing unless its input asks for a gradient
+            # A reentrant checkpoint trains nothing unless its input asks for a gradient.
+            elif not any(map(is_reentrant, having(modules, "gradient_checkpointing"))):
                 for module in (each for each in modules if each._forward_hooks):
                     stack.enter_context(around_call(module, _without_a_made_up_leaf, Swap.IMAGES))
         yield
-
-
-def _is_reentrant(module: nn.Module) -> bool:
-    options = getattr(vars(module).get("_gradient_checkpointing_func"), "keywords", {})
-    return bool(vars(module).get("gradient_checkpointing")) and options.get("use_reentrant") is not False
 
 
 def _as_its_inputs_need(call: Function, /, *args: Any, **kwargs: Any) -> Any:

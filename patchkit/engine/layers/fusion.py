@@ -28,6 +28,7 @@ from patchkit.engine.layers.readings import Readings
 from patchkit.engine.layers.runner import Runner
 from patchkit.engine.layers.tail import Tail
 from patchkit.engine.model.describe import Model
+from patchkit.engine.model.reentrant import is_reentrant
 from patchkit.engine.provenance.origins import home_of
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
@@ -124,8 +125,8 @@ class Fusion:
                 layer, (layer, call), partial(self._forms.layer, layer, call, given.shared), given
             )
             # A reentrant checkpoint trains nothing unless its input requires a gradient, and only through its output.
-            is_reentrant = checkpoints_itself and _is_reentrant(layer)
-            if is_reentrant and torch.is_grad_enabled() and not given.x.requires_grad:
+            cuts = checkpoints_itself and is_reentrant(layer)
+            if cuts and torch.is_grad_enabled() and not given.x.requires_grad:
                 raise Unfused(Why.CHECKPOINTING())
         except Unfused as unfused:
             self._outcomes[unfused.reason] = None
@@ -134,7 +135,7 @@ class Fusion:
             offloads = checkpoints_itself and not given.x.is_cpu and _offloads(unwrapped(layer, _CHECKPOINT))
             with torch.autograd.graph.save_on_cpu(True, given.x.device.type) if offloads else contextlib.nullcontext():
                 if tail is None:
-                    return self._run(reading, links, given.x, given, recompute, cuts=is_reentrant)
+                    return self._run(reading, links, given.x, given, recompute, cuts=cuts)
                 out = tail.run(reading, links, recompute, given, self._exchange)
             return tail.widened(given.x, out)
         if self._tail:
@@ -207,10 +208,6 @@ class Fusion:
         return lambda x, _: modules[0](x) if is_last else torch.cat([module(x) for module in modules], -1)
 
 
-def _is_reentrant(layer: nn.Module) -> bool:
-    return unwrapped(layer, _CHECKPOINT).keywords.get("use_reentrant") is not False
-
-
 def _checkpoints_plainly(layer: Any) -> bool:
     if not (layer.gradient_checkpointing and layer.training):
         return True
@@ -223,7 +220,7 @@ def _wraps_plainly(wrapper: Any) -> bool:
     """Whether one of torch's checkpoint wrappers is as accelerate makes them for FSDP, around one whole layer."""
     function = unwrapped(wrapper, _WRAPPERS)
     is_torchs = getattr(function, "func", None) is torch.utils.checkpoint.checkpoint
-    is_plain = is_torchs and function.keywords.get("use_reentrant") is False and "context_fn" not in function.keywords
+    is_plain = is_torchs and not is_reentrant(wrapper, _WRAPPERS) and "context_fn" not in function.keywords
     return is_plain and isinstance(wrapper._modules.get("_checkpoint_wrapped_module"), GradientCheckpointingLayer)
 
 

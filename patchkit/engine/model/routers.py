@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.model import balancing
 from patchkit.engine.model.describe import Model
 from patchkit.engine.model.probe import attempt, once_per_model, ordinary_ids, twin_of
+from patchkit.engine.model.reentrant import is_reentrant
 from patchkit.engine.model.rows import adapter_switches, separate_random_state
 from patchkit.engine.model.zero import has_shards
 from patchkit.engine.recurrence import is_recurrent
@@ -27,17 +27,12 @@ def trains_routing(model: Model) -> bool:
     description = model.description
     trained = [each for each in description.parameters if each.requires_grad]
     layers = description.once(trains_routing, lambda: [*having(description.modules, "gradient_checkpointing")])
-    checkpoints = [each.training and each.gradient_checkpointing and _checkpointing(each) for each in layers]
+    # Not the checkpointing functions themselves, which TRL makes anew each time that it has sampled.
+    checkpoints = [(each.training and each.gradient_checkpointing, is_reentrant(each)) for each in layers]
     key = trains_routing, *map(id, trained), adapter_switches(model), *checkpoints
     if key not in description.of_weights:
         description.of_weights[key] = attempt(functools.partial(_reaches, model, trained, layers)) is not False
     return description.of_weights[key]
-
-
-def _checkpointing(layer: nn.Module) -> object:
-    """How it is checkpointed. Not the function itself, which TRL makes anew each time that it has sampled."""
-    function = next(filter(None, map(vars(layer).get, CHECKPOINTERS)), None)
-    return function and ("reentrant", getattr(function, "keywords", {}).get("use_reentrant"))
 
 
 def _reaches(model: Model, trained: list[nn.Parameter], layers: list[nn.Module]) -> bool:
