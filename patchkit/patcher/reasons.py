@@ -1,4 +1,4 @@
-"""Why something did not apply: a stable code for programs, and one message for people."""
+"""Why something did not apply: a stable code for programs, and a message and a remedy for people."""
 
 import enum
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ class Reason:
     code: str
     text: str
     expected: bool = False  # nothing exact is left to save, so the status is `not-needed` and there is no warning
+    remedy: str = ""  # whole sentences
 
 
 class Expected(str):
@@ -16,11 +17,15 @@ class Expected(str):
 
 
 class Reasons(enum.Enum):
-    """A table of messages, each under the name that gives its code. Call one with the fields that it names."""
+    """A table of `NAME = message, remedy`, where the name gives the code. Call one with the fields that it names."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        self.message, self.remedy = message, remedy
 
     @property
     def code(self) -> str:
         return self.name.lower().replace("_", "-")
 
     def __call__(self, **fields: object) -> Reason:
-        return Reason(self.code, self.value.format(**fields), isinstance(self.value, Expected))
+        text, remedy = self.message.format(**fields), self.remedy.format(**fields)
+        return Reason(self.code, text, isinstance(self.message, Expected), remedy)

@@ -27,6 +27,7 @@ class RuleOutcome:
     status: Status
     code: str
     reason: str
+    remedy: str = ""
 
     @classmethod
     def of(cls, rule: Rule, verdict: Verdict, version: str) -> "RuleOutcome":
@@ -46,6 +47,7 @@ class PathOutcome:
     code: str
     reason: str
     calls: int
+    remedy: str = ""
 
 
 class SwapKind(Protocol):
@@ -125,16 +127,16 @@ class Journal:
         self.tokens: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.swaps: set[tuple[SwapKind, str]] = set()  # each kind of swap that was made, with its target
-        self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str]] = Counter()
+        self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str, str]] = Counter()
         self._warned: set[str] = set()
 
     def record(self, feature: str, trainer: str, stage: str, outcome: Reason | str) -> None:
         """`outcome` is why the feature did not run, or else how it did."""
         if isinstance(outcome, str):
-            self._calls[feature, trainer, stage, "ran", outcome, "", ""] += 1
+            self._calls[feature, trainer, stage, "ran", outcome, "", "", ""] += 1
             return
         status: PathStatus = "not-needed" if outcome.expected else "declined"
-        self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text] += 1
+        self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text, outcome.remedy] += 1
         if status == "declined":
             cause = f"{trainer} [{outcome.code}]: {outcome.text}"
             self.complain(f"feature {feature} does not apply to {cause}", cause)
@@ -154,7 +156,7 @@ class Journal:
             warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=3)
 
     def paths(self) -> tuple[PathOutcome, ...]:
-        return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())
+        return tuple(PathOutcome(*key[:-1], calls, key[-1]) for key, calls in self._calls.items())
 
     def swapped(self) -> tuple[SwapOutcome, ...]:
         return tuple(sorted(SwapOutcome(s.feature, target, s.replaces, s.runs) for s, target in self.swaps.copy()))

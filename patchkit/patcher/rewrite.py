@@ -26,10 +26,11 @@ class Verdict(NamedTuple):
     status: Status
     code: str = ""
     reason: str = ""
+    remedy: str = ""
 
     @classmethod
     def of(cls, rule: str, status: Status, reason: Reason) -> "Verdict":
-        return cls(rule, status, reason.code, reason.text)
+        return cls(rule, status, reason.code, reason.text, reason.remedy)
 
 
 @dataclass(frozen=True)
