@@ -102,10 +102,9 @@ class Experts(Part):
         return self.up.weight, self.down.weight
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
-        """Only one product's outputs are held at a time, so they count for less than a projection's."""
         shapes = self.up.shape[1:], self.down.shape[1:]
         outputs = sum(shape[self.up.is_transposed] for shape in shapes)
-        return Footprint(weights=self.picks * sum(map(torch.Size.numel, shapes)), outputs=self.picks * outputs * 3 // 5)
+        return Footprint.of_experts(self.picks, sum(map(torch.Size.numel, shapes)), outputs)
 
     def _described(self, frame: Frame | DecodeFrame) -> tuple[Stack, Stack, Activation]:
         return self.up.stack(frame), self.down.stack(frame), self.activation

@@ -73,6 +73,16 @@ class Footprint(NamedTuple):
     made: int = 0  # besides, in backward
     uncapturable: int = 0  # not 0 if it waits for the device, or goes through autograd
 
+    @classmethod
+    def of_experts(cls, picks: int, weights: int, outputs: int) -> "Footprint":
+        """From one expert's. Only one product's outputs are held at a time, so they count for less than usual."""
+        return cls(weights=picks * weights, outputs=picks * outputs * 3 // 5)
+
+    def held(self, tokens: int, backward: bool) -> float:
+        """By a layer's pass. Backward holds most either in the channel mixer or in the token mixer."""
+        outputs = tokens * self.outputs
+        return self.kept + (max(2.25 * outputs, 1.25 * outputs + self.made) if backward else 1.5 * outputs)
+
 
 class Part(ABC):
     draws = False  # random numbers

@@ -125,9 +125,8 @@ class Work:
         return self.is_capturable and is_small and not self.trains_experts
 
     def size(self, tensors: Sequence[Tensor], backward: bool) -> int:
-        """The bytes that a pass works in. Backward holds most either in the channel mixer or in the token mixer."""
-        needs, outputs = self.footprint, tensors[0].shape[1] * self.footprint.outputs
-        held = needs.kept + (max(2.25 * outputs, 1.25 * outputs + needs.made) if backward else 1.5 * outputs)
+        """The bytes that a pass works in."""
+        held = self.footprint.held(tensors[0].shape[1], backward)
         held += max(weight.scratch for weight in self._weights)
         held += sum(tensors[slot - self._own].numel() for slot in self.trained) if backward else 0
         streams = 4 * tensors[0].numel() * (tensors[0].itemsize - self.dtype.itemsize)  # in float32, under autocast

@@ -52,7 +52,12 @@ def _padded(width: int) -> int:
 
 
 def tile_rows(device: torch.device, width: int, dtype: torch.dtype) -> int:
-    fitting = max(1, TILE_BYTES[backend_for(device.type)] // (_padded(width) * dtype.itemsize))
+    return rows_within(TILE_BYTES[backend_for(device.type)], width, dtype)
+
+
+def rows_within(size: int, width: int, dtype: torch.dtype) -> int:
+    """Of a tile that may take that many bytes."""
+    fitting = max(1, size // (_padded(width) * dtype.itemsize))
     return min(1 << (fitting.bit_length() - 1), _MOST_ROWS)  # powers of two fill cuBLAS's waves best
 
 
