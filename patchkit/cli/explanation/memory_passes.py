@@ -1,0 +1,184 @@
+"""What the layers, the head and the sampler hold for some rows, on the paths that would run. All in bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from patchkit.cli.explanation.job import Job
+from patchkit.cli.explanation.memory_model import Layer, Shape
+from patchkit.cli.explanation.memory_rows import Rows
+from patchkit.kernels.backend import imported
+from patchkit.kernels.decode.cache import PAGE
+from patchkit.kernels.head.chunks import VOCABULARY_SLICE
+from patchkit.kernels.head.products import TILE_BYTES, rows_within
+from patchkit.patcher.report import PathOutcome
+
+# Stock has no formulas to ask, so these are from its peaks on Qwen3: what its layer keeps, as a multiple of the fused
+# layer's tape; what it works in, as a multiple of that; and the bytes of all its copies of one logit and of one score.
+_STOCK_TAPE, _STOCK_WORK, _STOCK_LOGIT, _STOCK_SCORE = 1.8, 1.6, 16, 6
+_TRL_TILE = 4096 * 32768  # logits, in TRL's own chunked head
+_CHUNKED_IN_TRL = "SFT", "GRPO", "RLOO", "DPO", "KTO", "Distillation"
+TAUGHT = "GKD", "Distillation"
+
+
+class Savings(NamedTuple):
+    head: bool
+    packing: bool
+    sharing: bool
+    regrouping: bool
+    layers: bool
+    sampler: bool
+    logits: bool  # the loss is taken from all of them
+
+    @classmethod
+    def of(cls, job: Job, paths: Sequence[PathOutcome]) -> "Savings":
+        import trl.trainer.utils
+
+        def ran(feature: str, stage: str = "training", backend: str = "") -> bool:
+            found = (each for each in paths if (each.feature, each.stage, each.status) == (feature, stage, "ran"))
+            return any(each.backend.startswith(backend) for each in found)
+
+        head, sharing, regrouping = ran("head"), ran("shared-prompt"), ran("shared-prompt", "regrouping")
+        is_chunked = job.trainer in _CHUNKED_IN_TRL and hasattr(trl.trainer.utils, "FusedCausalLMOutput")
+        is_chunked |= getattr(job.args, "loss_type", None) == "chunked_nll" or job.args.use_liger_kernel
+        wants = job.args.label_smoothing_factor or any(each.code == "loss-on-logits" for each in paths)
+        logits = job.trainer != "Reward" and not head and bool(wants or not is_chunked)
+        layers, sampler = ran("layers", backend="fused layer"), ran("sampling", "sampling")
+        return cls(head, ran("packing"), sharing, regrouping, layers, sampler, logits)
+
+
+@dataclass(frozen=True)
+class Passes:
+    job: Job
+    shape: Shape
+    savings: Savings
+    rows: Rows
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the products. Only its size matters."""
+        return torch.bfloat16 if self.job.args.bf16 or self.job.args.fp16 else self.shape.dtype
+
+    @property
+    def _stream(self) -> int:
+        """One token's. DeepSpeed and FSDP run the whole model in the products' dtype."""
+        is_cast = self.job.wrapper not in ("none", "ddp")
+        return self.shape.hidden * (self.dtype if is_cast else self.shape.dtype).itemsize
+
+    @property
+    def tokens(self) -> int:
+        """That the layers run."""
+        rows, savings = self.rows, self.savings
+        if savings.logits or not (savings.packing or getattr(self.job.args, "padding_free", False)):
+            return rows.count * rows.width
+        return rows.tokens(rows.distinct(savings.regrouping) if savings.sharing else rows.count, rows.count)
+
+    @property
+    def _scored(self) -> int:
+        """SFT's data may have a label on every token."""
+        return self.tokens if self.job.trainer in ("SFT", "Trainer") else self.rows.tokens(0, self.rows.count)
+
+    @property
+    def recomputes(self) -> bool:
+        fsdp = self.job.args.fsdp_config if isinstance(self.job.args.fsdp_config, dict) else {}
+        return bool(self.job.args.gradient_checkpointing or fsdp.get("activation_checkpointing"))
+
+    def _tape(self, layer: Layer) -> float:
+        size = self.tokens * layer.tape * self.dtype.itemsize
+        if self.shape.is_eager and not (self.savings.packing or layer.state):
+            return (
+                _STOCK_TAPE * size
+                + self.rows.count * self.shape.heads * self.rows.width**2 * _STOCK_SCORE / _STOCK_WORK
+            )
+        return size if self.savings.layers else _STOCK_TAPE * size
+
+    def kept(self) -> float:
+        """From the forward pass for the backward pass, with the last states."""
+        args, layers = self.job.args, self.shape.layers
+        offloads = getattr(args, "activation_offloading", False) or (args.gradient_checkpointing_kwargs or {}).get(
+            "offload"
+        )
+        each = [self.tokens * self._stream if self.recomputes else self._tape(layer) for layer in layers]
+        side = 3 * self.shape.side * self.dtype.itemsize  # a lookup, a projection and their sum
+        return (max(each) if offloads else sum(each)) + self.tokens * (self._stream + side)
+
+    def _fused(self, layer: Layer, tokens: int, backward: bool) -> float:
+        footprint = layer.footprint._replace(kept=tokens * layer.footprint.kept, made=tokens * layer.footprint.made)
+        is_cast = self.shape.dtype != self.dtype or any(each.is_quantised for each in self.shape.tensors)
+        scratch = max(layer.projections, default=0) * is_cast
+        streams = 4 * tokens * (self._stream - self.shape.hidden * self.dtype.itemsize)
+        return (footprint.held(tokens, backward) + scratch) * self.dtype.itemsize + streams
+
+    def work(self) -> float:
+        """Of one layer's backward pass."""
+        if not self.savings.layers:
+            return max(map(self._tape, self.shape.layers)) * (_STOCK_WORK - (not self.recomputes))
+        work = max(self._fused(layer, self.tokens, backward=True) for layer in self.shape.layers)
+        return work if self.recomputes else work / 2  # the other half is its tape
+
+    def graphs(self) -> tuple[float, float]:
+        """Their copies of a layer's weights and inputs, and their pool, which torch counts as reserved."""
+        if not self.savings.layers:
+            return 0, 0
+        most = imported("patchkit.engine.layers.work").MOST_REPLAYED_WORK
+        if not (layers := [each for each in self.shape.layers if self.tokens * each.footprint.weights <= most]):
+            return 0, 0
+        itemsize = min(self.dtype.itemsize, *(each.itemsize for each in self.shape.tensors))
+        copies = max(sum(each.projections) for each in layers) * itemsize + 2 * self.tokens * self._stream
+        return copies, imported("patchkit.kernels.graphs").HEADROOM * self.work()
+
+    def head(self) -> float:
+        """At its peak, with its weight's gradient until that is added to the last."""
+        shape, savings, itemsize, scored = self.shape, self.savings, self.dtype.itemsize, self._scored
+        models = 2 if self.job.trainer in TAUGHT else 1
+        cast = models * shape.head * itemsize * (self._stream > shape.hidden * itemsize)
+        if not shape.vocabulary or savings.logits:
+            return models * self.tokens * shape.vocabulary * _STOCK_LOGIT + cast + self.head_gradient()
+        dtype = torch.float32 if getattr(self.job.args, "cast_lm_head_to_fp32", False) else self.dtype
+        states, sums = scored * (self._stream + 4 * shape.hidden), shape.head * 4 * shape.trains_head
+        if not savings.head:
+            return (
+                states + cast + max(models * min(_TRL_TILE, scored * shape.vocabulary) * 4, self.head_gradient()) + sums
+            )
+
+        def tile(width: int) -> int:
+            return min(scored, rows_within(TILE_BYTES["triton"], width, dtype)) * width * dtype.itemsize
+
+        forward = models * tile(shape.padded_vocabulary) + cast
+        if (
+            self.job.trainer in ("SFT", "Trainer", *TAUGHT) or not shape.trains_head
+        ):  # the gradients are made in forward
+            return states + sums + max(forward, self.head_gradient())
+        width = min(shape.padded_vocabulary, VOCABULARY_SLICE)
+        return states + max(forward, self.head_gradient() + tile(width) + 4 * width * shape.hidden)
+
+    def head_gradient(self) -> float:
+        return self.shape.vocabulary * self._stream * self.shape.trains_head
+
+    def cache(self, count: int) -> float:
+        """The keys, values and recurrent states of that many sampled rows, when the last has ended."""
+        rows, layers, itemsize = self.rows, self.shape.layers, self.dtype.itemsize
+        if not self.savings.sampler:  # every row has its prompt, and goes on until the longest ends
+            kept = [min(rows.width, layer.window or rows.width) * layer.cached for layer in layers]
+            return count * ((sum(kept) + max(kept)) * self.shape.dtype.itemsize + sum(each.state for each in layers))
+        groups, pages = math.ceil(count / rows.group), math.ceil(rows.completions.longest / PAGE)
+        own = min(rows.tokens(0, count) + count * PAGE // 2, count * pages * PAGE)  # half of a last page is empty
+        tokens = [rows.tokens(groups, 0) + min(own, count * ((each.window or own) + PAGE)) for each in layers]
+        keys = sum(each * layer.cached for each, layer in zip(tokens, layers, strict=True))
+        return keys * itemsize + (count + groups) * sum(each.state for each in layers)
+
+    def decoding(self, count: int) -> float:
+        """Float32 logits and noise; and the sampler's scales of 4-bit weights, which are never nested."""
+        scales = sum(each.shape.numel() for each in self.shape.tensors if each.itemsize < 1) / 16
+        return count * self.shape.vocabulary * 4 * (2 if self.savings.sampler else 4) + scales * self.savings.sampler
+
+    def prefill(self) -> float:
+        """The prompts' keys and values, and one layer's work on them."""
+        rows, layers = self.rows, self.shape.layers
+        shared = rows.tokens(math.ceil(rows.sampled / rows.group), 0)
+        tokens = shared if self.savings.sampler else rows.sampled * rows.prompts.longest
+        keys = tokens * sum(each.cached for each in layers) * self.dtype.itemsize
+        return keys + max(self._fused(layer, tokens, backward=False) for layer in layers)
