@@ -6,11 +6,12 @@ from patchkit import __version__
 from patchkit.cli.cache import cache
 from patchkit.cli.check import check
 from patchkit.cli.diff import diff
+from patchkit.cli.explain import explain
 from patchkit.cli.run import run
 from patchkit.cli.verify import verify
 
 
-@click.group(commands=[diff, check, run, verify, cache], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[explain, diff, check, run, verify, cache], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """See what patchkit changes, and run or verify a script with it. Installed files are never written."""
+    """See what patchkit would save and change, and run or verify a script. Installed files are never written."""

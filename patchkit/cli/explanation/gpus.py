@@ -68,6 +68,15 @@ def local(environment: dict[str, str]) -> Gpu | None:
     return Gpu(name, gib, card.Card(platform, tuple(capability), *sizes))
 
 
+def chosen(name: str | None, gib: float | None, environment: dict[str, str]) -> Gpu | None:
+    if name is not None:
+        return named(name, gib)
+    own = local(environment)
+    if gib is None:
+        return own
+    return own._replace(gib=gib) if own else Gpu("a GPU such as an H100", gib, USUAL)
+
+
 if __name__ == "__main__":
     _device = torch.device("cuda", 0)
     print(json.dumps([torch.cuda.get_device_name(_device), card.total_memory(_device) / 2**30, card.describe(_device)]))

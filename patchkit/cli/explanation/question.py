@@ -17,15 +17,18 @@ class Question(NamedTuple):
     teacher: checkpoint.Checkpoint | None
 
 
-def trainer_of(name: str | None, file: Path | None) -> trainers.Trainer:
+def trainer_for(file: Path | None) -> trainers.Trainer:
     """With nothing to go by it is GRPO, which has every saving."""
-    if name is None and file:
-        return settings.trainer_for(settings.read(file), file)
-    return trainers.named("GRPO" if name is None else name)
+    return settings.trainer_for(settings.read(file), file) if file else trainers.named("GRPO")
+
+
+def check_inputs(model: str, file: Path | None) -> None:
+    """As far as they can be without a trainer's config."""
+    checkpoint.read(model, settings.read(file).get("model_revision") if file else None)
 
 
 def question_of(
-    model: str, trainer: trainers.Trainer, file: Path | None, processes: int | None, *lengths: int | None
+    model: str, trainer: trainers.Trainer, file: Path | None, processes: int | None = None, **lengths: int | None
 ) -> Question:
     given = settings.read(file) if file else {}
     if file:
@@ -44,16 +47,6 @@ def question_of(
     if found.adapter:  # for the estimate of memory
         model_args.use_peft, model_args.lora_r = True, found.adapter.get("r", model_args.lora_r)
         model_args.lora_target_modules = found.adapter.get("target_modules")
-    prompt, completion = lengths
-    job = Job(
-        config=found.config,
-        trainer=str(trainer.kind),
-        args=args,
-        model_args=model_args,
-        processes=processes,
-        wrapper=sharding.wrapper,
-        prompt_length=prompt,
-        completion_length=completion,
-        teacher=teacher and teacher.config,
-    )
+    described = found.config, str(trainer.kind), args, model_args, processes, sharding.wrapper
+    job = Job(*described, **lengths, teacher=teacher and teacher.config)
     return Question(model, trainer, job, given, sharding, found, teacher)
