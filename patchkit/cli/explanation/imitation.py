@@ -84,6 +84,8 @@ def _launching() -> dict[str, Any]:
 
 def on_gpu(card: Card, has_triton: bool) -> contextlib.AbstractContextManager[None]:
     _flash_on_cpus()
+    with torch.device("meta"):  # which lists torch's constructors once, and must list the real ones
+        torch.empty(0)
     generator, applies_sinks = torch.Generator(), decoder._may_apply_sinks
     names = _launching() if has_triton else {}
     if card.platform == "rocm":

@@ -59,10 +59,12 @@ def options_of(job: Job, notes: list[str]) -> dict[str, Any]:
 
 
 def adapter_of(job: Job, checkpoint: Checkpoint) -> Any:
+    """A saved one starts in the plain way, which reads neither data nor real weights."""
     if not checkpoint.adapter:
-        adapter = trl.get_peft_config(job.model_args)
-    else:  # with none of the ways to start that read data or real weights
-        fields = {"inference_mode": False, "base_model_name_or_path": None, "init_lora_weights": True}
-        fields = {name: fields.get(name, value) for name, value in checkpoint.adapter.items()}
-        adapter = importlib.import_module("peft").PeftConfig.from_peft_type(**fields)
-    return adapter
+        return trl.get_peft_config(job.model_args)
+    own: dict[str, Any] = {"inference_mode": False, "base_model_name_or_path": None, "init_lora_weights": True}
+    if tokens := checkpoint.adapter.get("trainable_token_indices"):
+        few = [shrinking.PAD, shrinking.EOS]
+        own["trainable_token_indices"] = dict.fromkeys(tokens, few) if isinstance(tokens, dict) else few
+    fields = {name: own.get(name, value) for name, value in checkpoint.adapter.items()}
+    return importlib.import_module("peft").PeftConfig.from_peft_type(**fields)

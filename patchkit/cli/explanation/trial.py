@@ -1,6 +1,7 @@
 """Train the job's real trainer, patched, for one step on a stand-in, and read the report."""
 
 import contextlib
+import gc
 import importlib
 import inspect
 import os
@@ -27,6 +28,7 @@ def paths_of(question: Question, card: Card, untried: list[str]) -> tuple[PathOu
     job, has_triton = question.job, backend_for("cpu") == "triton"
     if not has_triton:
         untried.append("the fused layers and Triton's kernels, as Triton is not installed here")
+    gc.freeze()  # Trainer collects as it starts, and would go through all that is imported
     completion = job.completion_length or completion_limit(job.args)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchkit-")))
