@@ -1,6 +1,7 @@
-"""A model's tensors and the widths of its layers, read from a full-size copy on the meta device, which holds no data."""
+"""A model's tensors and the widths of its layers, read from a full-size copy on the meta device."""
 
 import copy
+import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from patchkit.kernels.head.layout import ROW_ALIGNMENT
 
 _BLOCK, _NESTED_BLOCK = 64, 256  # bitsandbytes' weights for each scale, and scales for each scale of theirs
 _QUANTISED = "bitsandbytes", "gptq", "awq"  # TRL dequantises MXFP4 and FP8 as it loads them
+_PICKS = "num_experts_per_tok", "top_k_experts", "moe_topk"
 
 
 class Stored(NamedTuple):
@@ -69,6 +71,10 @@ class Shape:
     @property
     def trained(self) -> list[Stored]:
         return [each for each in self.tensors if each.is_trained]
+
+    @functools.cached_property
+    def is_quantised(self) -> bool:
+        return any(each.is_quantised for each in self.tensors)
 
     @property
     def head(self) -> int:
@@ -177,10 +183,7 @@ def _layers_in(model: nn.Module, count: int) -> nn.ModuleList:
 
 
 def _layer(layer: nn.Module, index: int, config: Any) -> Layer:
-    hidden, picks = (
-        config.hidden_size,
-        getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 1),
-    )
+    hidden, picks = config.hidden_size, next(filter(None, (getattr(config, name, 0) for name in _PICKS)), 1)
     dense = {name: x.weight.shape for name, x in layer.named_modules() if _is_dense(x) and "experts." not in name}
     dense |= {name: shape[::-1] for name, shape in dense.items() if isinstance(layer.get_submodule(name), Conv1D)}
     sizes, outputs = list(map(math.prod, dense.values())), sum(shape[0] for shape in dense.values())

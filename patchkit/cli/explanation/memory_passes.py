@@ -16,9 +16,9 @@ from patchkit.kernels.head.chunks import VOCABULARY_SLICE
 from patchkit.kernels.head.products import TILE_BYTES, rows_within
 from patchkit.patcher.report import PathOutcome
 
-# Stock has no formulas to ask, so these are from its peaks on Qwen3: what its layer keeps, as a multiple of the fused
-# layer's tape; what it works in, as a multiple of that; and the bytes of all its copies of one logit and of one score.
-_STOCK_TAPE, _STOCK_WORK, _STOCK_LOGIT, _STOCK_SCORE = 1.8, 1.6, 16, 6
+# Stock has no formulas to ask, so these are from its measured peaks: what its layer keeps, as a multiple of the fused
+# layer's tape; what it works in, as a multiple of that; and its bytes for one logit, and one score of eager attention.
+_STOCK_TAPE, _STOCK_WORK, _STOCK_LOGIT, _STOCK_SCORE = 1.8, 1.6, 16, 4
 _TRL_TILE = 4096 * 32768  # logits, in TRL's own chunked head
 _CHUNKED_IN_TRL = "SFT", "GRPO", "RLOO", "DPO", "KTO", "Distillation"
 TAUGHT = "GKD", "Distillation"
@@ -86,29 +86,31 @@ class Passes:
         fsdp = self.job.args.fsdp_config if isinstance(self.job.args.fsdp_config, dict) else {}
         return bool(self.job.args.gradient_checkpointing or fsdp.get("activation_checkpointing"))
 
+    @property
+    def _is_cast(self) -> bool:
+        """Autocast makes a 16-bit copy of each weight that it multiplies with."""
+        return self._stream > self.shape.hidden * self.dtype.itemsize
+
     def _tape(self, layer: Layer) -> float:
-        size = self.tokens * layer.tape * self.dtype.itemsize
-        if self.shape.is_eager and not (self.savings.packing or layer.state):
-            return (
-                _STOCK_TAPE * size
-                + self.rows.count * self.shape.heads * self.rows.width**2 * _STOCK_SCORE / _STOCK_WORK
-            )
-        return size if self.savings.layers else _STOCK_TAPE * size
+        size, rows = self.tokens * layer.tape * self.dtype.itemsize, self.rows
+        if self.savings.layers:
+            return size
+        has_scores = self.shape.is_eager and not (self.savings.packing or layer.state)
+        scores = has_scores * rows.count * self.shape.heads * rows.width**2 * _STOCK_SCORE
+        return _STOCK_TAPE * size + scores + self._is_cast * sum(layer.projections) * self.dtype.itemsize
 
     def kept(self) -> float:
         """From the forward pass for the backward pass, with the last states."""
-        args, layers = self.job.args, self.shape.layers
-        offloads = getattr(args, "activation_offloading", False) or (args.gradient_checkpointing_kwargs or {}).get(
-            "offload"
-        )
-        each = [self.tokens * self._stream if self.recomputes else self._tape(layer) for layer in layers]
-        side = 3 * self.shape.side * self.dtype.itemsize  # a lookup, a projection and their sum
-        return (max(each) if offloads else sum(each)) + self.tokens * (self._stream + side)
+        options, layers = self.job.args.gradient_checkpointing_kwargs or {}, enumerate(self.shape.layers)
+        period, inputs = options.get("every_n_layers", 1), self.tokens * self._stream
+        each = [inputs if self.recomputes and index % period == 0 else self._tape(layer) for index, layer in layers]
+        offloads = getattr(self.job.args, "activation_offloading", False) or (options.get("offload") and period == 1)
+        side = 3 * self.tokens * self.shape.side * self.dtype.itemsize  # a lookup, a projection and their sum
+        return (max(each) if offloads else sum(each)) + inputs + side
 
     def _fused(self, layer: Layer, tokens: int, backward: bool) -> float:
         footprint = layer.footprint._replace(kept=tokens * layer.footprint.kept, made=tokens * layer.footprint.made)
-        is_cast = self.shape.dtype != self.dtype or any(each.is_quantised for each in self.shape.tensors)
-        scratch = max(layer.projections, default=0) * is_cast
+        scratch = max(layer.projections, default=0) * (self._is_cast or self.shape.is_quantised)
         streams = 4 * tokens * (self._stream - self.shape.hidden * self.dtype.itemsize)
         return (footprint.held(tokens, backward) + scratch) * self.dtype.itemsize + streams
 
@@ -134,7 +136,7 @@ class Passes:
         """At its peak, with its weight's gradient until that is added to the last."""
         shape, savings, itemsize, scored = self.shape, self.savings, self.dtype.itemsize, self._scored
         models = 2 if self.job.trainer in TAUGHT else 1
-        cast = models * shape.head * itemsize * (self._stream > shape.hidden * itemsize)
+        cast = models * shape.head * itemsize * self._is_cast
         if not shape.vocabulary or savings.logits:
             return models * self.tokens * shape.vocabulary * _STOCK_LOGIT + cast + self.head_gradient()
         dtype = torch.float32 if getattr(self.job.args, "cast_lm_head_to_fp32", False) else self.dtype
@@ -161,10 +163,11 @@ class Passes:
     def cache(self, count: int) -> float:
         """The keys, values and recurrent states of that many sampled rows, when the last has ended."""
         rows, layers, itemsize = self.rows, self.shape.layers, self.dtype.itemsize
+        width = rows.prompts.longest + rows.steps
         if not self.savings.sampler:  # every row has its prompt, and goes on until the longest ends
-            kept = [min(rows.width, layer.window or rows.width) * layer.cached for layer in layers]
+            kept = [min(width, layer.window or width) * layer.cached for layer in layers]
             return count * ((sum(kept) + max(kept)) * self.shape.dtype.itemsize + sum(each.state for each in layers))
-        groups, pages = math.ceil(count / rows.group), math.ceil(rows.completions.longest / PAGE)
+        groups, pages = math.ceil(count / rows.group), math.ceil(rows.steps / PAGE)
         own = min(rows.tokens(0, count) + count * PAGE // 2, count * pages * PAGE)  # half of a last page is empty
         tokens = [rows.tokens(groups, 0) + min(own, count * ((each.window or own) + PAGE)) for each in layers]
         keys = sum(each * layer.cached for each, layer in zip(tokens, layers, strict=True))

@@ -1,4 +1,4 @@
-"""How many tokens a pass holds. A config has only limits, so lengths are taken to vary below those as real data's do."""
+"""How many tokens a pass holds. A config has only limits, so lengths are taken to vary below those."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _PROMPTS, _COMPLETIONS = (0.5, 0.35), (0.4, 0.6)
 _DEVIATIONS = 2  # above the mean, for the largest of some fifty batches
 _QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 200) for index in range(200)]
 
-PAIRED = "DPO", "ORPO", "CPO", "Reward", "OnlineDPO"
+_PAIRED = "DPO", "ORPO", "CPO", "Reward", "OnlineDPO"
 _ONLINE = "GRPO", "RLOO", "OnlineDPO", "Distillation"
 
 
@@ -38,6 +38,7 @@ class Rows:
     count: int  # in a micro-batch
     group: int  # that have one prompt
     sampled: int  # in one call, on one rank
+    steps: int  # of that call, at most
     is_full: bool  # TRL packs them up to the limit
 
     @property
@@ -65,7 +66,7 @@ class Rows:
 def rows_of(job: Job, at_limit: bool) -> Rows:
     args, batch = job.args, job.args.per_device_train_batch_size
     own = {name: getattr(args, f"max_{name}", None) for name in ("length", "prompt_length", "completion_length")}
-    sampled, group = _sampled(job), 2 if job.trainer in PAIRED else getattr(args, "num_generations", 1)
+    sampled, group = _sampled(job), 2 if job.trainer in _PAIRED else getattr(args, "num_generations", None) or 1
     new = own["completion_length"] or getattr(args, "max_new_tokens", None) if job.trainer in _ONLINE else None
     limit, is_full = own["length"] or math.inf, bool(getattr(args, "packing", False) and own["length"])
     scale = max((own["length"] or 0) / _ROOMY, 1)
@@ -79,7 +80,8 @@ def rows_of(job: Job, at_limit: bool) -> Rows:
     prompts = Lengths.below(prompt, min(own["prompt_length"] or room, room), _PROMPTS if varies else None)
     room = min(new or own["completion_length"] or limit, limit - prompts.longest)
     completions = Lengths.below(completion, room, _COMPLETIONS if varies else None)
-    return Rows(prompts, completions, batch * (2 if job.trainer in PAIRED else 1), group, sampled, is_full)
+    steps = min(completions.longest, getattr(args, "max_new_tokens", None) or completions.longest)
+    return Rows(prompts, completions, batch * (2 if job.trainer in _PAIRED else 1), group, sampled, steps, is_full)
 
 
 def _sampled(job: Job) -> int:

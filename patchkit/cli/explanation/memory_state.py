@@ -106,8 +106,7 @@ def _units(tensors: Sequence[Stored]) -> tuple[float, float]:
 
 def _under_fsdp(job: Job, shape: Shape, name: str, half: int | None) -> State:
     """Under mixed precision, accelerate keeps the trained shards in float32, unless the model is quantised."""
-    share, is_quantised = 1 / job.processes, any(each.is_quantised for each in shape.tensors)
-    trained = _cast(shape.trained, 4 if half and not is_quantised else None)
+    share, trained = 1 / job.processes, _cast(shape.trained, 4 if half and not shape.is_quantised else None)
     state = _plain(name, (shape.nbytes - _bytes(shape.trained) + _bytes(trained)) * share, trained, share)
     root, layer = _units(_cast(shape.tensors, half))
     # A unit arrives in a buffer of its own, and the next layer arrives while one runs.
