@@ -160,6 +160,7 @@ def _about_the_job(passes: Passes, step: _Step, card: Card | None) -> list[str]:
     job, shape, savings = passes.job, passes.shape, passes.savings
     totals = " and ".join(f"{_total(parts) / GIB:.1f}" for parts in step.phases.values())
     is_upcast = shape.dtype.itemsize > passes.dtype.itemsize and not job.wrapper.startswith("zero")
+    is_batched = getattr(job.args, "use_transformers_continuous_batching", False)
     lines = {
         f"The update and sampling do not peak together: they take {totals} GiB.": len(step.phases) > 1,
         "The cache of all rows would not fit, so the sampler takes them in waves, which is slower.": step.has_waves,
@@ -170,6 +171,7 @@ def _about_the_job(passes: Passes, step: _Step, card: Card | None) -> list[str]:
         "Rows are text. Images add their tokens, and the tower's activations.": shape.has_tower,
         "No teacher is named, so it has the student's shape.": job.trainer in TAUGHT and job.teacher is None,
         "vLLM's share of the GPU is left out, as no GPU is named.": _has_vllm(job) and not card,
+        "Continuous batching sizes its own cache, which is counted as `generate`'s.": is_batched,
         "Reward models are left out.": job.trainer in ("GRPO", "RLOO", "OnlineDPO"),
         f"The figures are for each of {job.processes} GPUs, and were checked with one rank only.": job.processes > 1,
     }

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from patchkit.cli.explanation.job import Job
+from patchkit.cli.explanation.shrinking import auto_class
 from patchkit.engine.layers.parts import Footprint
 from patchkit.kernels.head.layout import ROW_ALIGNMENT
 
@@ -109,12 +110,10 @@ def teacher_of(job: Job) -> Shape:
 def _empty(job: Job, config: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    kind: Any = transformers.AutoModelForCausalLM
+    kind = auto_class(config.model_type)
     if job.trainer == "Reward":
         kind, config.num_labels = transformers.AutoModelForSequenceClassification, 1
-    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        kind = transformers.AutoModelForImageTextToText
-    return kind.from_config(config, dtype=dtype, trust_remote_code=getattr(job.args, "trust_remote_code", False))
+    return kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _shape(job: Job, config: Any, dtype: torch.dtype, quantised: dict[str, Any] | None, adapters: Any) -> Shape:

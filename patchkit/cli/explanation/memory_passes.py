@@ -168,7 +168,8 @@ class Passes:
             kept = [min(width, layer.window or width) * layer.cached for layer in layers]
             return count * ((sum(kept) + max(kept)) * self.shape.dtype.itemsize + sum(each.state for each in layers))
         groups, pages = math.ceil(count / rows.group), math.ceil(rows.steps / PAGE)
-        own = min(rows.tokens(0, count) + count * PAGE // 2, count * pages * PAGE)  # half of a last page is empty
+        most = count * pages * min(rows.steps, PAGE)
+        own = min(rows.tokens(0, count) + count * PAGE // 2, most)  # half of a row's last page is empty
         tokens = [rows.tokens(groups, 0) + min(own, count * ((each.window or own) + PAGE)) for each in layers]
         keys = sum(each * layer.cached for each, layer in zip(tokens, layers, strict=True))
         return keys * itemsize + (count + groups) * sum(each.state for each in layers)

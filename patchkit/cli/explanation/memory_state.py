@@ -1,10 +1,8 @@
 """What one rank holds however long the rows are: weights, gradients and the optimizer's state. All in bytes."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from patchkit.cli.explanation.job import Job
@@ -117,15 +115,10 @@ def _under_fsdp(job: Job, shape: Shape, name: str, half: int | None) -> State:
     return state
 
 
-def _zero_settings(job: Job) -> dict[str, Any]:
-    given = job.args.deepspeed or {}
-    config = given if isinstance(given, dict) else json.loads(Path(given).read_text(encoding="utf-8-sig"))
-    return _DEEPSPEED | config.get("zero_optimization", {})
-
-
 def _under_deepspeed(job: Job, shape: Shape, name: str, half: int | None) -> State:
     """It casts the model to half precision, and its optimizer has float32 shards of its own."""
-    stage, settings, itemsize = int(job.wrapper[-1]), _zero_settings(job), half or shape.dtype.itemsize
+    stage, itemsize = int(job.wrapper[-1]), half or shape.dtype.itemsize
+    settings = _DEEPSPEED | (job.args.deepspeed or {}).get("zero_optimization", {})
     tensors, trained, masters = _cast(shape.tensors, half), _cast(shape.trained, half), _cast(shape.trained, 4)
     share = 1 / job.processes if stage else 1
     whole, shard = _bytes(trained), _bytes(trained) * share
