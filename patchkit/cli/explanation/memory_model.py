@@ -1,6 +1,7 @@
-"""A model's tensors and the widths of its layers, read from a full-size copy on the meta device, which holds no data."""
+"""A model's tensors and the widths of its layers, read from a full-size copy on the meta device."""
 
 import copy
+import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from patchkit.cli.explanation.job import Job
+from patchkit.cli.explanation.shrinking import auto_class
 from patchkit.engine.layers.parts import Footprint
 from patchkit.kernels.head.layout import ROW_ALIGNMENT
 
 _BLOCK, _NESTED_BLOCK = 64, 256  # bitsandbytes' weights for each scale, and scales for each scale of theirs
 _QUANTISED = "bitsandbytes", "gptq", "awq"  # TRL dequantises MXFP4 and FP8 as it loads them
+_PICKS = "num_experts_per_tok", "top_k_experts", "moe_topk"
 
 
 class Stored(NamedTuple):
@@ -70,6 +73,10 @@ class Shape:
     def trained(self) -> list[Stored]:
         return [each for each in self.tensors if each.is_trained]
 
+    @functools.cached_property
+    def is_quantised(self) -> bool:
+        return any(each.is_quantised for each in self.tensors)
+
     @property
     def head(self) -> int:
         return self.vocabulary * self.hidden
@@ -103,12 +110,10 @@ def teacher_of(job: Job) -> Shape:
 def _empty(job: Job, config: Any, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    kind: Any = transformers.AutoModelForCausalLM
+    kind = auto_class(config.model_type)
     if job.trainer == "Reward":
         kind, config.num_labels = transformers.AutoModelForSequenceClassification, 1
-    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        kind = transformers.AutoModelForImageTextToText
-    return kind.from_config(config, dtype=dtype, trust_remote_code=getattr(job.args, "trust_remote_code", False))
+    return kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _shape(job: Job, config: Any, dtype: torch.dtype, quantised: dict[str, Any] | None, adapters: Any) -> Shape:
@@ -177,10 +182,7 @@ def _layers_in(model: nn.Module, count: int) -> nn.ModuleList:
 
 
 def _layer(layer: nn.Module, index: int, config: Any) -> Layer:
-    hidden, picks = (
-        config.hidden_size,
-        getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 1),
-    )
+    hidden, picks = config.hidden_size, next(filter(None, (getattr(config, name, 0) for name in _PICKS)), 1)
     dense = {name: x.weight.shape for name, x in layer.named_modules() if _is_dense(x) and "experts." not in name}
     dense |= {name: shape[::-1] for name, shape in dense.items() if isinstance(layer.get_submodule(name), Conv1D)}
     sizes, outputs = list(map(math.prod, dense.values())), sum(shape[0] for shape in dense.values())
