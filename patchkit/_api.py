@@ -10,8 +10,11 @@ from patchkit.patcher.errors import PatchkitWarning
 from patchkit.patcher.report import JOURNAL, Report
 from patchkit.patcher.session import Session
 from patchkit.replacements import ACTIVE, FEATURES, NEEDS, RL_REPLACEMENTS, named_features
+from patchkit.replacements.ranks import warn_on_one_rank
+from patchkit.replacements.rules import START_LINE
 
 _SESSION = Session(RL_REPLACEMENTS, JOURNAL)
+JOURNAL.show = warn_on_one_rank
 
 
 def _is_disabled() -> bool:
@@ -48,6 +51,8 @@ def patch_all(
 
     def is_on(name: str) -> bool:
         wanted = chosen is None or any(name in (other, *NEEDS.get(other, ())) for other in chosen - skipped)
+        if name == START_LINE:  # it comes with any of the savings
+            wanted = any(map(is_on, FEATURES))
         return wanted and skipped.isdisjoint((name, *NEEDS.get(name, ())))
 
     _SESSION.activate(is_on, Cache(chosen_folder(cache_dir)), strict)

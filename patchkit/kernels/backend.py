@@ -3,10 +3,13 @@
 import functools
 import importlib
 import os
-import warnings
 from typing import Literal
 
 import torch
+
+from patchkit.kernels.reasons import KernelWhy
+from patchkit.patcher.report import JOURNAL
+from patchkit.patcher.wording import explained
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -43,7 +46,10 @@ def _has_triton() -> bool:
 
 
 def _warn(obstacle: str) -> None:
-    warnings.warn(f"{obstacle}, so patchkit's kernels run in plain torch.", stacklevel=1)
+    """Even under `strict`, it is only a warning."""
+    JOURNAL.warn(
+        explained("the kernels run in plain torch, with no fused layers", KernelWhy.NO_TRITON(obstacle=obstacle))
+    )
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import warnings
 from pathlib import Path
 
 import torch
@@ -18,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from patchkit.kernels import card, trial
+from patchkit.patcher.errors import warn
 
 # How Triton says that it has no driver, compiler, library or assembler for a GPU, or that the GPU refuses its code.
 _REFUSALS = triton.TritonError, RuntimeError, AssertionError, ImportError, OSError, subprocess.CalledProcessError
@@ -92,7 +92,7 @@ def _ready_cache() -> None:
         os.rmdir(tempfile.mkdtemp(dir=folder))
     except OSError as error:
         message = f"Triton cannot keep its cache in {folder} ({error}), so patchkit's kernels compile on every start"
-        warnings.warn(f"{message}. Set TRITON_CACHE_DIR to a writable folder.", stacklevel=1)
+        warn(f"{message}. Set TRITON_CACHE_DIR to a writable folder.")
         triton.knobs.cache.dir = tempfile.mkdtemp(prefix="patchkit-triton-")
         atexit.register(_remove, triton.knobs.cache.dir, os.getpid())
 

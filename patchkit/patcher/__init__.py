@@ -11,7 +11,8 @@
     watch      notices one that got past it        source_lines  its source, for tracebacks and `inspect`
     session    the state of this process           report        what applied, ran and was swapped
     limits     what is too large or too deep       definitions   a live function's source
-    reasons    a code with its message             rule_reasons  those of the rules
+    reasons    a code, its message and its remedy  rule_reasons  those of the rules
+    wording    a lost saving, as one message
 
 With a warm cache, nothing imports `editor`, and so nothing imports libcst.
 """

@@ -4,7 +4,6 @@ import functools
 import importlib.resources
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import platformdirs
 
 from patchkit.patcher import eviction
 from patchkit.patcher.entries import Entry, Files, digest, is_private
-from patchkit.patcher.errors import PatchkitWarning
+from patchkit.patcher.errors import warn
 from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Resolved
 from patchkit.patcher.rewrite import Rewrite, is_repeatable, rewrite
@@ -96,5 +95,5 @@ class Cache:
             _UNUSABLE.add(self.folder)
             where = self.folder or "the user's cache folder"
             message = f"patchkit cannot keep its cache in {where} ({problem}), so it {outcome}"
-            warnings.warn(f"{message}. Set PATCHKIT_CACHE_DIR to a private folder.", PatchkitWarning, stacklevel=1)
+            warn(f"{message}. Set PATCHKIT_CACHE_DIR to a private folder.")
         return result

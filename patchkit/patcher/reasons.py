@@ -3,6 +3,9 @@
 import enum
 from dataclasses import dataclass
 
+NOT_NEEDED = "There is nothing to do."
+NO_REMEDY = "No setting changes that."
+
 
 @dataclass(frozen=True)
 class Reason:
@@ -10,6 +13,7 @@ class Reason:
     text: str
     expected: bool = False  # nothing exact is left to save, so the status is `not-needed` and there is no warning
     remedy: str = ""  # whole sentences
+    also_costs: str = ""  # a feature that it rules out, whichever feature meets it first
 
 
 class Expected(str):
@@ -17,10 +21,10 @@ class Expected(str):
 
 
 class Reasons(enum.Enum):
-    """A table of `NAME = message, remedy`, where the name gives the code. Call one with the fields that it names."""
+    """A table of `NAME = message, remedy[, also_costs]`. The name gives the code. Call one with its fields."""
 
-    def __init__(self, message: str, remedy: str = "") -> None:
-        self.message, self.remedy = message, remedy
+    def __init__(self, message: str, remedy: str, also_costs: str = "") -> None:
+        self.message, self.remedy, self.also_costs = message, remedy, also_costs
 
     @property
     def code(self) -> str:
@@ -28,4 +32,4 @@ class Reasons(enum.Enum):
 
     def __call__(self, **fields: object) -> Reason:
         text, remedy = self.message.format(**fields), self.remedy.format(**fields)
-        return Reason(self.code, text, isinstance(self.message, Expected), remedy)
+        return Reason(self.code, text, isinstance(self.message, Expected), remedy, self.also_costs)

@@ -1,16 +1,17 @@
 """What applied to the source, what ran, and what was swapped at run time."""
 
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Literal, Protocol
 
-from patchkit.patcher.errors import STRICT, PatchkitError, PatchkitWarning
-from patchkit.patcher.reasons import Reason
+from patchkit.patcher.errors import STRICT, PatchkitError, warn
+from patchkit.patcher.reasons import NOT_NEEDED, Reason
 from patchkit.patcher.registry import Rule
 from patchkit.patcher.rewrite import Status, Verdict
+from patchkit.patcher.rule_reasons import RuleWhy
 from patchkit.patcher.sources import package_of
+from patchkit.patcher.wording import call_loss, explained, listed, savings
 
 PathStatus = Literal["ran", "not-needed", "declined"]
 
@@ -35,6 +36,20 @@ class RuleOutcome:
 
     def complaint(self) -> str:
         return f"rule {self.rule} does not apply to {self.package} {self.version}: {self.reason}"
+
+
+def rule_loss(declined: Sequence[RuleOutcome]) -> str:
+    """One message for one module's declined rules. Those that only fall with another are left out."""
+    causes: dict[Reason, list[RuleOutcome]] = {}
+    for o in [o for o in declined if o.code != RuleWhy.RULE_LINKED.code] or declined:
+        causes.setdefault(Reason(o.code, o.reason, remedy=o.remedy), []).append(o)
+    parts = []
+    for reason, (first, *others) in causes.items():
+        rules = f"rules {listed(o.rule for o in (first, *others))} do" if others else f"rule {first.rule} does"
+        lost = savings(o.feature for o in (first, *others))
+        loss = f"{rules} not apply to {first.package} {first.version}, so {first.module} runs without {lost}"
+        parts.append(explained(loss, reason))
+    return " Also, ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,9 @@ class Report:
         headers = ("feature", "trainer", "stage", "status", "calls", "code", "backend or reason")
         parts = [rule_table(needed) if needed else "No rule was needed."]
         parts.append(_table(headers, rows) if rows else "No fast path has been reached.")
+        outcomes: list[RuleOutcome | PathOutcome] = [*needed, *self.paths]
+        if remedies := {o.code: o.remedy for o in outcomes if o.remedy not in ("", NOT_NEEDED)}:
+            parts.append(_table(("code", "remedy"), list(remedies.items())))
         if self.swaps:
             parts.append(_table(("feature", "swapped at run time", "replaces", "runs"), list(map(astuple, self.swaps))))
         if self.tokens:
@@ -124,6 +142,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.strict = False
+        self.show: Callable[[str], None] = warn
         self.tokens: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.swaps: set[tuple[SwapKind, str]] = set()  # each kind of swap that was made, with its target
@@ -138,8 +157,7 @@ class Journal:
         status: PathStatus = "not-needed" if outcome.expected else "declined"
         self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text, outcome.remedy] += 1
         if status == "declined":
-            cause = f"{trainer} [{outcome.code}]: {outcome.text}"
-            self.complain(f"feature {feature} does not apply to {cause}", cause)
+            self.complain(call_loss(feature, trainer, stage, outcome), f"{trainer} [{outcome.code}]: {outcome.text}")
 
     def count(self, feature: str, trainer: str) -> int:
         return sum(calls for key, calls in self._calls.items() if key[:2] == (feature, trainer))
@@ -153,7 +171,7 @@ class Journal:
         """Once for each `cause`, though it may cost several features."""
         if (cause or message) not in self._warned:
             self._warned.add(cause or message)
-            warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=3)
+            self.show(f"patchkit: {message}")
 
     def paths(self) -> tuple[PathOutcome, ...]:
         return tuple(PathOutcome(*key[:-1], calls, key[-1]) for key, calls in self._calls.items())

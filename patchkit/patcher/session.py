@@ -15,12 +15,13 @@ from patchkit.patcher.cache import Cache
 from patchkit.patcher.hook import Finder, SubstituteLoader, foreign_loader, is_running, loaded_spec
 from patchkit.patcher.reasons import Reason
 from patchkit.patcher.registry import Registry, Rule, Sweep, resolve, rules_for
-from patchkit.patcher.report import Journal, Report, RuleOutcome
+from patchkit.patcher.report import Journal, Report, RuleOutcome, rule_loss
 from patchkit.patcher.rewrite import Verdict, linked_rules
 from patchkit.patcher.rule_reasons import RuleWhy
 from patchkit.patcher.source_lines import Substitute
 from patchkit.patcher.sources import SourceFile, SourceTree, no_compiler_warnings, package_of
 from patchkit.patcher.watch import Watch
+from patchkit.patcher.wording import explained, savings
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,9 @@ class Session:
 
     def _tell_of_stray(self, spec: ModuleSpec) -> None:
         loader = foreign_loader(spec)
-        how = f"by {loader}" if loader else "so call patch_all() again"
-        message = f"{spec.name} was loaded past patchkit's hook, {how}"
+        why = RuleWhy.MODULE_LOADER(loader=loader) if loader else RuleWhy.MODULE_PAST_HOOK()
+        lost = savings(rule.feature for rule in self._rules() if rule.targets(spec.name))
+        message = explained(f"{spec.name} was loaded past patchkit's hook, so it runs without {lost}", why)
         self._journal.warn(message)  # even if strict: the error comes out of some other import, which may be optional
         self._journal.complain(message)
 
@@ -168,7 +170,7 @@ class Session:
 
     def _complain(self, plan: _Plan) -> None:
         if declined := plan.outcomes(only_declined=True):
-            self._journal.complain("; ".join(outcome.complaint() for outcome in declined))
+            self._journal.complain(rule_loss(declined))
 
     def _begin(self, spec: ModuleSpec, obstacle: Reason | None) -> _Plan:
         """For a module that is about to run from its first line."""

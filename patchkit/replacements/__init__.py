@@ -37,6 +37,7 @@ _FUNCTIONS = {
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
     "sampling": "generate_for",
+    "start": "training_begins step_ends",
     "dataset.passes": "sft_prepare_dataset",
     "images.sites": "next_batch process_images copy_prompts",
     "loops.grpo": "grpo_accumulated_loss",
@@ -53,7 +54,7 @@ _FUNCTIONS = {
 _RULES = """
     fused_head policy_logits dpo_logits dpo_concatenated kto_logits kto_labelled concatenated_logits online_dpo
     distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sampling
-    sft_dataset images
+    sft_dataset images start_line
 """
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")

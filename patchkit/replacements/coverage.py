@@ -8,6 +8,7 @@ from typing import NamedTuple
 from patchkit.patcher.report import RuleOutcome
 from patchkit.patcher.rewrite import Status
 from patchkit.replacements import FEATURES, NEEDS, rules
+from patchkit.replacements.rules import sampling
 
 _PACKED, _SHARED = ("packing",), ("packing", "shared-prompt")
 # Each one's modules, and the features that it gets from the engine's `score`, which need no rules of their own.
@@ -28,9 +29,12 @@ SUBJECTS = {
     "SDFT": ((rules.SDFT,), ()),
     "SDPO": ((rules.SDPO,), ()),
     "helpers": ((rules.UTILS, rules.CALLBACKS), ()),
-    "Trainer": ((rules.TRAINER,), _PACKED),
+    "Trainer": ((rules.TRAINER, rules.EVENTS), _PACKED),
     "models": ((rules.MODELING, rules.EXPERTS), ()),
 }
+# The modules whose trainers have a rule for their loss, and for their sampling.
+SCORED = {module for modules, features in SUBJECTS.values() if features for module in modules}
+SAMPLED = {aimed.module for rule in sampling.RULES for aimed in rule.aimed}
 
 
 class Coverage(NamedTuple):

@@ -72,9 +72,9 @@ def _compare(twin: Model, switches: Switches, decoder: Decoder, row: dict[str, T
         return reason
     blocks = [ids[0].cpu().numpy() for mask, *_ in padded.calls if (ids := mask.block_ids) is not None]
     if not all(np.array_equal(ids >= 0, images.marked[0]) and len({*ids[ids >= 0]}) == 2 for ids in blocks):
-        return Why.ATTENTION_MASK(model=twin.name, terms="blocks that are not its images")
+        return Why.ATTENTION_MASK(model=twin.name, terms="two-way blocks that are not its images")
     if blocks and decoder.flash_backend:
-        return Why.ATTENTION_MASK(model=twin.name, terms="blocks, which flash attention may drop")
+        return Why.ATTENTION_MASK(model=twin.name, terms="two-way blocks, which flash attention may drop")
 
     def packed(places: Indices) -> Watcher:
         own, picks = replace(images, distinct=images.distinct[:1]).at(places, twin.device)

@@ -185,7 +185,7 @@ def _require_a_step(block: Block, frame: DecodeFrame) -> None:
             if not _has_plain_norms(block, after) or (routed.gate and not routed.gate.for_decoding(frame)):
                 raise Unfused(Why.NO_DECODE_STEP(part=f"a norm or gate of these {routed.name}"))
         case _:
-            raise Unfused(Why.NO_DECODE_STEP(part="a mixer that does not lie between two projections"))
+            raise Unfused(Why.NO_DECODE_STEP(part="a module that does not begin and end with a linear layer"))
 
 
 def _step(block: Block, stream: Stream, frame: DecodeFrame) -> Stream:

@@ -158,7 +158,7 @@ class ExpertsOf:
             raise Mismatch("it normalises each expert's output, or has only some of the experts")
         found = attempt(lambda: _rehearsed(base))
         if not isinstance(found, Activation):
-            raise Mismatch("its experts compute something other than the fused form")
+            raise Mismatch("its experts compute something that patchkit's kernels do not")
         return cls(module, found)
 
     def __call__(self, reader: Reader) -> Experts:

@@ -81,7 +81,7 @@ class Forms:
             if call is None:
                 raise Mismatch("it takes more than hidden states, a mask and rotary angles")
             if any(type(each).__module__.startswith("peft.") for each in others):  # which a reference pass switches
-                raise Mismatch("PEFT wraps more of it than its projections")
+                raise Mismatch("PEFT wraps more of it than its linear layers, as modules_to_save does")
             return find(module, call)
 
         others = self._others(module)
@@ -116,7 +116,9 @@ class Forms:
                     return form
             except Mismatch as mismatch:
                 mismatches.append(str(mismatch))
-        raise Mismatch(mismatches[0] if mismatches else "it is no kind of mixer that patchkit has")
+        raise Mismatch(
+            mismatches[0] if mismatches else "it is no kind of attention, recurrent layer or MLP that patchkit knows"
+        )
 
     def _layer(self, shared: Shared | None, layer: nn.Module, call: Call) -> LayerOf:
         def mix(module: nn.Module, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,14 +147,16 @@ class Forms:
                 form, (given,) = node.detail, node.inputs
             given, before = trace.optional_norm(given)
             if not torch.equal(given, stream) or any(norm and norm.width != call.width for norm in (before, after)):
-                raise Mismatch("a mixer does not read the residual stream, or one norm of it")
+                raise Mismatch("its attention or MLP does not read the residual stream, or one norm of it")
             blocks.insert(0, (before, [*form.recipes, *([after] if after else [])], gain))
             forms.append(form)
         token_mixers = [form for form in forms if issubclass(form.kind, TokenMixer)]
         if trace.lent or sum(form.kind is SideGate for form in forms) > 1:
             raise Mismatch("it leaves values of its own for later layers, or reads its second input twice")
         if trace.returns or len(token_mixers) != 1:
-            raise Mismatch("it returns more than its hidden states, or has not just one token mixer")
+            raise Mismatch(
+                "it returns more than its hidden states, or has not exactly one attention or recurrent module"
+            )
         return LayerOf(blocks, factor, token_mixers[0].only_reads)
 
     def _trace(
@@ -168,7 +172,7 @@ class Forms:
             trace.know_buffers(twins)
             result = attempt(lambda: twins[module].forward(*args, **kwargs))
         if isinstance(result, Exception):
-            raise Mismatch(f"it cannot be traced: {result}")
+            raise Mismatch(f"it fails on patchkit's test input: {result}")
         trace.output, *rest = result if isinstance(result, tuple) else (result,)
         trace.returns = len(result) if isinstance(result, tuple) else 0
         rest = [each for each in rest if not (isinstance(each, Tensor) and trace.source(each).kind == "router")]

@@ -62,7 +62,7 @@ def read_lora(module: Any, weight: Weight, reader: Reader) -> Lora | None:
     is_plain &= isinstance(scale := module.scaling[name], Real) and isinstance(rate, Real) and rate < 1
     is_plain &= dora is None or not dora.fan_in_fan_out
     if len(names) > 1 or not is_plain or type(dropout) not in (nn.Dropout, nn.Identity):
-        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several adapters, and those with a bias or odd settings,"))
+        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several active adapters, or one with a bias or unusual settings"))
     a, b = a._parameters.get("weight"), b._parameters.get("weight")
     magnitude: Any = None if dora is None else dora._parameters.get("weight")
     has_magnitude = reader.is_whole(magnitude) and magnitude.shape == (weight.outputs,)

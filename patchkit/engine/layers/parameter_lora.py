@@ -49,7 +49,7 @@ def _factors(wrapper: Any, base: Any, reader: Reader) -> Factors | None:
     is_swapped = getattr(wrapper, "_did_swap_in_out_features", False)
     is_usual = wrapper.get_param().ndim == 2 or (is_swapped != base.is_transposed and wrapper.num_experts > 1)
     if len(names) > 1 or not is_usual or not isinstance(scale := wrapper.scaling[names[0]], Real):
-        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several adapters, and those with a bias or odd settings,"))
+        raise Unfused(Why.UNFUSED_ADAPTER(adapters="several active adapters, or one with a bias or unusual settings"))
     a, b = (each[names[0]]._parameters.get("weight") for each in (wrapper.lora_A, wrapper.lora_B))
     if not (reader.is_whole(a) and reader.is_whole(b)):
         raise Unfused(Why.UNFUSED_WEIGHT(module="LoRA adapter"))

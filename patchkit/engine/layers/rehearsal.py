@@ -70,14 +70,14 @@ def confirm(
                 result = attempt(lambda: forward(twins[module], x.clone()))
             expected = formula({name: value.double() for name, value in values.items()})
     if isinstance(result, Exception):
-        raise Mismatch(f"it cannot be run on made-up numbers: {result}")
+        raise Mismatch(f"it fails on patchkit's test input: {result}")
     is_direct = all(len(inputs.get(name, ())) == 1 and torch.equal(inputs[name][0], x) for name in first)
     if not (is_direct and len(inputs.get(last, ())) == 1 and isinstance(result, Tensor) and result.equal(output)):
         raise Mismatch("it does not lie between one call of each of its projections")
     (found,) = inputs[last]
     is_shaped_so = found.shape == (1, *expected.shape)
     if not (is_shaped_so and ((found[0] - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all()):
-        raise Mismatch("between its projections it computes something other than the fused form")
+        raise Mismatch("between its projections it computes something that patchkit's kernels do not")
 
 
 def _in_torch(function: FunctionType, namespace: dict[str, Any]) -> FunctionType:

@@ -75,7 +75,7 @@ class Trace(TorchFunctionMode):
 
     def buffer_behind(self, value: object) -> tuple[nn.Module, str]:
         if id(value) not in self._buffers:
-            raise Mismatch("where the fused form has a buffer, it has something else")
+            raise Mismatch("it computes a value that patchkit expects to be a stored constant")
         return self._buffers[id(value)]
 
     @contextlib.contextmanager
@@ -193,7 +193,7 @@ class Trace(TorchFunctionMode):
     def made_by(self, kind: str, values: Tensor) -> Node:
         node = self.source(values)
         if node.kind != kind or not torch.equal(values, node.output.flatten(2) if kind == "attention" else node.output):
-            raise Mismatch(f"where the fused form has `{kind}`, it has `{node.kind}` or a part of that")
+            raise Mismatch("its operations are in an order that patchkit does not know")
         return node
 
     def optional_rope(self, heads: Tensor) -> tuple[Tensor, bool]:
@@ -211,7 +211,7 @@ class Trace(TorchFunctionMode):
         for first, second in (terms, terms[::-1]) if len(terms) == 2 else ():
             if (kind := self.source(first).kind) in kinds:
                 return self.made_by(kind, first), second
-        raise Mismatch("it has a product that is no gate")
+        raise Mismatch("it multiplies two tensors, and neither is a gate")
 
     @property
     def has_gate(self) -> bool:

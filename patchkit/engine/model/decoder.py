@@ -87,11 +87,7 @@ def _decoder_of(model: Model) -> Decoder | Reason:
         return Why.MIXES_TOKENS(model=model.name)
     with twin_of(model) as (twin, twins):
         found = attempt(lambda: _watch(model, twin, Switches.of(twins[model.scope.decoder], None), backend))
-    return (
-        Why.PROBE_FAILED(model=model.name, what="attention interface", error=found)
-        if isinstance(found, Exception)
-        else found
-    )
+    return Why.PROBE_FAILED(model=model.name, what="attention", error=found) if isinstance(found, Exception) else found
 
 
 def ignores_zeros_for(model: Model, name: str) -> bool:
@@ -140,10 +136,12 @@ class Watcher:
 
     def unknown_attention(self, name: str, flash_backend: bool, has_images: bool = False) -> Reason | None:
         for mask, module, options in self.calls:
-            if unknown := mask.unknown_terms or ["blocks"] * (not has_images and mask.has_blocks()):
+            if unknown := mask.unknown_terms or ["two-way blocks"] * (not has_images and mask.has_blocks()):
                 return Why.ATTENTION_MASK(model=name, terms=", ".join(unknown))
             if unknown := sorted(options.keys() - _OPTIONS):
-                return Why.ATTENTION_OPTIONS(model=name, options=", ".join(unknown))
+                return Why.ATTENTION_OPTIONS(
+                    model=name, options=f"an option that patchkit does not know ({', '.join(unknown)})"
+                )
             if not getattr(module, "is_causal", True):
                 return Why.NOT_CAUSAL(model=name)
             if flash_backend and options.get("sliding_window") != mask.window:
@@ -186,7 +184,7 @@ def _watch(model: Model, twin: Model, switches: Switches, backend: str) -> Decod
         return Why.MIXES_TOKENS(model=model.name)
 
     if any("s_aux" in options for *_, options in padded.calls) and not _may_apply_sinks(backend, device):
-        return Why.ATTENTION_OPTIONS(model=model.name, options=f"sinks, which {backend} may not apply as eager does,")
+        return Why.ATTENTION_OPTIONS(model=model.name, options=f"sinks, which {backend} attention may ignore")
     softcaps = {True} if backend not in ("eager", "sdpa") else _softcap_readings(padded, backend, device)
     if not softcaps:
         return Why.NOT_SOFTMAX(model=model.name, backend=backend)

@@ -13,8 +13,7 @@ from patchkit.engine.provenance.vouch import is_vouched
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
 
-_VOUCH = "If it treats each token alone, mark it with patchkit.tokenwise"
-_REMOVE = "patchkit.tokenwise does not help there; remove it while training to get them back"
+_REMOVE = "Remove it while training: patchkit.tokenwise does not help there."
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,8 @@ def _foreign_weights(description: Description) -> list[Foreign]:
 
 
 def blame(cost: Why, *found: Foreign) -> Reason:
-    """It names the code, what was lost, and the remedy."""
+    """It names the code. If any of it cannot be vouched for, the remedy says so."""
     first = min(found, key=lambda each: each.vouchable)
     others = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-    return cost(code=first.name + others, remedy=_VOUCH if first.vouchable else _REMOVE)
+    reason = cost(code=first.name + others)
+    return reason if first.vouchable else replace(reason, remedy=_REMOVE)

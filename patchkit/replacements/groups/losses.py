@@ -4,6 +4,7 @@ An option counts if the loss's code names it, so one that a later TRL adds is no
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from patchkit.engine import context
@@ -57,7 +58,7 @@ def unknown_loss(trainer: Any, batch: dict[str, Any] | None = None) -> Reason | 
         return TrainerWhy.COUPLED_ROWS(term="a row's loss")
     for method in *_LOSS_METHODS, *sorted(_HELPERS):
         if hasattr(trainer, method) and not is_trls_own(trainer, method):
-            return TrainerWhy.OVERRIDDEN(method=method)
+            return replace(TrainerWhy.OVERRIDDEN(method=method), also_costs="skip-zero")
     trls = next(cls for cls in type(trainer).__mro__ if cls.__module__ in (GRPO, RLOO))
     if helper := foreign_behind(trls, (*_LOSS_METHODS, *sorted(_HELPERS))):
         return TrainerWhy.UNKNOWN_LOSS(names=helper.name)
@@ -102,7 +103,7 @@ def reaches_zero_rows(trainer: Any, batch: dict[str, Any]) -> Reason | None:
     known = unknown_loss(trainer, batch) or _first(
         TrainerWhy.EVERY_ROW,
         # RLOO has no loss_type, and its KL term is part of the reward.
-        (hasattr(trainer, "loss_type") and trainer.beta != 0, "the KL term"),
+        (hasattr(trainer, "loss_type") and trainer.beta != 0, "the KL term (beta)"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus"),
         (batch["advantages"].ndim != 1, "an advantage for each token"),
     )
@@ -115,7 +116,7 @@ def couples_rows(trainer: Any) -> Reason | None:
 
 
 def _couples_scores(trainer: Any, batch: dict[str, Any] | None = None) -> Reason | None:
-    quantile = getattr(trainer, "top_entropy_quantile", 1) < 1, "the entropy quantile"
+    quantile = getattr(trainer, "top_entropy_quantile", 1) < 1, "top_entropy_quantile"
     return unknown_loss(trainer, batch) or _first(TrainerWhy.COUPLED_ROWS, quantile)
 
 
@@ -129,7 +130,7 @@ def depends_on_grouping(trainer: Any, batch: dict[str, Any], trimmed: bool = Fal
             return TrainerWhy.OVERRIDDEN(method=method)
     known = _couples_scores(trainer, batch) or _first(
         TrainerWhy.COUPLED_ROWS,
-        (getattr(trainer, "loss_type", None) == "bnpo", "bnpo's divisor"),
+        (getattr(trainer, "loss_type", None) == "bnpo", "the divisor of loss_type='bnpo'"),
         (getattr(trainer, "_entropy_bonus_enabled", False), "the entropy bonus"),
     )
     return known or _fails(trial.ignores_grouping(trainer, trimmed), "depends on which rows share a micro-batch")

@@ -12,8 +12,11 @@ REWARD = "trl.trainer.reward_trainer"
 UTILS = "trl.trainer.utils"
 CALLBACKS = "trl.trainer.callbacks"
 TRAINER = "transformers.trainer"
+EVENTS = "transformers.trainer_callback"
 MODELING = "transformers.models.*.modeling_*"
 EXPERTS = "transformers.integrations.moe"
+
+START_LINE = "start-line"  # a feature that saves nothing
 
 
 def _homes(name: str) -> tuple[str, str]:
