@@ -22,6 +22,6 @@ def check_cases(resolved: Resolved) -> None:
                 raise ValueError(f"rule {rule.name!r}: {kind}[{index}] must define a function")
             alone = replace(resolved, rule=replace(rule, function=functions[-1], helper_of=()))
             result = rewrite([alone], {rule.module: SourceFile("case.py", text.encode())})
-            ((_, status, _, reason),) = result[rule.module].verdicts
+            ((_, status, _, reason, _),) = result[rule.module].verdicts
             if (status == "applied") != (kind == "matches"):
                 raise AssertionError(f"rule {rule.name!r}: {kind}[{index}] was {status}. {reason}\n{text}")

@@ -31,5 +31,5 @@ class Reasons(enum.Enum):
         return self.name.lower().replace("_", "-")
 
     def __call__(self, **fields: object) -> Reason:
-        text, remedy = self.message.format(**fields), self.remedy.format(**fields)
-        return Reason(self.code, text, isinstance(self.message, Expected), remedy, self.also_costs)
+        text = self.message.format(**fields)
+        return Reason(self.code, text, isinstance(self.message, Expected), self.remedy, self.also_costs)

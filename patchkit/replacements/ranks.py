@@ -15,7 +15,7 @@ def warn_on_one_rank(message: str) -> None:
     if (is_first := _claim(message)) is None:
         is_first = _EARLY[message] = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
     if is_first:
-        warn(message)
+        _show(message)
 
 
 def share_early_warnings() -> None:
@@ -29,7 +29,15 @@ def show_held_warnings() -> None:
     while _EARLY:
         message, is_shown = _EARLY.popitem()
         if not is_shown and _claim(message) is not False:
-            warn(message)
+            _show(message)
+
+
+def _show(message: str) -> None:
+    """On a line of its own, and not at the end of the progress bar's."""
+    from tqdm import tqdm
+
+    with tqdm.external_write_mode(sys.stderr, nolock=True):
+        warn(message)
 
 
 def _claim(message: str) -> bool | None:

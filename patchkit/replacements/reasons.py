@@ -8,7 +8,7 @@ from patchkit.patcher.report import JOURNAL
 
 __all__ = ["DatasetWhy", "Reason", "TrainerWhy", "Why", "record"]
 
-_DO_WITHOUT = "Turn that off, if you can do without it."
+_DO_WITHOUT = "Change that setting, if you can do without it."
 _ONCE = "If preparing is slow, set dataset_num_proc, or tokenize the dataset beforehand."
 _PLAIN_DATASET = "Call dataset.with_format(None) first, if you do not need that."
 _AUTO = "Use the fast tokenizer that AutoTokenizer loads, unchanged."

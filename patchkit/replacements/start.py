@@ -15,6 +15,7 @@ from patchkit.patcher.wording import listed
 from patchkit.replacements import ACTIVE, ranks
 from patchkit.replacements.coverage import SAMPLED, SCORED
 from patchkit.replacements.reasons import TrainerWhy, record
+from patchkit.replacements.scoring.own_loss import is_language_model, loss_on_logits
 from patchkit.replacements.start_line import start_line
 
 _OWN_TRAINING = {"train", "training_step", "compute_loss"}
@@ -59,9 +60,8 @@ def step_ends(handler: Any) -> Any:
         if classes and classes[0].__module__ not in SCORED and not is_scored:  # it goes past its parent's rules
             _say_no_rule(trainer)
         if trainer.args.process_index == 0 and _LOGGER.isEnabledFor(logging.INFO):
-            has_kernels = backend_for(trainer.args.device.type) == "triton"
             names = type(trainer).__name__, type(without_adapter(trainer.model)).__name__
-            line = start_line(*names, _rows_since(before), ACTIVE, has_kernels, _other_sampler(trainer))
+            line = start_line(*names, _rows_since(before), _absences(trainer))
             with tqdm.external_write_mode(sys.stderr):
                 _LOGGER.info(line)
     return handler
@@ -85,6 +85,22 @@ def _say_no_rule(trainer: Any) -> None:
     gets += ["the kernels for norms, RoPE and MLPs on a GPU"] * ("layers" in ACTIVE)
     if "head" in ACTIVE:
         record("head", trainer, "training", TrainerWhy.NO_RULE(trainer=own.__name__, gets=listed(gets or ["nothing"])))
+
+
+def _absences(trainer: Any) -> dict[str, str]:
+    """Why a feature may have no row in the report."""
+    found = {"head": _other_head(trainer), "sampling": _other_sampler(trainer)}
+    if backend_for(trainer.args.device.type) != "triton":
+        found["layers"] = "they need a GPU with Triton"
+    offered = "head", "packing", "layers", *["sampling"] * hasattr(trainer, "generation_config")
+    return found | {feature: "switched off" for feature in offered if feature not in ACTIVE}
+
+
+def _other_head(trainer: Any) -> str:
+    if not is_language_model(trainer.model):
+        return "only for causal language models"
+    reason = hasattr(trainer, "label_smoother") and loss_on_logits(trainer)  # a loop of TRL's own sets no such field
+    return f"{reason.text} [{reason.code}]" if reason else "this loss does not go through patchkit"
 
 
 def _other_sampler(trainer: Any) -> str:

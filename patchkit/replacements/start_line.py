@@ -1,6 +1,6 @@
 """The report's rows for one optimizer step, as one line. Imports no torch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from patchkit.patcher.report import PathOutcome
 from patchkit.patcher.wording import SAVINGS, listed
@@ -8,39 +8,24 @@ from patchkit.replacements.reasons import Why
 
 _OF_THE_UPDATE = ("training", "regrouping", "head")
 _BY_CHANCE = (Why.NO_SHARED_PREFIX.code, Why.NO_IDLE_ROWS.code)  # the next batch may differ
+_NO_CAUSE = (*_BY_CHANCE, Why.PADDED.code)
 
 
-def start_line(
-    trainer: str, model: str, rows: Sequence[PathOutcome], active: Collection[str], has_kernels: bool, sampler: str
-) -> str:
-    """`sampler` says why the step may have no row for sampling."""
+def start_line(trainer: str, model: str, rows: Sequence[PathOutcome], absences: Mapping[str, str]) -> str:
+    """`absences` says why a feature may have no row."""
     on, off = list[str](), dict[str, list[str]]()
-    unpacked = ""  # why, since that also costs the savings that build on packing
+    unpacked = ""  # why there is no head or no packing, which costs the savings that build on those
     for feature, name in SAVINGS.items():
-        own = [row for row in rows if _feature_of(row) == feature and row.code != Why.PADDED.code]
+        own = [row for row in rows if _feature_of(row) == feature]
         ran = [row.backend for row in own if row.status == "ran"]
-        why = "; ".join(dict.fromkeys(_why(row) for row in own if row.code and row.code not in _BY_CHANCE))
-        if ran or (own and not why):
+        why = "; ".join(dict.fromkeys(_why(row) for row in own if row.code and row.code not in _NO_CAUSE))
+        if ran or (not why and any(row.code in _BY_CHANCE for row in own)):
             graphs = " with CUDA graphs" * any("CUDA graph" in backend for backend in ran)
             on.append(name + graphs + (f" (in part: {why})" if why else "" if ran else " (nothing to save yet)"))
-            unpacked = "" if feature == "packing" else unpacked
-            continue
-        if feature not in active:
-            why = (
-                "switched off"
-                if feature in ("head", "packing", "layers") or (feature == "sampling" and sampler)
-                else ""
-            )
-        elif feature == "layers" and not has_kernels:
-            why = "they need a GPU with Triton"
-        elif feature == "sampling":
-            why = why or sampler
-        elif feature in ("packing", "layers") or any(row.feature == feature for row in rows):
-            why = why or unpacked
-        if feature in ("head", "packing"):
-            unpacked = why
-        if why:
+        elif why := why or absences.get(feature) or unpacked * bool(own or feature in ("packing", "layers")):
             off.setdefault(why, []).append(name)
+        if feature in ("head", "packing"):
+            unpacked = "" if ran else why
     if any(row.trainer == "any" for row in rows) and not any(each.startswith(SAVINGS["layers"]) for each in on):
         on.append("single Triton kernels")
     line = f"patchkit: {trainer} on {model}. On: {', '.join(on) or 'nothing'}."

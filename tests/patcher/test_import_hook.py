@@ -96,7 +96,8 @@ def test_a_decline_warns_or_under_strict_raises(toy):
     toy.source.write_text(TOY.replace("slow(20)", "slow(20) * slow(1)"))
     output = toy("warnings.resetwarnings(); patch_all(); assert values() == (1001, 20); print(report())")
     assert (
-        "PatchkitWarning: patchkit: rule other does not apply to toy unknown: toy/things.py: expected" in output.stderr
+        "<sys>:0: PatchkitWarning: patchkit: rule other does not apply to toy unknown, so toy.things runs without "
+        "the feature mine [rule-mismatch]: toy/things.py: expected" in output.stderr
     )
     assert re.search(r"declined +rule-ambiguous", output.stdout)
     assert "PatchkitError: patchkit (strict=True): rule other" in toy("patch_all(strict=True)", status=1).stderr

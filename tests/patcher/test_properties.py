@@ -20,7 +20,7 @@ EVERY = "@ *\n- slow($x)\n+ fast($x)"
 def outcome(patch, source, name="f", **fields):
     """The status, the reason's code, and the source that would run."""
     verdicts, built = decide([rule(patch, function=name, **fields)], replacements={"mine": print}, a=source)
-    _, status, code, reason = verdicts["r"]
+    _, status, code, reason, _ = verdicts["r"]
     assert bool(built) == (status == "applied") != bool(reason) == bool(code)
     return status, code, built.get("a", source)
 

@@ -186,7 +186,9 @@ def with_holes(inputs):
 def test_what_goes_to_stock(options, code, model, journal):
     results = [run(model, **prompts() | SAMPLING | options()) for run in (as_ours, as_stock)]
     torch.testing.assert_close(*results)
-    assert [(path.status, path.code) for path in journal.paths()] == [("not-needed", code)]
+    assert [(path.status, path.code) for path in journal.paths()] == [
+        ("not-needed" if code == "decoding-strategy" else "declined", code)
+    ]
 
 
 @pytest.mark.usefixtures("without_triton")

@@ -120,7 +120,7 @@ def assert_fused(patched, scenario):
     assert {stage for stage, *_ in paths} == stages, paths
     if scenario.model.startswith("moe-") and "deepseek" in scenario.model:  # latent attention has no fused form
         assert {stage for stage, _, detail in paths if detail == "fused routed experts"} == stages, paths
-        assert all(status != "declined" for _, status, _ in paths), paths
+        assert {detail for _, status, detail in paths if status == "declined"} == {"unfused-form"}, paths
     else:
         assert {stage for stage, _, detail in paths if detail.startswith("fused layer")} == stages, paths
         assert all(detail.startswith(("fused layer", "last layers on the scored")) for *_, detail in paths), paths

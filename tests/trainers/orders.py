@@ -119,6 +119,7 @@ def branch(name, existing=None):
 def main():
     os.chdir(sys.argv[1])
     warnings.filterwarnings("error", "patchkit")
+    warnings.filterwarnings("ignore", ".*no-triton")
     sys.modules["triton"] = None
     import datasets  # noqa: F401
     import torch._dynamo  # noqa: F401

@@ -207,6 +207,6 @@ def test_a_model_whose_text_attends_both_ways_stays_padded(journal):
     model = transformers.PaliGemmaForConditionalGeneration(config).to(DEVICE).eval()
     inputs, targets = batch("llava", [[WIDE, 5, 6]] * 2, COMPLETIONS[:2])
     inputs["token_type_ids"] = (torch.arange(14, device=DEVICE) > 10) * inputs["attention_mask"]
-    with pytest.warns(patchkit.PatchkitWarning, match="packing does not apply"):
+    with pytest.warns(patchkit.PatchkitWarning, match="without packing"):
         assert_as_stock(model, inputs, targets)
     assert IMAGES not in packing(journal)
