@@ -28,6 +28,7 @@ class Context(NamedTuple):
     idle_rows: Any = (
         None  # while a trainer scores for its loss: which rows have no gradient, or why none can be said to
     )
+    weights: Any = None  # meanwhile: gives each completion token's likely share of the gradient, or None
     on_routing: Any = None  # is told what the routers gave in each call that the engine scores
     logits_unread: bool = False  # while a trainer's loss calls a method that would return logits to any other caller
     is_scoring: bool = False  # the engine is already calling the model

@@ -73,7 +73,9 @@ def _with_tokens(weight: Tensor, tokens: Tokens, states: Tensor) -> tuple[Tensor
     return weight.index_copy(0, ids, vectors.detach()), [(zeros, chosen)]
 
 
-def logprobs(request: Request, caller: Caller, states: Projection, targets: Tensor) -> TokenScores:
+def logprobs(
+    request: Request, caller: Caller, states: Projection, targets: Tensor, expected: Tensor | None = None
+) -> TokenScores:
     """For targets that are all valid."""
     JOURNAL.tokens.update(projected=len(targets))
     function, weight = caller.logprobs, states.weight
@@ -87,7 +89,7 @@ def logprobs(request: Request, caller: Caller, states: Projection, targets: Tens
         temperature=request.temperature,
         logit_scale=states.logit_scale,
         softcap=states.softcap,
-        expected_grad=torch.ones_like(targets) if request.mean_loss else None,
+        expected_grad=torch.ones_like(targets) if request.mean_loss else expected,
         lookahead=not request.entropy_in_loss,
         check_targets=False,
         **dict.fromkeys(request.statistics, True),
@@ -112,9 +114,20 @@ def _joined(scores: Sequence[TokenScores]) -> TokenScores:
     return TokenScores._make(None if pieces[0] is None else torch.cat(pieces) for pieces in zip(*scores, strict=True))
 
 
+def _expected(request: Request, caller: Caller, states: Projection, step: Step) -> Tensor | None:
+    """With it, a trained head takes three products and not four."""
+    is_trained = torch.is_grad_enabled() and states.weight.requires_grad
+    if not (is_trained and caller.weights) or (weights := caller.weights()) is None:
+        return None
+    rows, width = request.targets.shape
+    if len(weights) != rows or weights.shape[1] >= width:
+        return None
+    return nn.functional.pad(weights, (width - 1 - weights.shape[1], 1)).flatten()[step.destinations]
+
+
 def _token_scores(request: Request, caller: Caller, states: Projection, step: Step) -> TokenScores:
     if request.candidates is None:
-        return logprobs(request, caller, states, step.targets)
+        return logprobs(request, caller, states, step.targets, _expected(request, caller, states, step))
     with torch.set_grad_enabled(torch.is_grad_enabled() and request.entropy_in_loss):
         statistics = logprobs(request, caller, states, step.targets)  # these are over the whole vocabulary
     width = request.targets.shape[1]

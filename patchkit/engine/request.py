@@ -51,6 +51,8 @@ class Caller:
     features: Collection[str]  # those that are on
     shares: bool | Reason = True  # whether rows that begin alike may share those tokens
     idle: Tensor | Reason | None = None  # for each row: the loss gives it no gradient
+    # [rows, last tokens]: a multiple of the gradient that those tokens' log-probs will probably get
+    weights: Callable[[], Tensor | None] | None = None
     balancing: Reason | None = None  # but for a balancing loss: why their layers need one if that trains anything
     reader: Callable[[], Foreign | None] = lambda: None  # finds code of its own that may read what a hook has kept
     other_models: Sequence[nn.Module] = ()  # if the engine cannot take one of them, it takes none

@@ -43,7 +43,7 @@ _FUNCTIONS = {
     "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums gather_lengths",
-    "trainer_loop": "finite_or substitute set_training count_parameters",
+    "trainer_loop": "finite_or log_later without_nan substitute set_training count_parameters",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
         selective_log_softmax fused_log_softmax

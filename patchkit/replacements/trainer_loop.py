@@ -12,11 +12,22 @@ from transformers import PreTrainedModel
 from patchkit.engine.provenance.description import known_description, parameters_in
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.wrappers import inside_wrapper
+from patchkit.engine.run.ahead import reader
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:
     """Chosen on the device, so that the host goes on to the next micro-batch while this one's backward pass runs."""
     return torch.where(loss.isfinite(), loss, other)
+
+
+def log_later(log: list[Any], scalar: Tensor) -> None:
+    reader()(scalar, log.append)
+
+
+def without_nan(values: Tensor) -> Tensor:
+    """Each NaN gives way to one of the other values, if there is one. To pick those out would wait for the device."""
+    values = values.flatten()
+    return torch.where(is_nan := values.isnan(), values.gather(0, is_nan.byte().argmin(0, keepdim=True)), values)
 
 
 def set_training(model: Any) -> None:

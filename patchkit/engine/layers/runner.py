@@ -7,12 +7,13 @@ The kernels, and so the results, are the same either way.
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from patchkit.engine.gradients import Totals
 from patchkit.engine.layers.glue import Layer
 from patchkit.engine.layers.parts import Links, Reading
 from patchkit.engine.layers.projection import Projection
@@ -46,7 +47,7 @@ class _Graphs:
         self._has_run = True
         if self.forward_graph is None:
             return None
-        results = self.work.replay(self.forward_graph, tensors)
+        results = graphs.keep(self.work.replay(self.forward_graph, tensors))
         if self._size and not self._examples:
             rest = self.work.after_input(tensors[1:], results[1 : 1 + self.work.lent])
             self._examples = self.work.examples([tensors[0], *self.saved(tensors[0], results), *rest])
@@ -67,10 +68,11 @@ class _Graphs:
         """What `backward` needs of a replay."""
         return results[-self.work.places.count :] if self.work.places else [x]
 
-    def backward(self, tensors: list[Tensor]) -> list[Any]:
+    def backward(self, tensors: list[Tensor], totals: Sequence[Tensor | None]) -> list[Any]:
         if self._backward_graph:
-            return self.work.replay(self._backward_graph, tensors)
-        return self.work.from_buffers(tensors, is_copy=False) if self.is_taped else self.work.backward(tensors)
+            return _rest(self.work.replay(self._backward_graph, tensors), totals, graphs.keep)
+        work = self.work
+        return _rest(work.from_buffers(tensors, is_copy=False) if self.is_taped else work.backward(tensors), totals)
 
     def finish(self) -> None:
         self.forward_graph, examples, self._examples, work = None, self._examples, [], self.work
@@ -82,11 +84,21 @@ class _Graphs:
                 self._backward_graph = graphs.try_graph(function, examples, work.draws, self._size)
 
 
+def _rest(found: Sequence[Any], totals: Sequence[Tensor | None], keep: Callable[..., list[Tensor]] = list) -> list[Any]:
+    """Add the slots' gradients to those of the `totals` that there are. Autograd gets the others, and the input's."""
+    pairs = list(zip(found, (None, *totals), strict=True))
+    if added := [(total, each) for each, total in pairs if total is not None and each is not None]:
+        torch._foreach_add_(*map(list, zip(*added, strict=True)))
+    kept = iter(keep([each for each, total in pairs if total is None]))
+    return [next(kept) if total is None else None for _, total in pairs]
+
+
 class Runner:
     """For one pass."""
 
     def __init__(self, tokens: PackedTokens) -> None:
         self._tokens, self._graphs, self.has_replayed = tokens, dict[Hashable, _Graphs](), False
+        self._totals = Totals()
 
     def __call__(
         self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor], links: Links
@@ -110,7 +122,8 @@ class Runner:
                 same = self._graphs[kind] = _Graphs(work, kind, is_taped)
                 work.compile(tensors, (kind, tokens.backend, torch.is_grad_enabled()))
             if has_backward:
-                results = _Function.apply(x, same, tensors, *[own[slot] for slot in work.trained])
+                self._totals.expect(trained := [own[slot] for slot in work.trained])
+                results = _Function.apply(x, same, tensors, self._totals, *trained)
             else:
                 results = same.replay(tensors, has_backward=False) or work.forward(tensors)
         if work.token_mixer:
@@ -139,8 +152,8 @@ def _drawing_from(state: Tensor | None, device: torch.device) -> Iterator[None]:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, same: _Graphs, tensors: list[Tensor], *_: Tensor) -> Any:
-        ctx.same, ctx.rest = same, tensors[1:]
+    def forward(ctx: Any, x: Tensor, same: _Graphs, tensors: list[Tensor], totals: Totals, *trained: Tensor) -> Any:
+        ctx.same, ctx.rest, ctx.totals, ctx.trained = same, tensors[1:], totals, trained
         ctx.random_state = random_state(x.device) if same.work.draws and not same.is_taped else None
         results, tape = same.replay(tensors, has_backward=True), list[Any]()
         ctx.has_own_tape = same.is_taped and results is None
@@ -161,8 +174,10 @@ class _Function(torch.autograd.Function):
         if (some := next((each for each in grads if each is not None), None)) is None:
             return (None,) * len(ctx.needs_input_grad)
         pairs = zip(grads, ctx.outputs, strict=False)
+        ctx.onto = ctx.totals.of(ctx.trained)
         grad, *found = _gradients(ctx, *[some.new_zeros(n, dtype=d) if x is None else x for x, (n, d) in pairs])
-        return grad, None, None, *found
+        del ctx.onto  # the graph may outlive the gradients
+        return grad, None, None, None, *found
 
 
 @first_order_only
@@ -170,5 +185,5 @@ def _gradients(ctx: Any, grad: Tensor, *lent: Tensor) -> tuple[Tensor | None, ..
     tape, rest = list(ctx.saved_tensors), ctx.same.work.after_input(ctx.rest, lent)
     with _drawing_from(ctx.random_state, grad.device):
         if ctx.has_own_tape:
-            return tuple(ctx.same.work.backward([grad, *rest], tape))
-        return tuple(ctx.same.backward([grad, *tape, *rest]))
+            return tuple(_rest(ctx.same.work.backward([grad, *rest], tape), ctx.onto))
+        return tuple(ctx.same.backward([grad, *tape, *rest], ctx.onto))

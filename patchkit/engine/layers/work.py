@@ -104,12 +104,12 @@ class Work:
                 found[index] = found[index].new_empty((), dtype=self.dtype).expand(found[index].shape)
         return found
 
-    def replay(self, graph: graphs.Graph, tensors: list[Tensor]) -> list[Tensor]:
-        """It reads the experts' weights where they lie."""
+    def replay(self, graph: graphs.Graph, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """It reads the experts' weights where they lie. The results lie in the graphs' pool."""
         weights, tensors = {index: aligned(tensors[index]) for index in self._addressed}, tensors.copy()
         for index, weight in weights.items():
             tensors[index] = address_of(weight)
-        return graphs.keep(graph(tensors))
+        return graph(tensors)
 
     @property
     def is_capturable(self) -> bool:

@@ -2,15 +2,20 @@
 
 A plan needs the batch on the host, and a copy on the main stream would wait for that whole backward pass. So what a
 trainer does before it calls the model, and then that copy, run on another stream. The model never does.
+Numbers that are only logged or checked are read when the last backward pass has been launched.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from patchkit.engine import context
+
+Use = Callable[[Any], None]
 
 
 @functools.cache
@@ -26,9 +31,11 @@ class Ahead:
         self._main, self._streams = torch.cuda.current_stream(device), _streams(device)
         self._aside: torch.cuda.Stream | None = None
         self._has_begun = self.is_ready = False
+        self._unread: list[tuple[Tensor, Use]] = []
+        self._made = torch.cuda.Event()
 
     @contextlib.contextmanager
-    def micro_batch(self) -> Iterator[None]:
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
         """It starts on another stream if the last one was scored by the engine, which is where this one comes back."""
         if self.is_ready:
             self._aside = self._streams[0]
@@ -37,10 +44,25 @@ class Ahead:
         try:
             with context.using(ahead=self):
                 yield
+            if is_last:
+                self.settle()
         finally:
             self.rejoin()
             self._streams[0].wait_stream(self._main)
             self._streams = self._streams[::-1]
+
+    def later(self, scalar: Tensor, use: Use) -> None:
+        if scalar.device != self._main.device:
+            return use(scalar.item())
+        self._made.record(self._main)
+        return self._unread.append((scalar.detach(), use))
+
+    def settle(self) -> None:
+        unread, self._unread = self._unread, []
+        with torch.cuda.stream(self._streams[0]):
+            self._made.wait()
+            for scalar, use in unread:
+                use(scalar.item())
 
     def rejoin(self) -> torch.cuda.Stream | None:
         aside, self._aside = self._aside, None
@@ -54,6 +76,12 @@ class Ahead:
             self._streams[1].wait_stream(self._main)
         self._has_begun = self.is_ready = True
         return self.rejoin()
+
+
+def reader() -> Callable[[Tensor, Use], None]:
+    """It hands a tensor's number to a function: at once, or else in order and before the optimizer's step."""
+    ahead = context.current().ahead
+    return (lambda scalar, use: use(scalar.item())) if ahead is None else ahead.later
 
 
 def rejoin() -> None:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
+from patchkit.engine.gradients import only_adds
 from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.routers import leaves
 from patchkit.engine.model.rows import adapter_switches
-from patchkit.engine.provenance.hooks import gradient_hooks
+from patchkit.engine.run.ahead import reader
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores
@@ -63,18 +64,15 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, parameters: Any, *zeros: Tensor) -> Any:
         ctx.parameters, ctx.zeros = parameters, [each.detach() for each in zeros]
+        ctx.read = reader()  # autograd's thread has no context
         ctx.set_materialize_grads(False)
         return logprobs.clone(), None if entropy is None else entropy.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        # An overflowing loss scale makes NaN of a zero. That is no term of the loss.
-        if any(grad is not None and grad.nan_to_num().any() for grad in upstream):
-            raise PatchkitError(
-                "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
-                "Call patch_all(skip='skip-zero')."
-            )
-        return None, None, None, *([None] * len(ctx.zeros) if _only_adds(ctx.parameters) else ctx.zeros)
+        for grad in (each for each in upstream if each is not None):
+            ctx.read(grad.nan_to_num().any(), _refuse_if)  # an overflowing loss scale makes NaN of a zero
+        return None, None, None, *([None] * len(ctx.zeros) if _needs_no_zeros(ctx.parameters) else ctx.zeros)
 
 
 class _Zeros(torch.autograd.Function):
@@ -95,12 +93,17 @@ class _Zeros(torch.autograd.Function):
         return tuple(zeros)
 
 
-def _only_adds(parameters: Sequence[nn.Parameter]) -> bool:
-    """Whether this backward pass would do nothing with their zeros but add them to gradients that are there."""
-    is_plain = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()  # not `autograd.grad` or `inputs`
-    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())  # DDP's hooks do not show
-    are_there = all(type(each) is nn.Parameter and each.requires_grad and each.grad is not None for each in parameters)
-    return is_plain and is_alone and are_there and not gradient_hooks(parameters)
+def _needs_no_zeros(parameters: Sequence[nn.Parameter]) -> bool:
+    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return is_alone and only_adds(parameters)
+
+
+def _refuse_if(has_gradient: object) -> None:
+    if has_gradient:
+        raise PatchkitError(
+            "the loss gives a gradient to a row whose advantage is 0, and patchkit kept no graph for that row. "
+            "Call patch_all(skip='skip-zero')."
+        )
 
 
 def without_gradient(scores: TokenScores, parameters: Sequence[Tensor]) -> TokenScores:

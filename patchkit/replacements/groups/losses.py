@@ -6,6 +6,8 @@ An option counts if the loss's code names it, so one that a later TRL adds is no
 import functools
 from typing import Any
 
+from torch import Tensor
+
 from patchkit.engine import context
 from patchkit.engine.provenance.reach import foreign_behind
 from patchkit.patcher.definitions import mentions_of
@@ -135,8 +137,18 @@ def depends_on_grouping(trainer: Any, batch: dict[str, Any], trimmed: bool = Fal
     return known or _fails(trial.ignores_grouping(trainer, trimmed), "depends on which rows share a micro-batch")
 
 
+def _token_weights(trainer: Any, batch: dict[str, Any]) -> Tensor | None:
+    """Only a guess, which the head checks. It holds while the ratio is exactly 1."""
+    if batch.get("old_per_token_logps") is not None:
+        return None
+    kinds = (by_length for by_length in (False, True) if trial.follows_advantages(trainer, by_length))
+    return next((trial.token_weights(batch, by_length) for by_length in kinds), None)
+
+
 def score_policy(trainer: Any, batch: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """The trainer's `_get_per_token_logps_and_entropies`."""
     scores = functools.partial(trainer._get_per_token_logps_and_entropies, *args, **kwargs)
-    with context.using(idle_rows=reaches_zero_rows(trainer, batch) or batch["advantages"] == 0):
+    idle_rows = reaches_zero_rows(trainer, batch) or batch["advantages"] == 0
+    weights = None if isinstance(idle_rows, Reason) else functools.partial(_token_weights, trainer, batch)
+    with context.using(idle_rows=idle_rows, weights=weights):
         return balancing.with_stocks_balance(trainer, batch, scores)

@@ -139,6 +139,22 @@ def ignores_grouping(trainer: Any, trimmed: bool) -> bool:
     return _same(one, other)
 
 
+def token_weights(batch: dict[str, Any], by_length: bool) -> Tensor:
+    mask = batch["completion_mask"] * batch.get("tool_mask", 1)
+    return batch["advantages"][:, None] * (mask / mask.sum(1, keepdim=True).clamp(min=1) if by_length else mask)
+
+
+@_once
+def follows_advantages(trainer: Any, by_length: bool) -> bool:
+    """Whether, with no old policy, the log-probs' gradient is a multiple of `token_weights`."""
+    values, mask = _made_up()
+    batch = _batch(values.requires_grad_(), mask, list(range(len(_LENGTHS))))
+    del batch["old_per_token_logps"]
+    gradient = torch.autograd.grad(_loss(_double(trainer), batch, values), values)[0][0]
+    weights = token_weights(batch, by_length)
+    return _same(weights * (gradient[0, 0] / weights[0, 0]), gradient)
+
+
 @_once
 def calls_score_policy(trainer: Any) -> bool:
     """It does not if `skip-zero` is off, or if that feature's rule has not matched."""

@@ -1,7 +1,7 @@
 """The host's work between micro-batches. Each of these saves over 2% of a step, which is the bar for another."""
 
-from patchkit.patcher.registry import Rule
-from patchkit.replacements.rules import TRAINER, UTILS
+from patchkit.patcher.registry import Rule, VariantRule
+from patchkit.replacements.rules import GRPO, RLOO, TRAINER, UTILS
 
 _FILTER = """
 def f(self, step):
@@ -24,7 +24,86 @@ def f(self, model, inputs):
     return 6 * inputs.numel() * self.model.num_parameters(exclude_embeddings=True)
 """
 
+_LOGS = """
+def f(self, mode, x, kl):
+    self._metrics[mode]["aux_loss"].append(x.mean().item())
+    def mean(y):
+        both = self.accelerator.reduce(y)
+        return (both[0] / both[1].clamp(min=1.0)).item()
+    self._metrics[mode]["kl"].append(mean(kl))
+    self._metrics[mode]["entropy"].append(mean(x))
+    self._metrics[mode]["low"].append(nanmin(x).item())
+"""
+
+_EXTREME = """
+def f(x):
+    if torch.isnan(x).all():
+        return torch.tensor(float("nan"))
+    return torch.PICK(x[~torch.isnan(x)])
+"""
+
+
+def _logs(name: str, module: str, trainer: str) -> Rule:
+    return VariantRule(
+        name=f"{name}-late-logs",
+        feature="layers",
+        module=module,
+        function=f"{trainer}._compute_loss",
+        uses=("log_later",),
+        when="self._metrics[$_][$_].append($_.item())",
+        patch="""
+            @ *
+            - self._metrics[$part][$key].append($value.item())
+            + log_later(self._metrics[$part][$key], $value)
+
+            (
+            - return ($both[0] / $both[1].clamp(min=1.0)).item()
+            + return $both[0] / $both[1].clamp(min=1.0)
+
+            - self._metrics[$mode]["entropy"].append($mean($entropy))
+            + log_later(self._metrics[$mode]["entropy"], $mean($entropy))
+
+            ? self._metrics[$when][$name].append($mean($values))
+            + log_later(self._metrics[$when][$name], $mean($values))
+            ! $mean($$_)
+            |
+            )
+
+            ? self._metrics[$_][$_].append($_)
+            ! self._metrics
+        """,
+        matches=(_LOGS,),
+        near_misses=(_LOGS + '    return self._metrics[mode]["low"][-1]',),
+    )
+
+
+def _extreme(pick: str) -> Rule:
+    return Rule(
+        name=f"nan{pick}",
+        feature="layers",
+        module=UTILS,
+        function=f"nan{pick}",
+        uses=("without_nan",),
+        when=f"torch.{pick}($_[~torch.isnan($_)])",
+        patch=f"""
+            - torch.isnan($x).all()
+            + not $x.numel()
+
+            = return torch.tensor(float("nan"), $$_)
+
+            - torch.{pick}($x[~torch.isnan($x)])
+            + torch.{pick}(without_nan($x))
+        """,
+        matches=(_EXTREME.replace("PICK", pick),),
+        near_misses=(_EXTREME.replace("PICK", pick).replace('float("nan")', "0.0"),),
+    )
+
+
 RULES = (
+    _logs("grpo", GRPO, "GRPOTrainer"),
+    _logs("rloo", RLOO, "RLOOTrainer"),
+    _extreme("min"),
+    _extreme("max"),
     Rule(
         name="trainer-mode",
         feature="layers",

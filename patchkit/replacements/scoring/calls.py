@@ -97,6 +97,7 @@ def caller_of(trainer: Any, model: nn.Module, reads_head: bool = False) -> Calle
         features=ACTIVE,
         shares=_shares(trainer, model),
         idle=_idle_rows(trainer),
+        weights=context.current().weights,
         balancing=TrainerWhy.EVERY_ROW(term=balancing.TERM) if balancing.is_weighted(trainer) else None,
         reader=lambda: reads_captures(trainer),
         other_models=[other for other in others if other is not None],
