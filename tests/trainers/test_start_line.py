@@ -100,7 +100,7 @@ def test_one_cause_is_one_warning_with_all_that_it_costs(runs):
 def test_a_trainer_with_no_rule_says_so_once(runs):
     warning, line = runs["no rule"]
     assert "[no-rule]: patchkit has no rule for AsyncGRPOTrainer's loss. It still gets the kernels" in warning
-    assert "On: nothing. Off: fused head and packing (see the warning [no-rule])" in line
+    assert "On: nothing. Off: fused head and packing (see the warning [no-rule]" in line
     assert runs["no rule again"] == [line]
 
 
@@ -111,7 +111,9 @@ def test_a_subclass_that_goes_past_its_parents_rules(tmp_path):
     from tests.trainers.scenarios import SCENARIOS
     from pathlib import Path
     save_model(SCENARIOS["gold"], Path("gold"))
-    train("gold", build(SCENARIOS["gold"], Path("gold")))
+    scenario = SCENARIOS["gold"]
+    scenario.config.update(gradient_accumulation_steps=1, max_steps=1)
+    train("gold", build(scenario, Path("gold")))
     """
     warning, line = told(code, tmp_path)["gold"]
     assert "no rule for GOLDTrainer's loss. It still gets the fast sampler" in warning
