@@ -37,13 +37,14 @@ _FUNCTIONS = {
         defer_forward defer_beside defer_teacher built_logits chunked_divergence completion_states
     """,
     "sampling": "generate_for",
+    "start": "training_begins step_ends",
     "dataset.passes": "sft_prepare_dataset",
     "images.sites": "next_batch process_images copy_prompts",
     "loops.grpo": "grpo_accumulated_loss",
     "groups.losses": "score_policy",
     "groups.regroup": "regroup_rows count_micro_batch",
     "groups.census": "least_width token_mean sampled_mean token_sums token_or_row_sums gather_lengths",
-    "trainer_loop": "finite_or substitute set_training count_parameters",
+    "trainer_loop": "finite_or log_later without_nan substitute set_training count_parameters",
     "operations": """
         fused_rms_norm fused_layer_norm fused_layer_norm_module fused_rope fused_glu fusable_activation
         selective_log_softmax fused_log_softmax
@@ -53,7 +54,7 @@ _FUNCTIONS = {
 _RULES = """
     fused_head policy_logits dpo_logits dpo_concatenated kto_logits kto_labelled concatenated_logits online_dpo
     distillation sft_logits chunked_loss log_softmax plain_trainer planner logged_means layers trainer_loop sampling
-    sft_dataset images
+    sft_dataset images start_line
 """
 
 RL_REPLACEMENTS.add_lazy("linear_logprobs", "patchkit.kernels:linear_logprobs")
