@@ -56,7 +56,7 @@ def _left_out(question: Question, gpu: gpus.Gpu | None) -> list[str]:
         f"the kernels of a {gpu and gpu.name}: the paths are an H100's": gpu and not gpu.kind,
         f"FSDP itself: {_SHARDED}": job.wrapper.startswith("fsdp"),
         f"DeepSpeed itself, and its features beyond ZeRO: {_SHARDED}": job.wrapper.startswith("zero"),
-        "Liger, whose layers would run in the place of patchkit's": job.args.use_liger_kernel,
+        "Liger's kernels: they are taken to run all the layers": job.args.use_liger_kernel,
         "the model's remote code, which would run as stock": trusts and hasattr(job.config, "auto_map"),
         "images, and the processor: the rows were text": hasattr(job.config, "vision_config"),
     }

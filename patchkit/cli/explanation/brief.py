@@ -40,7 +40,9 @@ def _counts(args: Any) -> Settings:
     if not real[1]:
         return {"per_device_train_batch_size": min(real[0], _ROWS), "gradient_accumulation_steps": min(accumulation, 2)}
     wanted = _pattern(*real, args.num_iterations)
-    small = (each for each in itertools.product((1, _ROWS), (1, 2, 4), (1, 2, 4, 8), (1, 2)) if each[0] * each[1] >= _ROWS)
+    small = (
+        each for each in itertools.product((1, _ROWS), (1, 2, 4), (1, 2, 4, 8), (1, 2)) if each[0] * each[1] >= _ROWS
+    )
     best = min(small, key=lambda each: sum(map(bool.__ne__, _pattern(*each), wanted)))
     names = "per_device_train_batch_size", "steps_per_generation", "gradient_accumulation_steps", "num_iterations"
     return dict(zip(names, best, strict=True))
@@ -56,7 +58,10 @@ def in_few_tokens(generation: Settings) -> Settings:
 
     found = {name: value for name, value in generation.items() if name not in _LENGTHS or name.startswith("min")}
     found |= {name: min(found[name], NEW_TOKENS) for name in _LENGTHS if found.get(name)}
-    return {name: within(value) if re.search("token_id|_tokens$|_ids$|_bias$", name) else value for name, value in found.items()}
+    return {
+        name: within(value) if re.search("token_id|_tokens$|_ids$|_bias$", name) else value
+        for name, value in found.items()
+    }
 
 
 def brief(settings: Settings, args: Any, folder: str) -> Settings:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +24,7 @@ def _json(model: str, name: str, revision: str | None) -> dict[str, Any]:
     try:
         file = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
-        if name != "config.json":  # offline, nothing says whether the Hub has it
-            return {}
-        if "gated" in str(error):
+        if "gated repo" in str(error):
             raise InputError(f"{model} is gated: ask for access on the Hub, and log in.") from None
         return {}
     try:
@@ -52,7 +51,9 @@ def read(model: str, revision: str | None = None) -> Checkpoint:
             raise InputError(f"{model} needs remote code, which explain never runs. patchkit trains it as stock does.")
         raise InputError(f"{model} has the model type {kind!r}, which transformers {transformers.__version__} lacks.")
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(fields, name_or_path=model)
+        with tempfile.TemporaryDirectory() as folder:  # transformers would not read past a byte order mark
+            Path(folder, "config.json").write_text(json.dumps(fields), "utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # noqa: BLE001  each family and release refuses in its own way
         raise InputError(f"transformers refuses the config of {model}: {first_line(error)}") from None
     if not _is_causal(config):

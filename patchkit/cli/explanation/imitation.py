@@ -21,6 +21,8 @@ from patchkit.engine.model import decoder, describe, zero
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.sample import entry
 from patchkit.kernels.card import Card
+from patchkit.kernels.layers import formulas
+from patchkit.patcher.report import JOURNAL
 
 _WIDEST_FLASH = 256
 
@@ -43,6 +45,10 @@ def _with_noise(allocate: Callable[..., Tensor], generator: torch.Generator) -> 
         return tensor
 
     return allocated
+
+
+def _unweighted_norm(x: Tensor, eps: float) -> Tensor:
+    return formulas.norm(x, x.new_ones(x.shape[-1]), None, x.dtype, eps, 0.0, False)
 
 
 def _can_use_flash(given: Any) -> bool:
@@ -96,6 +102,8 @@ def on_gpu(card: Card, has_triton: bool) -> contextlib.AbstractContextManager[No
             "patchkit.kernels.card.describe": lambda _: card,
             "patchkit.kernels.head.products.backend_for": lambda _: "torch",
             "patchkit.kernels.layers.api.backend_for": lambda _: "torch",
+            "patchkit.replacements.operations.unweighted_rms_norm": _unweighted_norm,
+            "patchkit.replacements.operations.rope_of_one": formulas.rotated,
             "patchkit.engine.model.decoder._may_apply_sinks": lambda name, _: applies_sinks(name, torch.device("cuda")),
             "torch.backends.cuda.can_use_flash_attention": _can_use_flash,
             "torch.empty": _with_noise(torch.empty, generator),
@@ -135,7 +143,9 @@ def at_length(prompt: int | None, completion: int | None) -> contextlib.Abstract
 
     def asked(module: Any, inner: Any, ids: Tensor, arguments: dict[str, Any], *rest: Any) -> Any:
         limit = transformers.MaxLengthCriteria((prompt or ids.shape[1]) + (completion or 1))
-        long = job_of(module, inner, ids, arguments | {"stopping_criteria": transformers.StoppingCriteriaList([limit])}, *rest)
+        long = job_of(
+            module, inner, ids, arguments | {"stopping_criteria": transformers.StoppingCriteriaList([limit])}, *rest
+        )
         return long if isinstance(long, Reason) else job_of(module, inner, ids, arguments, *rest)
 
     return mock.patch.object(entry, "job_of", asked)
@@ -159,6 +169,15 @@ def among_ranks(sharding: Sharding) -> contextlib.AbstractContextManager[None]:
     if sharding.wrapper == "zero3":
         names[f"{describe.__name__}.unsupported_partitioning"] = partitioned
     if sharding.wrapper == "fsdp1" or sharding.is_model_parallel:
-        reason = Why.WRAPPED(wrapper="FullyShardedDataParallel") if sharding.wrapper == "fsdp1" else Why.MODEL_PARALLEL()
+        reason = (
+            Why.WRAPPED(wrapper="FullyShardedDataParallel") if sharding.wrapper == "fsdp1" else Why.MODEL_PARALLEL()
+        )
         names[f"{describe.__name__}.unsupported_parallelism"] = lambda *_: reason
     return _replaced(names)
+
+
+def beside_liger(trainer: str) -> contextlib.AbstractContextManager[None]:
+    """Its kernels need a GPU, so the model's own modules run in their place, and none of patchkit's."""
+    JOURNAL.record("layers", trainer, "training", Why.OTHER_KERNELS(owner="Liger", modules="the layers"))
+    names = dict.fromkeys(("patchkit.engine.run.steps.fuses", "patchkit.engine.sample.step.fuses"), lambda *_: False)
+    return _replaced(names | {"patchkit.replacements.operations.suits_triton": lambda *_: False})

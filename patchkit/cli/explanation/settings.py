@@ -112,7 +112,9 @@ def parse_for_gpus(trainer: Trainer, settings: Settings, processes: int) -> tupl
         mock.patch.multiple(training_args, **abilities),
         mock.patch.dict(os.environ),
     ):
-        args, model_args = parse(trainer, settings | {"deepspeed": None, "report_to": "none", "parallelism_config": None})
+        args, model_args = parse(
+            trainer, settings | {"deepspeed": None, "report_to": "none", "parallelism_config": None}
+        )
     args.deepspeed = _deepspeed(settings.get("deepspeed")) or None
     return args, model_args
 
@@ -144,7 +146,10 @@ def processes_of(launcher: Settings) -> int:
 
 
 def sharding_of(launcher: Settings, args: Any, processes: int) -> Sharding:
-    kind, deepspeed = launcher.get("distributed_type"), args.deepspeed or _deepspeed(launcher.get("deepspeed_config_file"))
+    kind, deepspeed = (
+        launcher.get("distributed_type"),
+        args.deepspeed or _deepspeed(launcher.get("deepspeed_config_file")),
+    )
     zero = {"stage": launcher.get("zero_stage", 2), "offload_param": {"device": launcher.get("offload_param_device")}}
     zero = deepspeed.get("zero_optimization", {}) if deepspeed else zero
     wrapper: Any = "ddp" if processes > 1 else "none"

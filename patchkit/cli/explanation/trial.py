@@ -28,19 +28,23 @@ def paths_of(question: Question, card: Card, untried: list[str]) -> tuple[PathOu
     job, has_triton = question.job, backend_for("cpu") == "triton"
     if not has_triton:
         untried.append("the fused layers and Triton's kernels, as Triton is not installed here")
-    gc.freeze()  # Trainer collects as it starts, and would go through all that is imported
     completion = job.completion_length or completion_limit(job.args)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchkit-")))
         stack.callback(AcceleratorState._reset_state, True)
+        stack.callback(gc.unfreeze)
+        gc.freeze()  # Trainer collects as it starts, and would go through all that is imported
+        stack.enter_context(mock.patch.dict(vars(JOURNAL), vars(Journal())))
         for context in (
             mock.patch.dict(os.environ),
-            mock.patch.dict(vars(JOURNAL), vars(Journal())),
-            torch.compiler.set_stance("force_eager") if job.args.torch_compile else contextlib.nullcontext(),
+            torch.compiler.set_stance("force_eager"),
             imitation.with_attention_kernels(),
             imitation.on_gpu(card, has_triton),
             imitation.at_length(job.prompt_length, completion),
             imitation.among_ranks(question.sharding),
+            imitation.beside_liger(question.trainer.class_name)
+            if job.args.use_liger_kernel
+            else contextlib.nullcontext(),
         ):
             stack.enter_context(context)
         try:
@@ -52,13 +56,18 @@ def paths_of(question: Question, card: Card, untried: list[str]) -> tuple[PathOu
             raise
         except Exception as error:  # the libraries refuse a job in many ways, and only as it starts
             cause = f"{type(error).__name__}: {first_line(error)}".replace(str(folder / "model"), question.model)
-            raise InputError(f"{question.trainer.class_name} fails on a stand-in for {question.model}. {cause}") from error
+            raise InputError(
+                f"{question.trainer.class_name} fails on a stand-in for {question.model}. {cause}"
+            ) from error
         return JOURNAL.paths()
 
 
 def completion_limit(args: Any) -> int | None:
     options = getattr(args, "generation_kwargs", None) or {}
-    limits = options.get("max_new_tokens"), *(getattr(args, x, None) for x in ("max_completion_length", "max_new_tokens"))
+    limits = (
+        options.get("max_new_tokens"),
+        *(getattr(args, x, None) for x in ("max_completion_length", "max_new_tokens")),
+    )
     return next(filter(None, limits), None)
 
 
