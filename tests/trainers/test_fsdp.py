@@ -11,7 +11,7 @@ from tests.support import extended, installed, with_deepspeed
 from .contract import assert_contract, assert_fused, assert_head_ran, assert_no_more_traffic, paths_of
 from .launch import compared
 from .ranks import two_checked_ranks, two_ranks_on_one_gpu, two_zero_ranks
-from .scenarios import OLD
+from .scenarios import NEW, OLD
 from .setups import SCENARIOS
 from .test_ranks import one_rank
 
@@ -69,8 +69,9 @@ def test_on_two_ranks(trained, group, name):
 
 
 @pytest.mark.extended
-def test_with_a_head_that_is_sharded_alone_all_ranks_decline_together(trained):
-    results = trained((name := "sft-fsdp-finer-watched-rank",))
+@pytest.mark.parametrize("release", [NEW, OLD])
+def test_with_a_head_that_is_sharded_alone_all_ranks_decline_together(trained, release):
+    results = trained((name := "sft-fsdp-finer-watched-rank",), release=release)
     assert_contract(results, name, SCENARIOS[name])
     codes = [{path[2] for path in paths_of(each, "head") if path[0] == "training"} for each in results["patched"][name]]
     assert codes == [{"foreign-head"}, {"other-rank"}]
