@@ -32,6 +32,7 @@ class Context(NamedTuple):
     on_routing: Any = None  # is told what the routers gave in each call that the engine scores
     logits_unread: bool = False  # while a trainer's loss calls a method that would return logits to any other caller
     is_scoring: bool = False  # the engine is already calling the model
+    scratch: Any = None  # in a fused pass: gives the bytes on a device that the head may use while no layer runs
     ahead: Any = None  # while a micro-batch may start on another stream
 
 

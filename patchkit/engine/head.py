@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine import context
 from patchkit.engine.model.describe import upcasts_its_input
 from patchkit.engine.model.fsdp import is_shard
 from patchkit.engine.model.head_parts import HeadParts, Tokens, parts_of
@@ -81,6 +82,8 @@ def logprobs(
     function, weight = caller.logprobs, states.weight
     if states.trained_columns is not None and function is linear_logprobs:
         function, weight = functools.partial(function, trained_columns=states.trained_columns), weight.detach()
+    if (lender := context.current().scratch) and caller.logprobs is linear_logprobs:
+        function = functools.partial(function, scratch=lender(weight.device))
     return function(
         states.hidden,
         weight,

@@ -1,13 +1,14 @@
 """Capture a function of tensors as a CUDA graph, and call it on other tensors of the same shapes.
 
 Arguments are copied in and results out, so a graph keeps nothing between calls. That lets every graph on a device
-work in one pool, which is as large as the largest has needed and is of no use to anything else.
+work in one pool, which is as large as the largest has needed. Between calls it can be lent as `scratch`.
 """
 
 import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class _Pool(NamedTuple):
     stream: torch.cuda.Stream
     anchor: torch.cuda.CUDAGraph  # a pool lasts only as long as one of its graphs
     size: int
+    segment: Tensor  # which does not own its bytes
 
 
 _POOLS: dict[torch.device, _Pool] = {}
@@ -53,13 +55,21 @@ def _pool(device: torch.device, size: int) -> _Pool:
     def reserve() -> Sequence[Tensor]:
         torch.zeros(1, device=device)  # a graph should not be empty
         torch.cuda.current_blas_handle()  # its workspace gets a segment of its own, or it could keep this one alive
-        return [torch.empty(pool.size + _SPARE, dtype=torch.uint8, device=device)]
+        return [torch.empty(size + _SPARE, dtype=torch.uint8, device=device)]
 
     stream = _POOLS.pop(device).stream if device in _POOLS else torch.cuda.Stream(device)
     torch.cuda.empty_cache()  # which frees a smaller pool, and which the allocator cannot do during a capture
-    pool = _Pool(stream, torch.cuda.CUDAGraph(), int(HEADROOM * size))
-    _record(pool.anchor, reserve, stream, None, torch.Generator(device))
-    return _POOLS.setdefault(device, pool)
+    anchor, size = torch.cuda.CUDAGraph(), int(HEADROOM * size)
+    (block,) = _record(anchor, reserve, stream, None, torch.Generator(device))
+    with torch.inference_mode(False):
+        view = SimpleNamespace(__cuda_array_interface__=block.__cuda_array_interface__)
+        segment = torch.as_tensor(view, device=device)
+    return _POOLS.setdefault(device, _Pool(stream, anchor, size, segment))
+
+
+def scratch(device: torch.device) -> Tensor | None:
+    """The pool's bytes, for use on the graphs' stream until the next one is captured or called."""
+    return _POOLS[device].segment if device in _POOLS else None
 
 
 def _record(

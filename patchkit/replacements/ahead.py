@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 from patchkit.engine.provenance.origins import is_foreign
-from patchkit.engine.run.ahead import Ahead
+from patchkit.engine.run.ahead import DEVICES, Ahead
 from patchkit.engine.swaps import Swap
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.overrides import loss_overrides, micro_batch_watcher
@@ -39,7 +39,7 @@ def looking_ahead(trainer: Any) -> contextlib.AbstractContextManager[None]:
     trainer._patchkit_step = step._replace(left=step.left - 1)
     if step.ahead is None:
         return contextlib.nullcontext()
-    if step.ahead.is_ready:
+    if step.ahead.is_ready and trainer.accelerator.device.type == "cuda":
         JOURNAL.swaps.add((Swap.STREAM, f"{type(trainer).__name__}.training_step"))
     stops = trainer.control.should_epoch_stop or trainer.control.should_training_stop
     return step.ahead.micro_batch(is_last=step.left <= 1 or stops)
@@ -49,7 +49,7 @@ def _start(trainer: Any) -> Ahead | None:
     """Foreign code around the loss might read a gradient or a log, change a batch, or end the step early."""
     homes = {cls.__module__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
     reads_logits = trainer.label_smoother or callable(trainer.compute_loss_func)  # GRPO puts a string there
-    if trainer.accelerator.device.type != "cuda" or not homes <= _HOMES or reads_logits:
+    if trainer.accelerator.device.type not in DEVICES or not homes <= _HOMES or reads_logits:
         return None
     between = (getattr(each, "on_substep_end", None) for each in trainer.callback_handler.callbacks)
     is_watched = any(loss_overrides(trainer)) or micro_batch_watcher(trainer) or any(map(is_foreign, between))

@@ -1,6 +1,7 @@
 """The host's work between micro-batches, done without leaving the GPU idle."""
 
 import functools
+import operator
 import re
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -12,7 +13,10 @@ from transformers import PreTrainedModel
 from patchkit.engine.provenance.description import known_description, parameters_in
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.wrappers import inside_wrapper
-from patchkit.engine.run.ahead import reader
+from patchkit.engine.run.ahead import present, read
+from patchkit.engine.walk import having
+
+_training_of = operator.attrgetter("training")
 
 
 def finite_or(loss: Tensor, other: Tensor) -> Tensor:
@@ -21,7 +25,7 @@ def finite_or(loss: Tensor, other: Tensor) -> Tensor:
 
 
 def log_later(log: list[Any], scalar: Tensor) -> None:
-    reader()(scalar, log.append)
+    read(present(), scalar, log.append)
 
 
 def without_nan(values: Tensor) -> Tensor:
@@ -32,13 +36,20 @@ def without_nan(values: Tensor) -> Tensor:
 
 def set_training(model: Any) -> None:
     """`model.train()`, unless all that it would do is to set each module's flag to what it is."""
-    modules = {model, *found.modules} if (found := known_description(model)) else ()
-    methods = {kind.train for kind in {type(each) for each in modules}}
-    is_idle = modules and all(each.get("training") and not each.get("train") for each in map(vars, modules))
-    wrappers = () if inside_wrapper(model) is model else (type(model).train,)
-    is_plain = methods <= {nn.Module.train, PreTrainedModel.train, *wrappers}
-    if not (is_idle and is_plain) or any(map(is_foreign, methods)) or any(map(_uses_kernels, modules)):
+    find = functools.partial(_only_flagged, model)
+    modules = ahead.once((set_training, model), find) if (ahead := present()) else find()
+    if not (modules and all(map(_training_of, modules))):
         model.train()
+
+
+def _only_flagged(model: Any) -> set[nn.Module]:
+    """Its modules, or none if `train` does more than set their flags."""
+    modules = {model, *found.modules} if (found := known_description(model)) else set()
+    kinds = set(map(type, modules))
+    methods, wrappers = {kind.train for kind in kinds}, () if inside_wrapper(model) is model else (type(model).train,)
+    is_plain = methods <= {nn.Module.train, PreTrainedModel.train, *wrappers} and not any(map(is_foreign, methods))
+    has_own = next(having(list(modules), "train"), None) is not None
+    return modules if is_plain and not has_own and not any(map(_uses_kernels, modules)) else set()
 
 
 def _uses_kernels(module: nn.Module) -> bool:

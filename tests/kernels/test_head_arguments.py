@@ -66,3 +66,10 @@ def test_a_second_derivative_is_an_error_and_not_a_wrong_answer():
     (gradient,) = torch.autograd.grad(loss, hidden, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(gradient.square().sum(), hidden)
+
+
+@pytest.mark.parametrize(("size", "is_used"), [(2**16, True), (64, False)])
+def test_a_tile_lies_in_the_scratch_if_it_fits(size, is_used):
+    inputs, scratch = problem(bias=True), torch.full((size,), 255, dtype=torch.uint8, device=DEVICE)
+    assert torch.equal(linear_logprobs(**inputs, scratch=scratch).logprobs, linear_logprobs(**inputs).logprobs)
+    assert (scratch != 255).any() == is_used

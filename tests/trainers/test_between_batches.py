@@ -6,9 +6,13 @@ import pytest
 import torch
 
 from patchkit.engine.provenance.description import description_of
-from patchkit.replacements.trainer_loop import count_parameters, set_training
+from patchkit.engine.run.ahead import Ahead
+from patchkit.replacements.trainer_loop import count_parameters, log_later, set_training, without_nan
 
 from . import tiny
+from .test_planner import DEVICE
+
+NAN = float("nan")
 
 
 def calls(function, model, name):
@@ -60,3 +64,22 @@ def test_the_count_of_parameters_follows_the_model(model):
         assert not calls(count_parameters, model, "num_parameters")
         change()
         assert count_parameters(model) == model.num_parameters(exclude_embeddings=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "least", "most"), [([NAN, 3.0, -1.0, NAN], -1, 3), ([NAN] * 2, NAN, NAN), (2, 2, 2)]
+)
+def test_the_extremes_leave_out_nan(values, least, most):
+    found = without_nan(torch.tensor(values))
+    assert [found.min().item(), found.max().item()] == pytest.approx([least, most], nan_ok=True)
+
+
+def test_logs_are_whole_and_in_order_after_the_last_micro_batch():
+    log, ahead = [], Ahead(torch.empty(0, device=DEVICE).device)
+    for number in range(3):
+        assert not log
+        with ahead.micro_batch(is_last=number == 2):
+            ahead.rejoin()
+            log_later(log, torch.tensor(number, device=DEVICE))
+    log_later(log, torch.tensor(0.5))
+    assert log == [0, 1, 2, 0.5] and type(log[0]) is int

@@ -5,7 +5,9 @@ import gc
 import pytest
 import torch
 
+from patchkit.engine.gradients import Totals
 from patchkit.engine.layers import runner, work
+from patchkit.engine.run.ahead import Ahead
 from patchkit.kernels import graphs
 from tests.support import extended
 
@@ -24,6 +26,8 @@ def replays(monkeypatch):
     calls, call = [], graphs.Graph.__call__
     monkeypatch.setattr(graphs.Graph, "__call__", lambda *args: (calls.append(1), call(*args))[1])
     monkeypatch.setattr(runner, "_REPEATED", set())
+    scratch = graphs.scratch  # the head may overwrite all of it
+    monkeypatch.setattr(graphs, "scratch", lambda device: None if (x := scratch(device)) is None else x.fill_(255))
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "capture", lambda function, *_: function)
         monkeypatch.setattr(graphs, "has_room", lambda *_: True)
@@ -192,6 +196,29 @@ def test_a_replay_adds_to_the_gradients_that_are_there(replays):
         planned(model, inputs, targets).sum().backward()
         totals.append(torch.cat([parameter.grad.flatten() for parameter in trained]))
     assert len(replays) == 2 + 3 + 3 + 3 and (totals[1] - 2 * totals[0]).norm() <= 1e-2 * totals[1].norm()
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "is_added"), [(None, True), ("hook", False), ("node", False), extended("inputs", False)]
+)
+def test_in_a_run_of_micro_batches_a_layer_adds_its_own_gradients(obstacle, is_added, monkeypatch):
+    model, (inputs, targets, _) = deep("llama", lora={}), batch()
+    trained, seen, taken, of = [each for each in model.parameters() if each.requires_grad], [], [], Totals.of
+    monkeypatch.setattr(Totals, "of", lambda *args: (found := of(*args), taken.extend(found))[0])
+    node = torch.autograd.graph.get_gradient_edge(trained[0]).node
+    if obstacle == "hook":
+        trained[0].register_hook(seen.append)
+    elif obstacle == "node":
+        node.register_prehook(seen.extend)
+    ahead, totals = Ahead(trained[0].device), []
+    for is_last in False, True:
+        with ahead.micro_batch(is_last):
+            ahead.rejoin()
+            planned(model, inputs, targets).sum().backward(inputs=trained if obstacle == "inputs" else None)
+        totals.append(torch.cat([each.grad.flatten() for each in trained]))
+    assert (totals[1] - 2 * totals[0]).norm() <= 1e-2 * totals[1].norm()
+    assert sum(each is not None for each in taken) == len(trained) * is_added
+    assert sum(each is not None for each in seen) == 2 * (obstacle in ("hook", "node"))
 
 
 def test_a_layer_that_differs_does_not_replay_anothers_graph(replays, monkeypatch):

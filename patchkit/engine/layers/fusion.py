@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from patchkit.engine.attention import CHECKPOINTERS
-from patchkit.engine.context import Function, unwrapped, wrapped
+from patchkit.engine.context import Function, unwrapped, using, wrapped
+from patchkit.engine.gradients import Totals
 from patchkit.engine.layers.calls import Call, Given, call_of
 from patchkit.engine.layers.exchange import Exchange
 from patchkit.engine.layers.experts import NAME as EXPERTS
@@ -34,6 +35,7 @@ from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.request import Caller
 from patchkit.engine.swaps import Swap
 from patchkit.engine.tokens import PackedTokens
+from patchkit.kernels import graphs
 
 _CHECKPOINT, _WRAPPERS = CHECKPOINTERS
 # Some transformers releases checkpoint a layer as it is called, and others in its forward.
@@ -46,7 +48,8 @@ Run = Callable[[Tensor, Given], Tensor]  # takes its input, and what its module 
 
 class Fusion:
     def __init__(self, model: Model, tokens: PackedTokens, caller: Caller, runner: Runner | None = None) -> None:
-        self._readings, self._runner, self._record = Readings(model), runner or Runner(tokens), caller.record
+        self._runner = runner or Runner(tokens, Totals(model.has_foreign_code))
+        self._readings, self._record = Readings(model), caller.record
         self._forms, self._tokens = self._readings.forms, tokens
         self._exchange, self._layers = Exchange(tokens, self._readings.is_steady), list[Any]()
         self._tail: Tail | None = None
@@ -67,6 +70,7 @@ class Fusion:
         self._layers = layers
         with contextlib.ExitStack() as stack:
             stack.callback(self._forget)
+            stack.enter_context(using(scratch=graphs.scratch))
             for layer in layers:
                 stack.enter_context(wrapped(layer, "forward", partial(self._layer, layer), Swap.LAYER))
                 if layer.gradient_checkpointing:

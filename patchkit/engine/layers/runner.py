@@ -96,9 +96,9 @@ def _rest(found: Sequence[Any], totals: Sequence[Tensor | None], keep: Callable[
 class Runner:
     """For one pass."""
 
-    def __init__(self, tokens: PackedTokens) -> None:
+    def __init__(self, tokens: PackedTokens, totals: Totals | None = None) -> None:
         self._tokens, self._graphs, self.has_replayed = tokens, dict[Hashable, _Graphs](), False
-        self._totals = Totals()
+        self._totals = totals or Totals()
 
     def __call__(
         self, reading: Reading, recompute: bool, x: Tensor, angles: Sequence[Tensor], links: Links

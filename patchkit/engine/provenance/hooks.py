@@ -152,14 +152,15 @@ def saved_tensor_watcher() -> Foreign | None:
 
 def gradient_watcher(parameters: Sequence[nn.Parameter]) -> Foreign | None:
     """A hook that gets each micro-batch's gradient of one of these, and that the user has not vouched for."""
-    hooks = (hook for hook in gradient_hooks(parameters) if not _is_among(hook, _REDUCING))
+    hooks = (
+        hook for hook in (*tensor_hooks(parameters), *accumulator_hooks(parameters)) if not _is_among(hook, _REDUCING)
+    )
     found = (_foreign("gradient hook", hook) for hook in hooks)
     return next((each for each in found if not each.vouched), None)
 
 
-def gradient_hooks(parameters: Sequence[nn.Parameter]) -> list[object]:
+def tensor_hooks(parameters: Sequence[nn.Parameter]) -> list[object]:
     tables = [table for each in parameters for table in (each._backward_hooks, each._post_accumulate_grad_hooks)]
-    tables += _accumulator_hooks([each for each in parameters if type(each) is nn.Parameter])
     return [hook for table in tables if table for hook in table.values()]
 
 
@@ -172,11 +173,12 @@ class _Edges(torch.autograd.Function):
 
 
 @torch.enable_grad()
-def _accumulator_hooks(parameters: list[nn.Parameter]) -> list[Any]:
+def accumulator_hooks(parameters: Sequence[nn.Parameter]) -> list[object]:
     """Torch shows the hooks of such a node only to one who adds another."""
+    parameters = [each for each in parameters if type(each) is nn.Parameter]
     output = _Edges.apply(*parameters)  # which keeps its node alive
     nodes = [node for node, _ in output.grad_fn.next_functions] if parameters else []
     handles = [register(print) for node in nodes for register in (node.register_prehook, node.register_hook)]
     for handle in handles:
         handle.remove()
-    return [handle.hooks_dict_ref() for handle in handles]
+    return [hook for handle in handles for hook in (handle.hooks_dict_ref() or {}).values()]

@@ -7,40 +7,51 @@ Numbers that are only logged or checked are read when the last backward pass has
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from patchkit.engine import context
 
+T = TypeVar("T")
 Use = Callable[[Any], None]
+
+DEVICES = "cuda", "cpu"  # a CPU's streams do nothing
 
 
 @functools.cache
-def _streams(device: torch.device) -> tuple[torch.cuda.Stream, ...]:
+def _streams(device: torch.device) -> tuple[Any, ...]:
     """Two, because the backward pass may still read what its micro-batch has allocated on one."""
-    return tuple(torch.cuda.Stream(device, priority=-1) for _ in range(2))
+    place = [device] * (device.type == "cuda")
+    return tuple(torch.get_device_module(device).Stream(*place, priority=-1) for _ in range(2))
 
 
 class Ahead:
-    """For a run of micro-batches whose tensors all exist by the time that the first is scored."""
+    """For a run of micro-batches with only known code between them, whose tensors exist when the first is scored."""
 
     def __init__(self, device: torch.device) -> None:
-        self._main, self._streams = torch.cuda.current_stream(device), _streams(device)
-        self._aside: torch.cuda.Stream | None = None
-        self._has_begun = self.is_ready = False
+        self._torch = torch.get_device_module(device)
+        self._main, self._streams, self._made = (
+            self._torch.current_stream(device),
+            _streams(device),
+            self._torch.Event(),
+        )
+        self._elsewhere = contextlib.ExitStack()
+        self._is_aside = self._has_begun = self.is_ready = False
         self._unread: list[tuple[Tensor, Use]] = []
-        self._made = torch.cuda.Event()
+        self._known: dict[Hashable, Any] = {}
+
+    def _aside(self) -> contextlib.AbstractContextManager[object]:
+        return self._torch.stream(self._streams[0])
 
     @contextlib.contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
         """It starts on another stream if the last one was scored by the engine, which is where this one comes back."""
-        if self.is_ready:
-            self._aside = self._streams[0]
-            torch.cuda.set_stream(self._aside)
-        self.is_ready = False
+        self._is_aside, self.is_ready = self.is_ready, False
+        if self._is_aside:
+            self._elsewhere.enter_context(self._aside())
         try:
             with context.using(ahead=self):
                 yield
@@ -51,47 +62,56 @@ class Ahead:
             self._streams[0].wait_stream(self._main)
             self._streams = self._streams[::-1]
 
-    def later(self, scalar: Tensor, use: Use) -> None:
-        if scalar.device != self._main.device:
-            return use(scalar.item())
-        self._made.record(self._main)
-        return self._unread.append((scalar.detach(), use))
+    def rejoin(self) -> None:
+        if self._is_aside:
+            self._is_aside = False
+            self._elsewhere.close()
+            self._main.wait_stream(self._streams[0])
 
-    def settle(self) -> None:
-        unread, self._unread = self._unread, []
-        with torch.cuda.stream(self._streams[0]):
-            self._made.wait()
-            for scalar, use in unread:
-                use(scalar.item())
-
-    def rejoin(self) -> torch.cuda.Stream | None:
-        aside, self._aside = self._aside, None
-        if aside is not None:
-            torch.cuda.set_stream(self._main)
-            self._main.wait_stream(aside)
-        return aside
-
-    def score(self) -> torch.cuda.Stream | None:
+    def rejoin_to_score(self) -> contextlib.AbstractContextManager[object]:
+        was_aside = self._is_aside
+        self.rejoin()
         if not self._has_begun:
             self._streams[1].wait_stream(self._main)
         self._has_begun = self.is_ready = True
-        return self.rejoin()
+        return self._aside() if was_aside else contextlib.nullcontext()
+
+    def later(self, scalar: Tensor, use: Use) -> None:
+        self._made.record(self._main)
+        self._unread.append((scalar.detach(), use))
+
+    def settle(self) -> None:
+        unread, self._unread = self._unread, []
+        with self._aside():
+            self._made.wait(self._streams[0])
+            for scalar, use in unread:
+                use(scalar.item())
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
 
 
-def reader() -> Callable[[Tensor, Use], None]:
-    """It hands a tensor's number to a function: at once, or else in order and before the optimizer's step."""
-    ahead = context.current().ahead
-    return (lambda scalar, use: use(scalar.item())) if ahead is None else ahead.later
+def present() -> Ahead | None:
+    """Autograd's thread has no context, so a backward pass must have it from its forward."""
+    return context.current().ahead
+
+
+def read(ahead: Ahead | None, scalar: Tensor, use: Use) -> None:
+    """Hand its number to `use`: at once, or else in order and before the last micro-batch returns."""
+    if ahead is None:
+        use(scalar.item())
+    else:
+        ahead.later(scalar, use)
 
 
 def rejoin() -> None:
     """Before anything calls a model."""
-    if (ahead := context.current().ahead) is not None:
+    if ahead := present():
         ahead.rejoin()
 
 
 def rejoin_to_score() -> contextlib.AbstractContextManager[object]:
     """As `rejoin`. Inside what it returns, tensors that exist by now can be read without waiting."""
-    ahead = context.current().ahead
-    aside = None if ahead is None else ahead.score()
-    return contextlib.nullcontext() if aside is None else torch.cuda.stream(aside)
+    return ahead.rejoin_to_score() if (ahead := present()) else contextlib.nullcontext()

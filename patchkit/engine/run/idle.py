@@ -15,7 +15,7 @@ from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.routers import leaves
 from patchkit.engine.model.rows import adapter_switches
-from patchkit.engine.run.ahead import reader
+from patchkit.engine.run.ahead import Ahead, present, read
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores
@@ -64,15 +64,15 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logprobs: Tensor, entropy: Tensor | None, parameters: Any, *zeros: Tensor) -> Any:
         ctx.parameters, ctx.zeros = parameters, [each.detach() for each in zeros]
-        ctx.read = reader()  # autograd's thread has no context
+        ctx.ahead = present()
         ctx.set_materialize_grads(False)
         return logprobs.clone(), None if entropy is None else entropy.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         for grad in (each for each in upstream if each is not None):
-            ctx.read(grad.nan_to_num().any(), _refuse_if)  # an overflowing loss scale makes NaN of a zero
-        return None, None, None, *([None] * len(ctx.zeros) if _needs_no_zeros(ctx.parameters) else ctx.zeros)
+            read(ctx.ahead, grad.nan_to_num().any(), _refuse_if)  # an overflowing loss scale makes NaN of a zero
+        return None, None, None, *([None] * len(ctx.zeros) if _needs_no_zeros(ctx.parameters, ctx.ahead) else ctx.zeros)
 
 
 class _Zeros(torch.autograd.Function):
@@ -93,9 +93,9 @@ class _Zeros(torch.autograd.Function):
         return tuple(zeros)
 
 
-def _needs_no_zeros(parameters: Sequence[nn.Parameter]) -> bool:
+def _needs_no_zeros(parameters: Sequence[nn.Parameter], ahead: Ahead | None) -> bool:
     is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    return is_alone and only_adds(parameters)
+    return is_alone and only_adds(parameters, ahead)
 
 
 def _refuse_if(has_gradient: object) -> None:

@@ -49,6 +49,7 @@ def linear_logprobs(
     lookahead: bool = True,
     check_targets: bool = True,
     trained_columns: Tensor | None = None,
+    scratch: Tensor | None = None,
 ) -> TokenScores:
     """Log-probs of `targets` under softmax(softcap(logit_scale * (hidden @ weight.T + bias)) / temperature).
 
@@ -74,17 +75,20 @@ def linear_logprobs(
         check_targets: False promises that every target is in [0, V), none ignored, and saves a wait for the device.
         trained_columns: [V, R], of which the last R columns of a frozen `weight` are a copy, as a LoRA head's B is in
             [W | B]. It gets their gradient, and none is made for the other columns.
+        scratch: [bytes], uint8 and contiguous. If a tile of logits fits, this call overwrites it and allocates none.
     """
     check_head(hidden, weight, targets, bias, expected_grad)
     if trained_columns is not None:
         _check_columns(trained_columns, weight)
+    if scratch is not None:
+        check_tensor("scratch", scratch, (torch.uint8,), ("hidden", hidden), torch.Size([scratch.numel()]))
     transform = checked_transform(logit_scale, softcap, temperature)
     wanted = Wanted(bool(entropy), bool(mean_logits), bool(is_top1), bool(log_sum_sq_probs))
     kept = None
     if check_targets:
         kept = kept_positions(targets, targets != ignore_index, len(weight), f"equal ignore_index={ignore_index}")
     return run_head(
-        hidden, weight, targets, bias, kept, transform, wanted, expected_grad, lookahead, None, trained_columns
+        hidden, weight, targets, bias, kept, transform, wanted, expected_grad, lookahead, None, trained_columns, scratch
     )
 
 
@@ -108,12 +112,13 @@ def run_head(
     lookahead: bool = True,
     objective: Objective | None = None,
     trained_columns: Tensor | None = None,
+    scratch: Tensor | None = None,
 ) -> TokenScores:
     """`linear_logprobs` after its checks. `kept` holds the flat positions to score, or is None for all."""
     whole, weight = (None, weight) if trained_columns is None else (weight.contiguous(), trained_columns)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
     dtype = autocast_dtype(hidden.device.type) or hidden.dtype
-    settings = Settings(transform, wanted, dtype, training, lookahead, objective)
+    settings = Settings(transform, wanted, dtype, training, lookahead, objective, scratch)
     states = hidden.reshape(targets.numel(), hidden.shape[-1])
     ids = targets.reshape(-1).long()
     expected = None if expected_grad is None else expected_grad.detach().reshape(-1).float()

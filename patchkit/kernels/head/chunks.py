@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     training: bool  # can a backward pass follow?
     lookahead: bool  # may forward work on the gradients?
     objective: Objective | None = None  # its score takes the place of the log-prob
+    scratch: Tensor | None = None  # bytes that the forward pass may use for its tile
 
 
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor]  # hidden, weight, bias and targets
@@ -42,7 +43,8 @@ def _score(operands: Operands, settings: Settings, assumed: Tensor | None, sums:
     summary = hidden.new_empty(len(hidden), layout.COLUMNS, dtype=torch.float32)
     # With no activations kept and no copy of the weight there is room for a taller tile, which reads it less often.
     roomy = not settings.training and weight.dtype == settings.dtype
-    tiles, workspace = tile_operations(hidden.device), Workspace(hidden, len(weight), settings.dtype, roomy=roomy)
+    tiles = tile_operations(hidden.device)
+    workspace = Workspace(hidden, len(weight), settings.dtype, roomy=roomy, scratch=settings.scratch)
     weight, transform, objective = weight.to(settings.dtype), settings.transform, settings.objective
     # A frozen head's tokens are rescaled one by one in backward, so any upstream serves, and `summarise` may choose.
     frozen = sums.weight is None and sums.bias is None

@@ -1,6 +1,7 @@
 """What every chunked loss is built from: a reusable tile of logits, float32 sums of products, and their rescaling."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -59,8 +60,21 @@ def tile_rows(device: torch.device, width: int, dtype: torch.dtype) -> int:
 class Workspace:
     """Room for some `tiles`, end to end, each of `rows` tokens by up to `width` vocabulary entries."""
 
-    def __init__(self, hidden: Tensor, width: int, dtype: torch.dtype, *, roomy: bool = False, tiles: int = 1) -> None:
+    def __init__(
+        self,
+        hidden: Tensor,
+        width: int,
+        dtype: torch.dtype,
+        *,
+        roomy: bool = False,
+        tiles: int = 1,
+        scratch: Tensor | None = None,
+    ) -> None:
         self.rows = tile_rows(hidden.device, width, dtype)
+        shape = min(len(hidden), tiles * self.rows), _padded(width)
+        if scratch is not None and (size := math.prod(shape) * dtype.itemsize) <= len(scratch):
+            self._buffer = scratch[:size].view(dtype).view(shape)
+            return
         # For fewer tokens it gains little, and each new size would leave another block in the allocator's cache.
         if roomy and len(hidden) >= 4 * self.rows:
             self.rows = min(self.rows * 3 // 2, _MOST_ROWS)

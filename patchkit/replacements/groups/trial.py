@@ -107,7 +107,8 @@ def _once(test: Callable[..., bool]) -> Callable[..., bool]:
         known = vars(trainer).setdefault("_patchkit_trials", {})
         key = test.__name__, trainer.model.training, getattr(trainer, "loss_type", None), *options
         if key not in known:
-            with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), own_graph():
+            plain, now = torch._C.DisableTorchFunction(), context.using(ahead=None)
+            with plain, now, _disable_current_modes(), torch.inference_mode(False), own_graph():
                 known[key] = attempt(lambda: test(trainer, *options)) is True
         return known[key]
 
