@@ -143,7 +143,10 @@ def even_rows(prompt, completion, count, group):
         extended("gemma4", {}, 2),  # whose layers share a cache only if they are fused
     ],
 )
-def test_the_cache_is_the_samplers(name, changes, steps, monkeypatch):
+def test_the_cache_is_the_samplers(name, changes, steps, monkeypatch, request):
+    if name == "gemma4":
+        request.addfinalizer(lambda: patchkit.patch_all(only=()))
+        patchkit.patch_all()
     model, caches = tiny.model(name, **changes).eval().to(DEVICE), []
     monkeypatch.setattr("patchkit.engine.sample.prefill.Cache", lambda *x: caches.append(Cache(*x)) or caches[-1])
     ids = torch.arange(3, 13, device=DEVICE).view(2, 5).repeat_interleave(3, 0)
@@ -203,7 +206,7 @@ def test_a_reference_model_is_counted_where_trl_loads_one(options, has_reference
 
 def test_sampling_and_the_update_do_not_peak_together():
     found = estimated(trainer="GRPO", model=LORA, gradient_accumulation_steps=64)
-    assert found.parts == found.phases["sampling"] and found.parts.keys().isdisjoint({"gradients", "activations"})
+    assert found.parts == found.phases["sampling"] and not found.parts["gradients"] and "activations" not in found.parts
     served = estimated(trainer="GRPO", model=LORA, gradient_accumulation_steps=64, use_vllm=True, vllm_mode="server")
     assert served.phases == {"update": found.phases["update"]}
 

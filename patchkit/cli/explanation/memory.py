@@ -67,7 +67,7 @@ def estimate(job: Job, paths: Sequence[PathOutcome], card: Card | None) -> Estim
         fits = "no" if usual.needed > room else "unless rows are long" if longest.needed > room else "yes"
 
     def in_gib(parts: Parts) -> Parts:
-        return {name: round(size / GIB, 2) for name, size in parts.items() if size}
+        return {name: round(size / GIB, 2) for name, size in parts.items()}
 
     peak, limit, needed = (round(x / GIB, 2) for x in (_total(usual.peak), _total(longest.peak), usual.needed))
     lines = _about_rows(*passes, limit) + _about_the_job(passes[0], usual, card) + state.notes
@@ -158,11 +158,14 @@ def _about_rows(usual: Passes, longest: Passes, limit_gib: float) -> list[str]:
 
 def _about_the_job(passes: Passes, step: _Step, card: Card | None) -> list[str]:
     job, shape, savings = passes.job, passes.shape, passes.savings
-    totals = " and ".join(f"{_total(parts) / GIB:.1f}" for parts in step.phases.values())
+    freed = (passes.kept() + passes.work()) / GIB
     is_upcast = shape.dtype.itemsize > passes.dtype.itemsize and not job.wrapper.startswith("zero")
     is_batched = getattr(job.args, "use_transformers_continuous_batching", False)
     lines = {
-        f"The update and sampling do not peak together: they take {totals} GiB.": len(step.phases) > 1,
+        "The update and sampling do not peak together.": len(step.phases) > 1,
+        f"The update peaks once its {freed:.1f} GiB of activations are freed.": not step.phases["update"][
+            "activations"
+        ],
         "The cache of all rows would not fit, so the sampler takes them in waves, which is slower.": step.has_waves,
         "The weights are in float32. `dtype: bfloat16` would halve them.": is_upcast,
         "Every layer's activations are kept. `gradient_checkpointing: true` would keep few.": not passes.recomputes,

@@ -197,8 +197,7 @@ def _layer(layer: nn.Module, index: int, config: Any) -> Layer:
     first = expert * 2 // 3 // hidden  # the outputs of its gate and up projections
     routed = Footprint.of_experts(picks, expert, first + hidden) if expert else Footprint()
 
-    state = _state_of(layer)
-    cached = 0 if state else _cached(layer, config)
+    state, cached = _state_of(layer), _cached(layer, config)
     # Attention keeps its rotated queries and keys, and a recurrence about twice its inputs.
     mixed = next((name.partition(".")[0] for name, x in layer.named_modules() if isinstance(x, nn.Conv1d)), None)
     kept = 2 * sum(shape[0] for name, shape in dense.items() if name.partition(".")[0] == mixed)
@@ -215,6 +214,8 @@ def _cached(layer: nn.Module, config: Any) -> int:
             return 0
         if isinstance(keys := getattr(module, "k_proj", None), nn.Linear):
             return keys.out_features + (getattr(module, "v_proj", None) or keys).out_features
+    if not hasattr(config, "num_attention_heads") or not any("Attention" in type(x).__name__ for x in layer.modules()):
+        return 0
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if hasattr(config, "qk_nope_head_dim"):  # latent attention, which is cached as it is attended to
         return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
