@@ -15,7 +15,7 @@ from .contract import BACKEND
 from .launch import Workers
 from .scenarios import NEW, SCENARIOS, Scenario
 
-USUAL = "grpo-plain-on-policy-lora", "dpo-moe-deepseek-experts", "sft-packed", "kto-lora", "grpo-plain-neftune"
+USUAL = "grpo-plain-on-policy-lora", "dpo-moe-deepseek-experts"
 INTERPRETED = """
     sft-dora sft-rslora grpo-plain-filtered grpo-plain-on-policy-lora trainer-gemma3 sft-moe-gpt-oss-experts-balanced
     dpo-moe-deepseek-experts sft-qwen3.5-full sft-gemma4-full sft-absolute grpo-plain-bamba

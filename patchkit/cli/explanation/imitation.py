@@ -113,8 +113,8 @@ def on_gpu(card: Card, has_triton: bool) -> contextlib.AbstractContextManager[No
     )
 
 
-def with_attention_kernels() -> contextlib.AbstractContextManager[None]:
-    """Lets a model name flash attention, or a Hub kernel for it, and lets stock's passes get through that or flex."""
+def with_flash_attention() -> contextlib.AbstractContextManager[None]:
+    """Lets a model name flash attention, or a Hub kernel for it, and lets stock's passes get through it."""
     stock = transformers.PreTrainedModel._check_and_adjust_attn_implementation
 
     def checked(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
@@ -125,14 +125,10 @@ def with_attention_kernels() -> contextlib.AbstractContextManager[None]:
     def flash(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         return query[..., : value.shape[-1]] + 0 * (key.sum() + value.sum())
 
-    def flex(query: Tensor, key: Tensor, value: Tensor, *_: Any, return_lse: bool = False, **__: Any) -> Any:
-        return (flash(query, key, value), query[..., 0]) if return_lse else flash(query, key, value)
-
     return _replaced(
         {
             "transformers.PreTrainedModel._check_and_adjust_attn_implementation": checked,
             "transformers.integrations.flash_attention._flash_attention_forward": flash,
-            "transformers.integrations.flex_attention.compile_friendly_flex_attention": flex,
         }
     )
 

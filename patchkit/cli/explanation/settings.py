@@ -65,17 +65,26 @@ def _fields(trainer: Trainer) -> set[str]:
     return {each.removeprefix("--") for each in options} | {"accelerate_config"}
 
 
+def _may_have(trainer: Trainer, names: set[str]) -> bool:
+    """Any of those fields. To import a trainer is to rewrite it, which takes seconds the first time."""
+    return trainer.file is None or not names.isdisjoint(
+        re.findall(r"^    (\w+):", trainer.file.read_text("utf-8"), re.M)
+    )
+
+
 def trainer_for(settings: Settings, file: Path) -> Trainer:
     """The first that has all the fields: of those in the file's name or its folder's, and then of all."""
     installed, words = trainers.installed(), re.findall("[a-z]+", "/".join(file.resolve().parts[-2:]).lower())
     words = [*map(str.__add__, words, words[1:]), *reversed(words)]  # as in online_dpo
     hinted = [name for word in words for name in installed if installed[name].kind and trainers.plain(name) == word]
-    unknown = {}
+    unknown: dict[str, set[str]] = {}
     for name in filter(installed.__contains__, dict.fromkeys([*hinted, *trainers.COVERED])):
-        unknown[name] = len(settings.keys() - _fields(installed[name]))
+        if unknown and not _may_have(installed[name], min(unknown.values(), key=len)):
+            continue
+        unknown[name] = settings.keys() - _fields(installed[name])
         if not unknown[name]:
             break
-    return installed[min(unknown, key=unknown.__getitem__)]
+    return installed[min(unknown, key=lambda name: len(unknown[name]))]
 
 
 def refuse_unknown(trainer: Trainer, settings: Settings, file: Path) -> None:

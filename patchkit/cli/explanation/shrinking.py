@@ -101,7 +101,7 @@ def _narrow(fields: Fields) -> Fields:
         small |= _each(fields, HEADS, lambda _: _HEADS)
         small |= _each(fields, _KEY_HEADS, lambda count: _HEADS if count == heads else 2)
     if heads and not (fields.get("head_dim") or fields.get("qk_rope_head_dim")):  # the heads divide the stream
-        small |= _each(fields, STREAMS, lambda width: width * min(heads, _HEADS) // heads)
+        small |= _each(fields, STREAMS, lambda width: width // heads * min(heads, _HEADS))
     elif stream <= WIDEST_NORM:
         small |= _each(fields, STREAMS, lambda width: _BLOCK + width % _BLOCK)
     if "mamba_n_heads" in fields:  # which divide a multiple of the stream

@@ -17,6 +17,7 @@ class Trainer(NamedTuple):
     name: str  # without "Trainer", but for transformers' own
     package: str  # which exports it and its config
     kind: str | None  # the covered trainer that it is or extends
+    file: Path | None = None  # of an experimental one's config, which cannot be imported without the trainer
 
     def load(self) -> type[Any]:
         return getattr(importlib.import_module(self.package), self.class_name)
@@ -39,7 +40,8 @@ def installed() -> dict[str, Trainer]:
         for name, base in re.findall(r"^class ([A-Z]\w*)Trainer\((\w*?)(?:Trainer)?\)", file.read_text("utf-8"), re.M):
             kind = next((each for each in (name, base) if each in COVERED), None)
             if name != "Base":
-                found.setdefault(name, Trainer(name, package, kind))
+                config = file.with_name(file.name.replace("_trainer", "_config"))
+                found.setdefault(name, Trainer(name, package, kind, None if package == "trl" else config))
     return found
 
 

@@ -38,7 +38,7 @@ def paths_of(question: Question, card: Card, untried: list[str]) -> tuple[PathOu
         for context in (
             mock.patch.dict(os.environ),
             torch.compiler.set_stance("force_eager"),
-            imitation.with_attention_kernels(),
+            imitation.with_flash_attention(),
             imitation.on_gpu(card, has_triton),
             imitation.at_length(job.prompt_length, completion),
             imitation.among_ranks(question.sharding),
