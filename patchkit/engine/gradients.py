@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.ahead import Ahead, present
 from patchkit.engine.provenance.hooks import accumulator_hooks, tensor_hooks
-from patchkit.engine.run.ahead import Ahead, present
 
 
 def only_adds(parameters: Sequence[Any], ahead: Ahead | None) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from patchkit.engine import context, head
+from patchkit.engine.ahead import rejoin_to_score
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.model.balancing import Routing
 from patchkit.engine.plan.passes import Batch
@@ -15,7 +16,6 @@ from patchkit.engine.plan.planner import limits_of, make_plan
 from patchkit.engine.reasons import Reason
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.agreement import agreed
-from patchkit.engine.run.ahead import rejoin_to_score
 from patchkit.engine.run.backbone import run_backbone
 from patchkit.engine.run.passes import run_passes
 from patchkit.engine.run.routing import Routers

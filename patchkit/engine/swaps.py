@@ -14,7 +14,7 @@ class Swap(enum.Enum):
     HEAD = "head", "the call of the model's output embeddings", "the fused head (engine/head.py)"
     FORWARD = "head", "the calls of the model and its backbone", "the same, wrapped (engine/run/passes.py)"
     ARRIVAL = "head", "ZeRO's taking of each gradient", "the same, in a fixed order (engine/run/arrival.py)"
-    STREAM = "head", "the CUDA stream, until a micro-batch calls the model", "another (engine/run/ahead.py)"
+    STREAM = "head", "the CUDA stream, until a micro-batch calls the model", "another (engine/ahead.py)"
     BACKBONE = "packing", "the call of the backbone, for a loss on logits", "the same, packed (engine/states.py)"
     ATTENTION = "packing", "the config's attention back end", "packed attention (engine/tokens.py)"
     RECURRENCE = "packing", "a recurrent token mixer's forward", "the same, on padded rows (engine/recurrence.py)"

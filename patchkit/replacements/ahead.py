@@ -3,8 +3,8 @@
 import contextlib
 from typing import Any, NamedTuple
 
+from patchkit.engine.ahead import DEVICES, Ahead
 from patchkit.engine.provenance.origins import is_foreign
-from patchkit.engine.run.ahead import DEVICES, Ahead
 from patchkit.engine.swaps import Swap
 from patchkit.patcher.report import JOURNAL
 from patchkit.replacements.overrides import loss_overrides, micro_batch_watcher

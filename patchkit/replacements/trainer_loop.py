@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from patchkit.engine.ahead import present, read
 from patchkit.engine.provenance.description import known_description, parameters_in
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.provenance.wrappers import inside_wrapper
-from patchkit.engine.run.ahead import present, read
 from patchkit.engine.walk import having
 
 _training_of = operator.attrgetter("training")

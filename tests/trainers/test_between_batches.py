@@ -5,8 +5,8 @@ import cProfile
 import pytest
 import torch
 
+from patchkit.engine.ahead import Ahead
 from patchkit.engine.provenance.description import description_of
-from patchkit.engine.run.ahead import Ahead
 from patchkit.replacements.trainer_loop import count_parameters, log_later, set_training, without_nan
 
 from . import tiny

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
+from patchkit.engine.ahead import Ahead
 from patchkit.engine.gradients import Totals
 from patchkit.engine.layers import runner, work
-from patchkit.engine.run.ahead import Ahead
 from patchkit.kernels import graphs
 from tests.support import extended
 

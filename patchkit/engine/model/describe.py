@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from patchkit.engine.model.deepspeed import unsupported_engine
-from patchkit.engine.model.fsdp import compute_device, is_shard, is_sharded, unsupported_parallelism
+from patchkit.engine.model.fsdp import compute_device, is_partly_sharded, is_shard, is_sharded, unsupported_parallelism
 from patchkit.engine.model.head_parts import kind_of, parts_of, shows_its_adapters
 from patchkit.engine.model.zero import (
     is_gathering,
@@ -113,6 +113,8 @@ def describe_backbone(module: nn.Module) -> Model | Reason:
     if watcher := hooks.global_watcher() or hooks.saved_tensor_watcher() or _on_wrapper(module, root):
         return blame(Why.FOREIGN_HEAD, watcher)
     (description := description_of(root)).refresh()
+    if is_partly_sharded(description):
+        return Why.PARTLY_SHARDED()
     scope = scope_of(description, inner, inner.get_output_embeddings())
     if scope.around:
         return blame(Why.FOREIGN_HEAD, *scope.around)

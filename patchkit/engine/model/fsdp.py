@@ -7,7 +7,7 @@ import torch
 from accelerate.state import AcceleratorState, is_initialized
 from torch import nn
 
-from patchkit.engine.provenance.description import description_of
+from patchkit.engine.provenance.description import Description
 from patchkit.engine.reasons import Reason, Why
 from patchkit.engine.walk import walk
 
@@ -46,9 +46,12 @@ def unsupported_parallelism(root: nn.Module, model: Any) -> Reason | None:
         return Why.MODEL_PARALLEL()
     if getattr(model, "is_distributed_loading_by_transformers", False):
         return Why.SHARDED_AT_LOAD()
-    if not is_sharded(root):
-        modules = description_of(root).modules
-        one_of_each_class = dict(zip(map(type, modules), modules, strict=True)).values()
-        return Why.PARTLY_SHARDED() if any(map(is_sharded, one_of_each_class)) else None
     is_unknown = getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False)
-    return Why.QUANTISED_SHARDS() if is_unknown else None
+    return Why.QUANTISED_SHARDS() if is_unknown and is_sharded(root) else None
+
+
+def is_partly_sharded(description: Description) -> bool:
+    """As of the last `refresh`. FSDP changes a module's class, which a survey notices."""
+    return not is_sharded(description.root) and description.once(
+        is_partly_sharded, lambda: any(map(is_sharded, description.modules))
+    )

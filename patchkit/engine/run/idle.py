@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patchkit.engine.ahead import Ahead, present, read
 from patchkit.engine.attention import CHECKPOINTERS
 from patchkit.engine.context import wrapped
 from patchkit.engine.gradients import only_adds
@@ -15,7 +16,6 @@ from patchkit.engine.model.describe import LanguageModel
 from patchkit.engine.model.head_parts import parts_of
 from patchkit.engine.model.routers import leaves
 from patchkit.engine.model.rows import adapter_switches
-from patchkit.engine.run.ahead import Ahead, present, read
 from patchkit.engine.swaps import Swap
 from patchkit.engine.walk import having
 from patchkit.kernels import TokenScores

@@ -18,6 +18,7 @@ from patchkit.kernels.head import layout
 TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
 # A small vocabulary would otherwise put, and under autocast copy, any number of hidden states in one product.
 _MOST_ROWS = 16384
+_LOWER_BY = 256  # rows at a time, to fit in a scratch
 # With more elements than this in one operand, torch 2.11's cuBLAS silently gets some products wrong on an H200.
 _MOST_ELEMENTS = 2**31 - 1
 # Before 2.10, `addmm` refuses to add a 16-bit product to float32, and ROCm may refuse to give one in float32.
@@ -71,9 +72,11 @@ class Workspace:
         scratch: Tensor | None = None,
     ) -> None:
         self.rows = tile_rows(hidden.device, width, dtype)
-        shape = min(len(hidden), tiles * self.rows), _padded(width)
-        if scratch is not None and (size := math.prod(shape) * dtype.itemsize) <= len(scratch):
-            self._buffer = scratch[:size].view(dtype).view(shape)
+        room = 0 if scratch is None else len(scratch) // (_padded(width) * dtype.itemsize * tiles)
+        if scratch is not None and room >= min(len(hidden), self.rows * 3 // 4):  # a lower tile would be slower
+            self.rows = self.rows if room >= min(len(hidden), self.rows) else room // _LOWER_BY * _LOWER_BY or room
+            shape = min(len(hidden), tiles * self.rows), _padded(width)
+            self._buffer = scratch[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
             return
         # For fewer tokens it gains little, and each new size would leave another block in the allocator's cache.
         if roomy and len(hidden) >= 4 * self.rows:

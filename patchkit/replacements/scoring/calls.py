@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from patchkit.engine import context
 from patchkit.engine import score as engine
+from patchkit.engine.ahead import rejoin
 from patchkit.engine.ballot import Ballot
 from patchkit.engine.model.acceptance import describe_for
 from patchkit.engine.model.describe import without_adapter
@@ -16,7 +17,6 @@ from patchkit.engine.model.rows import has_dropout
 from patchkit.engine.provenance.scope import blame
 from patchkit.engine.request import Caller, Request
 from patchkit.engine.run.agreement import must_agree
-from patchkit.engine.run.ahead import rejoin
 from patchkit.engine.run.arrival import fix_arrival
 from patchkit.replacements import ACTIVE, RL_REPLACEMENTS
 from patchkit.replacements.groups import balancing

@@ -27,13 +27,13 @@ def scoring_model(
     """What `Trainer.compute_loss` should call: a function of ours, or else the model itself."""
     is_chunked = getattr(trainer.args, "loss_type", None) == "chunked_nll"
     if reason := _unsupported_loss(trainer) or (TrainerWhy.LOGITS_WANTED() if keep_logits and not is_chunked else None):
-        declined(trainer, model, reason)
+        declined(trainer, model, reason, reads_head=is_chunked)
         return model
     if not is_chunked:
         return functools.partial(_own_forward, trainer, model, "entropy" if every_token else None)
     stock = _adds_to_the_loss(model) or stock_forward(model, SFT, "_chunked_ce_forward", _SETTINGS)
     if isinstance(stock, Reason):
-        declined(trainer, model, stock)
+        declined(trainer, model, stock, reads_head=True)
         return model
     return functools.partial(_chunked_forward, trainer, model, stock[1])
 
