@@ -45,7 +45,7 @@ def set_training(model: Any) -> None:
 def _only_flagged(model: Any) -> set[nn.Module]:
     """Its modules, or none if `train` does more than set their flags."""
     modules = {model, *found.modules} if (found := known_description(model)) else set()
-    kinds = set(map(type, modules))
+    kinds: set[Any] = set(map(type, modules))
     methods, wrappers = {kind.train for kind in kinds}, () if inside_wrapper(model) is model else (type(model).train,)
     is_plain = methods <= {nn.Module.train, PreTrainedModel.train, *wrappers} and not any(map(is_foreign, methods))
     has_own = next(having(list(modules), "train"), None) is not None
