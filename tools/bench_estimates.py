@@ -101,10 +101,10 @@ def _train(workload: Workload, scratch: Path) -> dict[str, Any]:
     import workloads
     from steps.measurements import GIB
 
-    adapt = [functools.partial(workloads.sampled, case.job, case.model)] if workload.variant == "sampled" else []
-    steps, dtype = case.warm_up + case.steps, getattr(torch, workload.dtype)
-    trainer = workloads.build(case.job, case.model, case.tune, steps, dtype, adapt=adapt, **workload.fields)
-    if adapt:
+    edits: dict[str, Any] = {"sampled": functools.partial(workloads.sampled, case.job, case.model)}
+    edits["float32"] = lambda setup: setup["model"].float()
+    trainer = stacks.build(case, [edits[workload.variant]] if workload.variant in edits else [], **workload.fields)
+    if workload.variant == "sampled":
         trainer.rollout_func = None
     torch.cuda.reset_peak_memory_stats()  # the model was made in float32
     trainer.train()

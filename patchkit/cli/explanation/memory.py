@@ -175,6 +175,7 @@ def _about_the_job(passes: Passes, step: _Step, card: Card | None) -> list[str]:
         "No teacher is named, so it has the student's shape.": job.trainer in TAUGHT and job.teacher is None,
         "vLLM's share of the GPU is left out, as no GPU is named.": _has_vllm(job) and not card,
         "Continuous batching sizes its own cache, which is counted as `generate`'s.": is_batched,
+        "This trainer's sampling and teacher are left out.": job.trainer in ("GOLD", "IWOPD", "SDFT", "SDPO"),
         "Reward models are left out.": job.trainer in ("GRPO", "RLOO", "OnlineDPO"),
         f"The figures are for each of {job.processes} GPUs, and were checked with one rank only.": job.processes > 1,
     }
