@@ -70,7 +70,7 @@ def estimate(job: Job, paths: Sequence[PathOutcome], card: Card | None) -> Estim
         return {name: round(size / GIB, 2) for name, size in parts.items()}
 
     peak, limit, needed = (round(x / GIB, 2) for x in (_total(usual.peak), _total(longest.peak), usual.needed))
-    lines = _about_rows(*passes, limit) + _about_the_job(passes[0], usual, card) + state.notes
+    lines = _about_rows(passes[0], passes[1], limit) + _about_the_job(passes[0], usual, card) + state.notes
     phases = {name: in_gib(parts) for name, parts in usual.phases.items()}
     return Estimate(in_gib(usual.peak), peak, lines, phases, limit, needed, fits)
 
