@@ -30,7 +30,7 @@ def copy_of(release, folder):
 def test_check():
     outcomes = json.loads(patchkit("check", "trl", "--json", "--path", trl_release(OLD)).stdout)
     assert {tuple(outcome) for outcome in outcomes} == {
-        ("rule", "feature", "package", "version", "module", "status", "code", "reason")
+        ("rule", "feature", "package", "version", "module", "status", "code", "reason", "remedy")
     }
     assert {outcome["version"] for outcome in outcomes} == {OLD}
     assert {(o["status"], bool(o["code"]), bool(o["reason"])) for o in outcomes} == {
@@ -166,7 +166,7 @@ def test_cache_shows_and_clears_only_its_own_entries(tmp_path, monkeypatch):
     (tmp_path / "notes").mkdir()
     python("import patchkit; patchkit.patch_all(strict=True)")
     shown = patchkit("cache").stdout
-    assert shown.startswith(f"{tmp_path}: 19 entries")
+    assert shown.startswith(f"{tmp_path}: 20 entries")
     assert "trl/trainer/grpo_trainer.py" in shown
-    assert "removed 19 entries" in patchkit("cache", "--clear").stdout
+    assert "removed 20 entries" in patchkit("cache", "--clear").stdout
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]

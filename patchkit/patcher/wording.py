@@ -21,7 +21,7 @@ _OF_RULES = SAVINGS | {
 }
 # By feature, or by stage where that loses less.
 _LOSSES = {
-    "sampling": "samples with transformers' slower generate",
+    "sampling": "leaves sampling to transformers' slower generate",
     "head": "trains more slowly, without patchkit's fused head, packing or fused layers",
     "packing": "trains more slowly, without packing, shared prompts or fused layers",
     "shared-prompt": "runs a prompt again for each row that has it",

@@ -113,7 +113,7 @@ def test_an_old_or_absent_triton_gets_torch_and_one_warning(damage, reason):
         assert x.grad.any()
     """
     stderr = python(code, TRITON_INTERPRET=1).stderr
-    assert stderr.count("UserWarning") == 1 and reason in stderr
+    assert stderr.count("PatchkitWarning") == stderr.count("[no-triton]") == 1 and reason in stderr
 
 
 def test_triton_is_left_to_torch():

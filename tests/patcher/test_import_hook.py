@@ -97,7 +97,7 @@ def test_a_decline_warns_or_under_strict_raises(toy):
     output = toy("warnings.resetwarnings(); patch_all(); assert values() == (1001, 20); print(report())")
     assert (
         "<sys>:0: PatchkitWarning: patchkit: rule other does not apply to toy unknown, so toy.things runs without "
-        "the feature mine [rule-mismatch]: toy/things.py: expected" in output.stderr
+        "the feature mine [rule-ambiguous]: toy/things.py: expected" in output.stderr
     )
     assert re.search(r"declined +rule-ambiguous", output.stdout)
     assert "PatchkitError: patchkit (strict=True): rule other" in toy("patch_all(strict=True)", status=1).stderr
@@ -108,7 +108,7 @@ def test_the_report_is_data(toy):
     data = json.loads(toy(f"{WORKS}; import json; print(json.dumps(report().as_dict()))").stdout)
     assert data["rules"][0] == {
         **{"rule": "value", "feature": "head", "package": "toy", "version": "unknown"},
-        **{"module": "toy.things", "status": "applied", "code": "", "reason": ""},
+        **{"module": "toy.things", "status": "applied", "code": "", "reason": "", "remedy": ""},
     }
     assert (data["paths"], data["tokens"], data["swaps"]) == ([], {}, [])
 
@@ -150,7 +150,8 @@ def test_a_hook_that_gets_ahead_is_warned_of_unasked(toy, then):
         values()
         {then}
     """).stderr
-    warning = "toy.things was loaded past patchkit's hook, by __main__.Loader"
+    assert "toy.things was loaded past patchkit's hook, so it runs without the fused head" in said
+    warning = "[module-loader]: it is loaded by __main__.Loader"
     assert said.count(warning) == 1 and warning in said.partition("next")[0]
 
 

@@ -54,7 +54,7 @@ def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
 def test_the_layer_rules_reach_most_of_transformers(newest_transformers):
     applied = defaultdict(set)
     for outcome in newest_transformers:
-        if outcome.status == "applied" and outcome.module != "transformers.trainer":
+        if outcome.status == "applied" and not outcome.module.startswith("transformers.trainer"):
             applied[outcome.module].add(outcome.rule)
     assert len(applied) >= 100
     assert sum(rules >= {"rms-norm", "rope", "gated-mlp"} for rules in applied.values()) >= 75

@@ -220,7 +220,7 @@ def test_a_look_alike_is_declined(change, monkeypatch):
     kind, module = mixer_of(DELTA)
     assert kind.recognise(module, None)
     LOOK_ALIKES[change](module, monkeypatch)
-    with pytest.raises(Mismatch, match=r"something other|has others|mixes channels"):
+    with pytest.raises(Mismatch, match=r"kernels do not|has others|mixes channels"):
         kind.recognise(module, None)
 
 

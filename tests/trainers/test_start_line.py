@@ -90,7 +90,7 @@ def test_the_line_goes_through_logging(runs):
 def test_one_cause_is_one_warning_with_all_that_it_costs(runs):
     warning, line = runs["hooked"]
     assert re.fullmatch(
-        r"<sys>:0: PatchkitWarning: patchkit: GRPOTrainer samples with .*generate, and .*without packing.* "
+        r"<sys>:0: PatchkitWarning: patchkit: GRPOTrainer leaves sampling to .*generate, and .*without packing.* "
         r"\[foreign-layers]: the forward hook .* mark it with patchkit.tokenwise\..*",
         warning,
     )
