@@ -19,7 +19,7 @@ from torch import Tensor
 from patchkit.cli.explanation.settings import Sharding
 from patchkit.engine.model import decoder, describe, zero
 from patchkit.engine.reasons import Reason, Why
-from patchkit.engine.sample import entry
+from patchkit.engine.sample.job import job_of
 from patchkit.kernels.card import Card
 from patchkit.kernels.layers import formulas
 from patchkit.patcher.report import JOURNAL
@@ -135,7 +135,6 @@ def with_flash_attention() -> contextlib.AbstractContextManager[None]:
 
 def at_length(prompt: int | None, completion: int | None) -> contextlib.AbstractContextManager[None]:
     """The sampler is asked about rows that long, and if it would take them, it gets the short ones."""
-    job_of = entry.job_of
 
     def asked(module: Any, inner: Any, ids: Tensor, arguments: dict[str, Any], *rest: Any) -> Any:
         limit = transformers.MaxLengthCriteria((prompt or ids.shape[1]) + (completion or 1))
@@ -144,7 +143,7 @@ def at_length(prompt: int | None, completion: int | None) -> contextlib.Abstract
         )
         return long if isinstance(long, Reason) else job_of(module, inner, ids, arguments, *rest)
 
-    return mock.patch.object(entry, "job_of", asked)
+    return _replaced({"patchkit.engine.sample.entry.job_of": asked})
 
 
 def among_ranks(sharding: Sharding) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """From the command's arguments to a job."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchkit.cli.explanation import checkpoint, settings, trainers
 from patchkit.cli.explanation.job import InputError, Job, first_line
@@ -28,7 +28,7 @@ def check_inputs(model: str, file: Path | None) -> None:
 
 
 def question_of(
-    model: str, trainer: trainers.Trainer, file: Path | None, processes: int | None = None, **lengths: int | None
+    model: str, trainer: trainers.Trainer, file: Path | None, processes: int | None = None, **lengths: Any
 ) -> Question:
     given = settings.read(file) if file else {}
     if file:

@@ -114,8 +114,8 @@ def parse(trainer: Trainer, settings: Settings) -> tuple[Any, Any]:
 
 def parse_for_gpus(trainer: Trainer, settings: Settings, processes: int) -> tuple[Any, Any]:
     """As `parse` would on one of that many ranks. It starts no process group, and needs no DeepSpeed."""
-    device = {"device": torch.device("cpu"), "world_size": processes, "n_gpu": 1}
-    abilities = dict.fromkeys(("is_torch_bf16_gpu_available", "is_torch_tf32_available"), lambda: True)
+    device: Settings = {"device": torch.device("cpu"), "world_size": processes, "n_gpu": 1}
+    abilities: Settings = dict.fromkeys(("is_torch_bf16_gpu_available", "is_torch_tf32_available"), lambda: True)
     with (
         mock.patch.multiple(TrainingArguments, **device),
         mock.patch.multiple(training_args, **abilities),
@@ -151,7 +151,7 @@ def launcher_of(settings: Settings) -> Settings:
 
 def processes_of(launcher: Settings) -> int:
     counts = launcher.get("num_processes") or launcher.get("nproc_per_node"), launcher.get("nnodes")
-    return math.prod(int(each) or 1 for each in counts if str(each).isdigit())  # torchrun also takes words
+    return math.prod([int(each) or 1 for each in map(str, counts) if each.isdigit()])  # torchrun also takes words
 
 
 def sharding_of(launcher: Settings, args: Any, processes: int) -> Sharding:
