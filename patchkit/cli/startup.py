@@ -18,6 +18,13 @@ class Patching:
     options: dict[str, Any]
     rules_file: Path | None
 
+    def as_arguments(self) -> list[str]:
+        """For `patchkit run` in another process."""
+        words = [f"--{name}={feature}" for name in ("only", "skip") for feature in self.options.get(name, ())]
+        paths = {"--cache-dir": self.options.get("cache_dir"), "--rules": self.rules_file}
+        words += [f"{flag}={path}" for flag, path in paths.items() if path]
+        return [*words, "--strict"] if self.options.get("strict") else words
+
     def extend_path(self) -> None:
         """The rules can import what lies beside them, but the script's own folder stays first."""
         if self.rules_file is not None and str(self.rules_file.parent) not in sys.path:

@@ -94,6 +94,8 @@ def test_torchrun_patches_every_rank_and_one_reports(tmp_path):
     [
         (["run", "missing.py"], {}, "There is no file missing.py"),
         (["run", "-m", "torch.distributed.run", "train.py"], {}, "is a launcher"),
+        (["run", "bin/trl", "sft"], {}, "is a launcher"),
+        (["verify", "trl", "env"], {}, "`trl env` is no training command"),
         (["verify", "--skip", "heads", __file__], {}, "--skip names an unknown feature: 'heads'"),
         (["verify", "--steps", "0", __file__], {}, "--steps"),
         (["verify", __file__], {"WORLD_SIZE": "2"}, "one process on one device"),
