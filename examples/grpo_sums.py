@@ -7,6 +7,7 @@ patchkit.patch_all()
 import argparse
 import random
 import re
+import sys
 import tempfile
 from typing import Any
 
@@ -33,7 +34,7 @@ def correct(completions: list[list[dict[str, str]]], answer: list[int], **_: Any
 
 def brief(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
     """Up to 0.2 for saying little else."""
-    return [0.2 * max(0.0, 1 - len(completion[0]["content"]) / 100) for completion in completions]
+    return [0.2 / (1 + len(completion[0]["content"]) / 50) for completion in completions]
 
 
 class Progress(TrainerCallback):
@@ -46,13 +47,13 @@ class Progress(TrainerCallback):
             )
 
 
-def main() -> None:
+def train(arguments: list[str], *callbacks: TrainerCallback) -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a local folder")
-    parser.add_argument("--steps", type=int, default=60 if on_gpu else 8, help="default: 60 on a GPU, 8 on a CPU")
+    parser.add_argument("--steps", type=int, default=60 if on_gpu else 16, help="default: 60 on a GPU, 16 on a CPU")
     parser.add_argument("--save", metavar="FOLDER", help="keep the trained model here")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     try:
@@ -69,7 +70,7 @@ def main() -> None:
             max_steps=args.steps,
             per_device_train_batch_size=64 if on_gpu else 16,
             num_generations=8,
-            max_completion_length=16,
+            max_completion_length=64 if on_gpu else 16,
             learning_rate=1e-5,
             bf16=on_gpu and torch.cuda.is_bf16_supported(),
             use_cpu=not on_gpu,
@@ -84,14 +85,14 @@ def main() -> None:
             reward_funcs=[correct, brief],
             train_dataset=sums(512),
             processing_class=tokenizer,
-            callbacks=[Progress()],
+            callbacks=[Progress(), *callbacks],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         if args.save:
             trainer.save_model(args.save)
-    print(f"\n{patchkit.report()}")
 
 
 if __name__ == "__main__":
-    main()
+    train(sys.argv[1:])
+    print(f"\n{patchkit.report()}")

@@ -1,6 +1,7 @@
 """The examples, and the programs and links in the docs."""
 
 import re
+import statistics
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support import ROOT, extended, python, run
 from tests.trainers import tiny
 
 GRPO = ROOT / "examples" / "grpo_sums.py"
+SIDE_BY_SIDE = ROOT / "examples" / "side_by_side.py"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -22,21 +24,32 @@ def model_folder(tmp_path_factory):
     return folder
 
 
-def assert_trained(output):
-    assert "step   2/2" in output
+def assert_trained(output, steps=2):
+    assert f"step {steps:3}/{steps}" in output
     assert "grad norm 0.00" not in output
     rows = [line.split() for line in output.splitlines() if "GRPOTrainer" in line]
-    assert [row[3:5] for row in rows if row[0] in ("head", "packing")] == [["ran", "2"]] * 2
+    assert [row[3:5] for row in rows if row[0] in ("head", "packing")] == [["ran", str(steps)]] * 2
 
 
-def test_grpo_on_a_local_model(model_folder, tmp_path):
-    assert_trained(run([GRPO, "--model", model_folder, "--steps", 2, "--save", "saved"], cwd=tmp_path).stdout)
+def test_grpo_as_stock_and_patched_side_by_side(model_folder, tmp_path):
+    output = run([SIDE_BY_SIDE, "--model", model_folder, "--steps", 12, "--save", "saved"], cwd=tmp_path).stdout
+    stock, patched = output.split("With patchkit:")
+    assert_trained(patched, steps=12)
+    lines = patched.rpartition("\nOn ")[2].splitlines()[2:]
+    steps, seconds, _, memory, first, last = (re.split(r"  +", line)[1:] for line in lines)
+    assert steps == [str(stock.count("/12  reward")), "12"] and int(steps[0]) < 12
+    assert all(float(figure) > 0 for figure in (*seconds[:2], *memory[:2]))
+    for side, figure in zip((stock, patched), first, strict=True):
+        logged = list(map(float, re.findall(r"/12  reward (\S+)", side)))
+        assert float(figure) == pytest.approx(statistics.mean(logged[: int(steps[0])]), abs=0.006)
+    assert len(last) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
     assert (tmp_path / "saved" / "model.safetensors").is_file()
 
 
 def test_grpo_names_a_model_that_it_cannot_load(tmp_path):
-    assert f"cannot load {tmp_path}" in run([GRPO, "--model", tmp_path], status=2).stderr
+    error = run([SIDE_BY_SIDE, "--model", tmp_path], status=2).stderr
+    assert f"cannot load {tmp_path}" in error and "Traceback" not in error
 
 
 def test_grpo_from_an_installed_wheel(model_folder, tmp_path):

@@ -28,7 +28,7 @@ def record():
     found = {"ran": ran, "active": sorted(ACTIVE), "command": sys.orig_argv}
     pathlib.Path(f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps(found))
 
-if sys.argv[0].endswith(".py") and "scripts" in sys.argv[0]:
+if "__main__.py" in str(sys.orig_argv):
     atexit.register(record)
     if "ENDING" in os.environ:
         record()
