@@ -15,11 +15,10 @@ from typing import Any
 import click
 from packaging.version import Version
 
-import patchkit
 from patchkit.cli.rules_file import BadInput
 from patchkit.cli.trl_command import TrlCommand, as_bad_input
 
-_MAIN = Path(patchkit.__file__).with_name("__main__.py")  # a file, since each launcher spells -m in its own way
+_RANK = Path(__file__).with_name("trl_rank.py")
 
 
 def is_launched() -> bool:
@@ -39,7 +38,7 @@ def launch(command: TrlCommand, options: list[str]) -> int:
     def start_patched(self: Any, args: Any, *rest: Any, **named: Any) -> None:
         words = args if isinstance(args, list | tuple) else ()
         if places := [index for index, word in enumerate(words) if str(word).endswith(os.sep + script)]:
-            args = [*args[: places[0]], str(_MAIN), "run", *options, *args[places[0] :]]
+            args = [*args[: places[0]], str(_RANK), "run", *options, *args[places[0] :]]
             started.append(args)
         start(self, args, *rest, **named)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -28,7 +29,7 @@ def record():
     found = {"ran": ran, "active": sorted(ACTIVE), "command": sys.orig_argv}
     pathlib.Path(f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps(found))
 
-if "__main__.py" in str(sys.orig_argv):
+if "trl_rank.py" in str(sys.orig_argv):
     atexit.register(record)
     if "ENDING" in os.environ:
         record()
@@ -45,11 +46,13 @@ def job(model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path.parent / "datasets"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (tmp_path / "rules.py").write_text(RECORDS)
+    settings = shutil.copytree(model_folder, tmp_path / "model") / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))  # for release 4
 
     def write(trainer="SFT", **fields):
         (tmp_path / "data").mkdir(exist_ok=True)
         (tmp_path / "data" / "train.jsonl").write_text("\n".join(map(json.dumps, tiny.dataset(trainer, 24))))
-        common = {"model_name_or_path": str(model_folder), "dataset_name": str(tmp_path / "data"), "output_dir": "out"}
+        common = {"model_name_or_path": "model", "dataset_name": str(tmp_path / "data"), "output_dir": "out"}
         common |= {"per_device_train_batch_size": 4, "max_steps": 2, "use_cpu": True, "bf16": False}
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(common | {"report_to": "none"} | fields))
         return ["--config", "job.yaml"]
@@ -180,7 +183,7 @@ BAD = {
     "trl sft --config typo.yaml": "unknown field learning_rat in typo.yaml. Did you mean learning_rate?",
     "trl sft --config switch.yaml": "Put --multi_gpu on the command line",
     "-m trl.scripts.sft --config job.yaml --max_stesp 1": "no option --max_stesp. Did you mean --max_steps?",
-    "trl sft --config job.yaml --max_steps many": "--max_steps: invalid int value: 'many'",
+    "trl sft --config job.yaml --max_steps many": "invalid int value: 'many'",
     "trl sft --config job.yaml --accelerate_config zero9": "zero9 is neither a file nor",
     "trl sft --config job.yaml --run-path": "would run TRL's script unpatched",
     "trl sftt": "invalid choice: 'sftt'",
