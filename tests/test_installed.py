@@ -75,7 +75,8 @@ def test_the_guides_commands_work_as_written(source, shell, tmp_path):
     assert all("GiB" in output for output in output_of("explain"))
     assert all("PASSED" in output for output in output_of("verify"))
     assert all(re.search(r"sampling +GRPOTrainer +sampling +ran", output) for output in output_of("run --report"))
-    assert all(block("text") in output for output in output_of("run trl"))
+    assert all(block("text") in output for output in output_of("run --report"))
+    assert all(re.search("patchkit: SFTTrainer .* On: fused head, packing", output) for output in output_of("run trl"))
     assert (tmp_path / "work" / "sft" / "model.safetensors").is_file()
     shown = [line for line in block("diff").splitlines() if line[0] in "+-"]
     assert set(shown) <= set(output_of("diff")[0].splitlines())
