@@ -40,8 +40,8 @@ class Agreement:
     tokens: int
     errors: Figures  # the mean error of their log-probs
     ending: str  # how a call ended otherwise than stock's
-    by_sampler: int  # calls
-    seconds: tuple[tuple[float, float], ...]  # of each call: stock's and the patched run's
+    calls: int
+    by_sampler: int  # of those
 
     def faults(self) -> Iterator[str]:
         if not (errors := self.errors).within_bound:
@@ -73,8 +73,8 @@ def agreement(
         Figures(theirs, ours, allowed),
         *_errors(calls, times),
         next(filter(None, map(_ending, alike)), ""),
+        len(calls),
         sum(call.patched.by_sampler for call in calls),
-        tuple((call.stock.seconds, call.patched.seconds) for call in calls),
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchkit.cli.verification.agreement import Agreement, agreement
+from patchkit.cli.verification.expectation import Expectation, expectation
 from patchkit.cli.verification.records import Run, Sketches, Step
 from patchkit.patcher.errors import STRICT, PatchkitError
 from patchkit.patcher.report import Report
@@ -59,6 +60,7 @@ class Verdict:
     reason: str
     steps: tuple[Comparison, ...] = ()
     sampling: Agreement | None = None
+    dropout: Expectation | None = None
 
 
 def other_inputs(stock: Run, other: Run) -> str | None:
@@ -84,10 +86,13 @@ def judge(stock: Run, patched: Run, reference: Run | None = None) -> Verdict:
     exact = [None] * len(stock.steps) if reference is None else reference.steps
     steps = tuple(map(_compare, stock.steps, patched.steps, exact))
     sampling = agreement(stock.samples, patched.samples, reference.samples if reference else None, TIMES_STOCKS)
-    return Verdict(*next(_findings(steps, sampling, patched)), steps, sampling)
+    dropout = expectation(stock.draws, patched.draws) if stock.dropout else None
+    return Verdict(*next(_findings(steps, sampling, dropout, patched)), steps, sampling, dropout)
 
 
-def _findings(steps: tuple[Comparison, ...], sampling: Agreement | None, patched: Run) -> Iterator[tuple[Outcome, str]]:
+def _findings(
+    steps: tuple[Comparison, ...], sampling: Agreement | None, dropout: Expectation | None, patched: Run
+) -> Iterator[tuple[Outcome, str]]:
     """The gravest first."""
     compared = {number: step for number, step in enumerate(steps, 1) if not step.skipped}
     missed = {number: step for number, step in compared.items() if not step.fault and not step.within_bound}
@@ -102,6 +107,8 @@ def _findings(steps: tuple[Comparison, ...], sampling: Agreement | None, patched
         yield Outcome.MISMATCH, "the patched gradient overflowed at every step at which stock's did not."
     for fault in sampling.faults() if sampling else ():
         yield Outcome.MISMATCH, f"in sampling, {fault}."
+    for fault in dropout.faults() if dropout else ():
+        yield Outcome.MISMATCH, f"under dropout, {fault}."
     for number, step in missed.items():
         chance = "Rounding can do that when a few rows hold all the error; verify in float32 to settle it."
         yield Outcome.INCONCLUSIVE, f"at step {number}, {_miss(step)}, but {usual:.2f} on average. {chance}"
@@ -114,7 +121,8 @@ def _findings(steps: tuple[Comparison, ...], sampling: Agreement | None, patched
     if not patched.fast_paths:
         yield Outcome.INCONCLUSIVE, "no fast path ran, so stock was compared with stock. The report says why."
     count = f"{len(compared)} of {len(steps)} steps" if len(compared) < len(steps) else "every step"
-    yield Outcome.PASSED, f"the contract holds at {count}, with {', '.join(patched.fast_paths)}."
+    untried = " Dropout was not tried." if dropout and dropout.untried else ""
+    yield Outcome.PASSED, f"the contract holds at {count}, with {', '.join(patched.fast_paths)}.{untried}"
 
 
 def _miss(step: Comparison) -> str:
@@ -176,7 +184,7 @@ def _over(size: float, unit: float) -> float:
 
 
 def changed_the_steps(report: Report) -> bool:
-    """Data is prepared before the first step, and a step's time leaves out sampling."""
+    """Data is prepared before the first step, and sampling is timed apart."""
     return any(path.status == "ran" and path.feature != "dataset" and path.stage != "sampling" for path in report.paths)
 
 

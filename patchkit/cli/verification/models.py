@@ -9,7 +9,7 @@ import gc
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,15 +47,30 @@ def names_of(weights: Sequence[Tensor], models: Iterable[nn.Module]) -> list[str
     return names if len(set(names)) == len(names) else [f"{name} ({index})" for index, name in enumerate(names)]
 
 
-def switch_off_dropout(model: nn.Module) -> bool:
-    """Whether there was any."""
-    found = False
-    configs = [config for module in model.modules() if hasattr(config := vars(module).get("config"), "__dict__")]
-    for holder in *model.modules(), *configs:
-        for name in dropout_rates(holder):
-            setattr(holder, name, 0.0)
-            found = True
-    return found
+class Rate(NamedTuple):
+    holder: object
+    name: str
+    value: float
+    label: str  # as a user would know it
+
+
+def rates_in(model: nn.Module) -> list[Rate]:
+    """Its dropout and its routers' jitter. A config's have no label: most were copied to a module, or are unused."""
+    rates = []
+    for path, module in model.named_modules():
+        own = next((part for part in reversed(path.split(".")) if "drop" in part), "dropout")
+        for name in dropout_rates(module):
+            rates.append(
+                Rate(module, name, value := getattr(module, name), f"{own if name == 'p' else name} {value:g}")
+            )
+        if hasattr(config := vars(module).get("config"), "__dict__"):
+            rates += (Rate(config, name, getattr(config, name), "") for name in dropout_rates(config))
+    return rates
+
+
+def describe(rates: Sequence[Rate]) -> str:
+    labels = [rate.label for rate in rates if rate.label] or [f"{rate.name} {rate.value:g}" for rate in rates]
+    return ", ".join(dict.fromkeys(labels))
 
 
 def dropout_rates(holder: object) -> list[str]:

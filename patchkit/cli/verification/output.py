@@ -1,13 +1,16 @@
 """What `verify` prints."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
 from patchkit.cli.verification.agreement import Agreement
 from patchkit.cli.verification.contract import OF_ITS_NORM, OF_THE_WHOLE, TIMES_STOCKS, Comparison, Verdict
+from patchkit.cli.verification.costs import costs
+from patchkit.cli.verification.expectation import MEAN, SCALE, SPREAD, Expectation
 from patchkit.cli.verification.records import Run
+
+_CHECKS = {MEAN: "distance of the means", SCALE: "size along the gradient", SPREAD: "spread between draws"}
 
 
 def findings(stock: Run, patched: Run, verdict: Verdict) -> str:
@@ -17,14 +20,10 @@ def findings(stock: Run, patched: Run, verdict: Verdict) -> str:
         parts.append(_differences(stock.precision, verdict.steps))
     if verdict.sampling:
         parts.append(_samples(verdict.sampling))
-    costs = []  # only of what was patched: any other difference is the machine's noise
-    if verdict.steps and patched.changed_steps and not patched.as_stock:
-        costs += _step_costs(stock, patched)
-    if verdict.sampling and verdict.sampling.by_sampler:
-        costs += _times("sampling call", verdict.sampling.seconds)
-    if costs:
-        headers = [f"on {stock.device}", "stock", "patched", "stock / patched"]
-        parts.append(tabulate(costs, headers, disable_numparse=True))
+    if verdict.dropout:
+        parts.append(_dropout(stock, patched, verdict.dropout))
+    if verdict.steps:
+        parts.append(costs(stock, patched, by_sampler=bool(verdict.sampling and verdict.sampling.by_sampler)))
     return "\n\n".join(filter(None, [*parts, "\n".join(dict.fromkeys(stock.notes + patched.notes))]))
 
 
@@ -63,26 +62,29 @@ def _samples(found: Agreement) -> str:
         [name, *(format(x, form) for x in each), "ok" if each.within_bound else "OVER"] for name, each, form in checks
     ]
     rows.append(["final width and generator state", "", "", "", "OTHER" if found.ending else "ok"])
-    title = f"generate: {found.by_sampler} of {len(found.seconds)} calls by the sampler"
+    title = f"generate: {found.by_sampler} of {found.calls} calls by the sampler"
     return tabulate(rows, [title, "stock", "patched", "bound", "result"], disable_numparse=True)
 
 
-def _times(name: str, seconds: Sequence[tuple[float, float]]) -> list[list[str]]:
-    rows = [[f"first {name}, which compiles", *_pair(*seconds[0], "s")]]
-    if later := seconds[1:]:
-        theirs, ours = map(statistics.mean, zip(*later, strict=True))
-        rows.append([f"later {name}s, mean of {len(later)}", *_pair(theirs, ours, "s")])
-    return rows
-
-
-def _step_costs(stock: Run, patched: Run) -> list[list[str]]:
-    rows = _times("step", [(a.seconds, b.seconds) for a, b in zip(stock.steps, patched.steps, strict=True)])
-    peaks = [max(step.peak_bytes or 0 for step in run.steps) / 2**30 for run in (stock, patched)]
-    if all(peaks):
-        kind = "resident" if stock.device in ("cpu", "mps", "xpu") else "allocated"
-        rows.append([f"peak memory, {kind}", *_pair(peaks[0], peaks[1], "GiB")])
-    return rows
-
-
-def _pair(stock: float, patched: float, unit: str) -> list[str]:
-    return [f"{stock:.3g} {unit}", f"{patched:.3g} {unit}", f"{stock / patched:.2f}x"]
+def _dropout(stock: Run, patched: Run, found: Expectation) -> str:
+    lines = [f"Dropout was off in the steps and their times, since it may draw other numbers: {stock.dropout}."]
+    if found.untried:
+        return f"{lines[0]}\nIt was NOT tried in expectation: {found.untried}."
+    lines.append(f"It was then tried in expectation, on one micro-batch, with {len(stock.draws.drawn)} draws a side.")
+    if stock.samples:
+        lines.append("Sampling under dropout was not tried.")
+    lines += (f"With dropout on, a real run saves less than the times show. {each}." for each in patched.draws.lost)
+    rows = []
+    for check in found.checks:
+        figures = [f"{value:.3g}" for value in (check.stock, check.patched, check.bound)]
+        figures[0] = "" if check.name == MEAN else figures[0]
+        rows.append([_CHECKS[check.name], *figures, check.parameters, "ok" if check.within_bound else "OVER"])
+    headers = [
+        "under dropout, over the gradient's size",
+        "stock",
+        "patched",
+        "allowed gap",
+        "worst parameters",
+        "result",
+    ]
+    return "\n".join([*lines, "", tabulate(rows, headers, disable_numparse=True)])

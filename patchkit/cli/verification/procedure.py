@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -18,9 +19,11 @@ from patchkit.cli.startup import Patching
 from patchkit.cli.verification import guards
 from patchkit.cli.verification.contract import Outcome, Verdict, judge, other_inputs
 from patchkit.cli.verification.output import findings
+from patchkit.cli.verification.progress import Progress
 from patchkit.cli.verification.records import Job, Run
 
 _SHOWN_LINES = 60  # of a failed run's output
+_OWN_FRAME = re.compile(r'^  File ".*verification.hooks\.py", .*\n(    .*\n)*', re.MULTILINE)  # two around each import
 _PURPOSES = {
     "stock": "as stock",
     "patched": "patched",
@@ -34,30 +37,30 @@ class _Stopped(Exception):
     """A run left nothing to compare. Holds the verdict."""
 
 
-def verify_script(script: Script, patching: Patching, steps: int, folder: Path) -> int:
+def verify_script(script: Script, patching: Patching, steps: int, draws: int, folder: Path) -> int:
     """Prints the findings, and returns the exit status."""
     try:
-        verdict = _verify(Job(script, patching, "stock", steps, folder))
+        verdict = _verify(Job(script, patching, "stock", steps, draws, folder), Progress())
     except _Stopped as stopped:
         verdict = stopped.args[0]
     click.echo(f"{click.style(verdict.outcome.name, fg=_COLOURS[verdict.outcome], bold=True)}: {verdict.reason}")
     return int(verdict.outcome)
 
 
-def _verify(job: Job) -> Verdict:
-    stock = _run(job)
+def _verify(job: Job, progress: Progress) -> Verdict:
+    stock = _run(job, progress)
     if not stock.steps:
         _show_output(job)
         return Verdict(Outcome.INCONCLUSIVE, "the script ended before its first optimizer step.")
     if len(stock.steps) < job.steps:
         stock.notes.append(f"Training ended after {len(stock.steps)} of the {job.steps} steps that were asked for.")
-    job = replace(job, steps=len(stock.steps))
-    patched = _run(replace(job, side="patched"))
+    job = replace(job, steps=len(stock.steps), draws=len(stock.draws.drawn))
+    patched = _run(replace(job, side="patched"), progress)
     needs_reference = stock.precision != "float32" and not other_inputs(stock, patched)
-    reference = _run(replace(job, side="float32")) if needs_reference else None
+    reference = _run(replace(job, side="float32"), progress) if needs_reference else None
     verdict = judge(stock, patched, reference)
     if verdict.outcome == Outcome.MISMATCH:
-        control = _run(replace(job, side="control"))
+        control = _run(replace(job, side="control"), progress)
         how = other_inputs(stock, control)
         # With other inputs on the patched side there is no reference to judge gradients by, and no need.
         if not how and verdict.steps and judge(stock, control, reference).outcome == Outcome.MISMATCH:
@@ -65,19 +68,22 @@ def _verify(job: Job) -> Verdict:
         if how:
             reason = f"the script does not repeat: a second stock run {how}. Look for a seed that it does not fix."
             verdict = replace(verdict, outcome=Outcome.INCONCLUSIVE, reason=reason)
+    progress.say("done\n")
     click.echo(f"{findings(stock, patched, verdict)}\n")
     return verdict
 
 
-def _run(job: Job) -> Run:
-    click.echo(f"patchkit: running {job.script.target} {_PURPOSES[job.side]}", err=True)
+def _run(job: Job, progress: Progress) -> Run:
+    progress.say(f"running {job.script.target} {_PURPOSES[job.side]}")
     job.scratch.mkdir()
-    status = _execute(job)
+    status = _execute(job, progress)
     shutil.rmtree(job.scratch, ignore_errors=True)
     if status or not job.result.exists():
         _show_output(job)
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         reason = f"the {job.side} run {ending}. Its output is above."
+        if "dropout" in job.progress.read_text():
+            reason += " It had taken its steps, and was trying dropout, which --draws 0 leaves out."
         if job.side == "float32":
             reason += " That run needs about twice the memory for weights and activations."
         raise _Stopped(Verdict(Outcome.MISMATCH if job.side == "patched" else Outcome.INCONCLUSIVE, reason))
@@ -89,7 +95,8 @@ def _run(job: Job) -> Run:
     return run
 
 
-def _execute(job: Job) -> int:
+def _execute(job: Job, progress: Progress) -> int:
+    job.progress.touch()
     (job.folder / "job").write_bytes(pickle.dumps(job))
     environment = {"PYTHONHASHSEED": "0", **os.environ, **guards.ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
     environment["PATCHKIT_DISABLE"] = "0" if job.side == "patched" else "1"
@@ -101,7 +108,7 @@ def _execute(job: Job) -> int:
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        return process.wait()
+        return progress.follow(process, job.side, job.progress)
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # its data loader's workers too
             os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
@@ -109,7 +116,7 @@ def _execute(job: Job) -> int:
 
 
 def _show_output(job: Job) -> None:
-    lines = (job.folder / "output").read_bytes().decode(errors="replace").rstrip().split("\n")
+    lines = _OWN_FRAME.sub("", (job.folder / "output").read_bytes().decode(errors="replace")).rstrip().split("\n")
     if len(lines) > _SHOWN_LINES:
         click.echo(f"... {len(lines) - _SHOWN_LINES} earlier lines", err=True)
     for line in lines[-_SHOWN_LINES:]:

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from patchkit.cli.verification import models
 from patchkit.cli.verification.digests import checksum, digest, sampled_rows, sketch
 from patchkit.cli.verification.hooks import Wrapper, around, intercept
 from patchkit.cli.verification.meter import Meter
-from patchkit.cli.verification.models import Precision
-from patchkit.cli.verification.records import Step
+from patchkit.cli.verification.models import Precision, Rate
+from patchkit.cli.verification.records import Draws, Step
+from patchkit.cli.verification.redraws import MicroBatch, redraw, switch
 from patchkit.cli.verification.sampling import Sampling
 from patchkit.cli.verification.tape import Tape
 
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from patchkit.cli.verification.worker import Worker
 
 _MOST_OVERFLOWS = 16  # by then the loss scale has fallen from its default to 1
-_SAMPLED = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages"}
 
 
 class Recorder:
@@ -36,15 +37,20 @@ class Recorder:
         self._precision = Precision(force_float32=self._job.side == "float32")
         self._models: list[nn.Module] = []
         self._first_weights = ""
-        self._has_trainer = self._unscaled = self._in_backward = False
+        self._rates: list[Rate] = []  # of the dropout that training would run
+        self._trainer: Any = None
+        self._trainers_steps = 0  # that it has left as it starts
+        self._to_redraw: MicroBatch | None = None
+        self._unscaled = self._in_backward = False
         self._updates: list[contextlib.ExitStack] = []  # an optimizer may step inside a scaler, or inside another
         # Of the step under way:
         self._losses: list[Tensor] = []
         self._batches: list[str] = []
-        self._micro_batches: list[dict[str, Any]] = []
+        self._micro_batches: list[MicroBatch] = []
 
     def install(self) -> None:
-        self._tape.install(Sampling(self._run.samples))
+        self._meter.install()
+        self._tape.install(Sampling(self._run, self._meter))
         self._precision.install()
         around(Optimizer, "__init__", self._new_optimizer)
         around(Tensor, "backward", self._backward)
@@ -62,10 +68,14 @@ class Recorder:
         original(optimizer, *args, **kwargs)
         if not self._updates:
             self._start(optimizer)
+            if self._trainer is None:
+                self._announce_step()
 
     def _on_train_begin(self, original: Wrapper, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
         control = original(handler, *args, **kwargs)
+        self._trainers_steps = self._trainer.state.max_steps - self._trainer.state.global_step if self._trainer else 0
         self._start(handler.optimizer)  # again: a checkpoint may have been loaded since
+        self._announce_step()
         return control
 
     def _start(self, optimizer: Optimizer) -> None:
@@ -73,19 +83,23 @@ class Recorder:
             around(torch, "multinomial", self._tape.wrapper("multinomial"))
         self._models, weights = models.live_models(), models.trained_by(optimizer)
         self._precision.meet(self._models)
-        if sum(map(models.switch_off_dropout, self._models)):
-            self._run.notes.append("Dropout was switched off, since the contract lets it draw other numbers.")
         if models.fill_zero_matrices(weights):
             self._run.notes.append("Trained matrices of zeros, such as LoRA's B, were given small random values.")
         trained = set(map(id, weights))
         owners = [model for model in self._models if not trained.isdisjoint(map(id, model.parameters()))]
+        for model in self._models:
+            switch(rates := models.rates_in(model), on=False)
+            self._rates += rates if model in owners or model.training else ()
+        self._run.dropout = models.describe(self._rates)
+        if any("neftune_noise_alpha" in vars(module) for model in owners for module in model.modules()):
+            self._run.notes.append("NEFTune was on in the steps: it draws stock's noise, so it is compared exactly.")
         self._first_weights = digest(sorted({checksum(model.parameters()) for model in owners}))
         self._losses.clear()
         self._worker.start_training()
         self._meter.restart(weight.device for weight in weights)
 
     def _train(self, original: Wrapper, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._has_trainer = True
+        self._trainer = trainer
         self._tape.attach(trainer)
         around(trainer, "get_batch_samples", self._get_batch_samples)
         around(trainer, "compute_loss_context_manager", self._before_loss)
@@ -106,9 +120,11 @@ class Recorder:
         frame = inspect.currentframe()
         while frame is not None and frame.f_code.co_name != "training_step":
             frame = frame.f_back
-        inputs = frame and frame.f_locals.get("inputs")
-        if isinstance(inputs, dict) and inputs.keys() >= _SAMPLED:
-            self._micro_batches.append({name: inputs[name] for name in _SAMPLED})
+        names = frame.f_locals if frame else {}
+        if frame and isinstance(inputs := names.get("inputs"), Mapping):
+            is_trainers = frame.f_globals["__name__"] == "transformers.trainer"
+            batch = MicroBatch(names.get("model"), dict(inputs), names.get("num_items_in_batch"), is_trainers)
+            self._micro_batches.append(batch)
         return original()
 
     def _backward(self, original: Wrapper, loss: Tensor, /, *args: Any, **kwargs: Any) -> None:
@@ -154,27 +170,55 @@ class Recorder:
             overflowed = scale is not None and not all(np.isfinite(part).all() for part in gradients.values())
             losses = tuple(float(loss) / (scale or 1.0) for loss in self._losses)
             # In any order, because the planner regroups rows among the micro-batches of a step.
-            rows = sorted(row for batch in self._micro_batches for row in sampled_rows(batch))
+            rows = sorted(row for each in self._micro_batches if each.is_sampled for row in sampled_rows(each.inputs))
             batches = digest([self._batches, rows])
-            self._run.steps.append(Step(identity, batches, losses, gradients, overflowed, *self._meter.read()))
-            self._conclude_step(weights[0].device if weights else torch.device("cpu"))
+            self._run.steps.append(Step(identity, batches, losses, gradients, overflowed, self._meter.cost))
+            self._conclude_step(weights)
             models.nudge(weights, len(self._run.steps))
         self._meter.restart(weight.device for weight in weights)
 
-    def _conclude_step(self, device: torch.device) -> None:
-        run = self._run
+    def _conclude_step(self, weights: list[Tensor]) -> None:
+        run, device = self._run, weights[0].device if weights else torch.device("cpu")
+        for batch in self._micro_batches if run.dropout else ():
+            if self._to_redraw is None or not batch.is_sampled or batch.inputs["advantages"].any():
+                self._to_redraw = batch
         self._losses, self._batches, self._micro_batches, self._unscaled = [], [], [], False
         run.precision = self._precision.name
         run.device = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         if self._tape.calls:
-            run.notes.append("Stock's samples, and a trainer's rewards, were replayed. The steps' figures omit them.")
-        if not self._has_trainer:
+            run.notes.append("Every side trained on stock's samples and rewards, which were replayed.")
+        if self._trainer is None:
             run.notes.append("This loop is not a Trainer's, so its data is seeded but not compared.")
         self._worker.end_step()
-        # Stock goes on until it has enough steps to compare, and the others take as many as it did.
-        spare = min(sum(step.overflowed for step in run.steps), _MOST_OVERFLOWS) if self._job.side == "stock" else 0
-        if len(run.steps) >= self._job.steps + spare:
-            self._worker.finish()
+        if len(run.steps) < self._last_step():
+            self._announce_step()
+            return
+        self._worker.take_report()
+        if run.dropout and self._job.side != "float32":
+            self._try_dropout(weights)
+        self._worker.finish()
+
+    def _last_step(self) -> int:
+        """Stock goes on until it has enough steps to compare, and the others take as many as it did."""
+        steps = self._run.steps
+        spare = min(sum(step.overflowed for step in steps), _MOST_OVERFLOWS) if self._job.side == "stock" else 0
+        return min(self._job.steps + spare, self._trainers_steps or sys.maxsize)
+
+    def _announce_step(self) -> None:
+        self._worker.announce(f"step {len(self._run.steps) + 1} of {self._last_step()}")
+
+    def _try_dropout(self, weights: list[Tensor]) -> None:
+        if self._trainer is None:
+            self._run.draws = Draws(untried="verify cannot repeat a micro-batch of a loop that is not a Trainer's")
+        elif self._to_redraw is None or not self._to_redraw.is_trainers:
+            self._run.draws = Draws(untried="this trainer has a training_step of its own")
+        elif not self._job.draws:
+            self._run.draws = Draws(untried="--draws is 0")
+        else:
+            named = dict(zip(models.names_of(weights, self._models), weights, strict=True))
+            with self._tape.stopped():
+                draws = redraw(self._job, self._trainer, self._to_redraw, named, self._rates, self._worker.announce)
+            self._run.draws, self._run.dropout = (draws, self._run.dropout) if draws else (Draws(), "")
 
 
 def _without_limit(name: str) -> Wrapper:

@@ -5,7 +5,6 @@ The first shows which tokens are chosen, and the second the distribution that th
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from patchkit.cli.verification.digests import digest
 from patchkit.cli.verification.hooks import Wrapper, intercept
+from patchkit.cli.verification.meter import Meter
 from patchkit.cli.verification.models import dropout_rates
-from patchkit.cli.verification.records import Sample
+from patchkit.cli.verification.records import Run, Sample
 from patchkit.cli.verification.seeds import random_states, set_random_states
 from patchkit.engine.context import wrapped
 from patchkit.patcher.report import JOURNAL
@@ -30,8 +30,8 @@ _USED_UP = "cache", "past_key_values", "streamer", "custom_generate"  # a call t
 
 
 class Sampling:
-    def __init__(self, samples: list[Sample | None]) -> None:
-        self._samples = samples
+    def __init__(self, run: Run, meter: Meter) -> None:
+        self._samples, self._notes, self._meter = run.samples, run.notes, meter
         self._engine: Callable[..., Any] | None = None  # the way into the sampler that the call under way took
 
     def install(self) -> None:
@@ -48,7 +48,12 @@ class Sampling:
         """`stocks` is stock's result, or None on stock's side. All else is left as the real call leaves it."""
         from patchkit.engine.sample.precision import update_autocast
 
-        with update_autocast(model) if stocks is None else contextlib.nullcontext():  # as the sampler may
+        precision = update_autocast(model) if stocks is None else contextlib.nullcontext()  # as the sampler may
+        if isinstance(precision, torch.autocast) and "_original_forward" not in vars(model):  # accelerate's autocast
+            self._notes.append(
+                "Stock sampled under autocast, as the sampler does. A real stock run samples in float32."
+            )
+        with precision:
             return self._run(stocks, original, model, *args, **kwargs)
 
     def _run(self, stocks: Any, original: Wrapper, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,13 +66,14 @@ class Sampling:
                 loops.append((input_ids.shape[1], config._pad_token_tensor))
             return loop(inner, input_ids, **arguments)
 
-        before, counted, start = random_states(), JOURNAL.tokens["sampled"], time.perf_counter()
-        with wrapped(GenerationMixin, "_sample", note, None):
+        before, counted = random_states(), JOURNAL.tokens["sampled"]
+        with wrapped(GenerationMixin, "_sample", note, None), self._meter.counting("sampling"):
             result = original(model, *args, **kwargs)
+        self._meter.cost.columns += _sequences(result).shape[1] - loops[0][0] if loops else 0
         if not loops or model.config.is_encoder_decoder or _has_dropout(model):
             self._samples.append(None)
             return result
-        tokens, seconds, states = _sequences(result).cpu().numpy().copy(), time.perf_counter() - start, random_states()
+        tokens, states = _sequences(result).cpu().numpy().copy(), random_states()
         (width, pad), by_sampler = loops[0], JOURNAL.tokens["sampled"] > counted
 
         logprobs = None
@@ -82,7 +88,7 @@ class Sampling:
         has_callbacks = len(args) > 2 or any(map(kwargs.get, _CALLBACKS))
         ending = digest([states.on_cpu, () if model.device.type == "cpu" else states.on_gpus])
         padding = -1 if pad is None else int(pad)
-        self._samples.append(Sample(tokens, width, padding, ending, logprobs, has_callbacks, by_sampler, seconds))
+        self._samples.append(Sample(tokens, width, padding, ending, logprobs, has_callbacks, by_sampler))
         return result
 
 

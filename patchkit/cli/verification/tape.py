@@ -1,10 +1,11 @@
 """Record the stock run's samples and rewards, and give them to the other runs in place of their own."""
 
+import contextlib
 import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,21 +48,28 @@ class Tape:
         """With `sampling`, a call that is replayed is also made, to be compared."""
         return functools.partial(self._call, name, sampling)
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+
     def _call(self, name: str, sampling: Sampling | None, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         if self._busy or os.getpid() != self._process:  # inside another such call, or in a data loader's worker
             return original(*args, **kwargs)
 
         def run(stocks: Any) -> Any:
-            return sampling.run(stocks, original, *args, **kwargs) if sampling else original(*args, **kwargs)
+            if sampling:
+                return sampling.run(stocks, original, *args, **kwargs)
+            with self._meter.counting("replayed"):
+                return original(*args, **kwargs)
 
-        self._busy = True
-        try:
-            with self._meter.paused():
-                self.calls += 1
-                call = name, digest([args, kwargs])
-                return self._record(call, run) if self._recording else self._replay(call, run if sampling else None)
-        finally:
-            self._busy = False
+        with self.stopped(), self._meter.paused():
+            self.calls += 1
+            call = name, digest([args, kwargs])
+            return self._record(call, run) if self._recording else self._replay(call, run if sampling else None)
 
     def _record(self, call: tuple[str, str], run: Callable[[Any], Any]) -> Any:
         before = random_states()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
@@ -18,8 +19,10 @@ import patchkit
 from patchkit.cli.verification.contract import changed_the_steps, strict_decline, why_stock_trained
 from patchkit.cli.verification.guards import Guards
 from patchkit.cli.verification.hooks import when_imported
+from patchkit.cli.verification.progress import announce
 from patchkit.cli.verification.records import Job, Run
 from patchkit.cli.verification.seeds import seed_everything
+from patchkit.patcher.report import Report
 from patchkit.replacements import ACTIVE
 
 
@@ -30,6 +33,8 @@ class Worker:
         self._profile: cProfile.Profile | None = None
         self._called: list[CodeType] = []
         self._trainer: Any = None
+        self._report: Report | None = None
+        self._activity = ""
 
     def main(self) -> None:
         job = self.job
@@ -63,6 +68,15 @@ class Worker:
 
         Recorder(self).install()
 
+    def announce(self, activity: str) -> None:
+        if activity != self._activity:  # a script may make several optimizers
+            self._activity = activity
+            announce(self.job.progress, activity)
+
+    def take_report(self) -> None:
+        """It counts only the script's own calls, and no more will come."""
+        self._report = patchkit.report()
+
     def start_training(self) -> None:
         """The user's own rules record nothing in the report, so the first step is profiled to see if they run."""
         if self.job.side == "patched" and self._own_rules() and self._profile is None and not self.run.steps:
@@ -92,7 +106,7 @@ class Worker:
         self.finish()
 
     def finish(self) -> NoReturn:
-        report = patchkit.report()
+        report = self._report or patchkit.report()
         applied = {outcome.rule for outcome in report.rules if outcome.status == "applied"}
         if applied and self.job.side != "patched":
             self.run.refused = "it overrides PATCHKIT_DISABLE, so it cannot be run as stock"
@@ -102,8 +116,13 @@ class Worker:
             self.run.notes.append("The sampler ran, but in no call that could be compared.")
         rules = [f"rule {rule.name}" for rule in self._own_rules() if rule.name in applied and self._ran(rule)]
         if rules:
-            self.run.notes.append("The report does not count calls of your own rules. A profile of step 1 showed them.")
-        self.run.fast_paths, self.run.report = sorted(features) + rules, str(report)
+            self.run.notes.append(
+                "The report does not count calls of your own rules. Step 1 was profiled to see them, which slows it."
+            )
+        self.run.fast_paths, self.run.report = (
+            sorted(features) + rules,
+            str(replace(report, seconds={})),
+        )  # has warm-up in it
         self.run.changed_steps = bool(rules) or changed_the_steps(report)
         self.run.as_stock = "" if rules else why_stock_trained(report, ACTIVE, has_trainer=self._trainer is not None)
         self.job.result.write_bytes(pickle.dumps(self.run))
