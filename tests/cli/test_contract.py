@@ -1,3 +1,4 @@
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 
 from patchkit.cli.verification.contract import Outcome, changed_the_steps, judge, why_stock_trained
 from patchkit.cli.verification.output import findings
-from patchkit.cli.verification.records import Run, Sample, Step
+from patchkit.cli.verification.records import Cost, Run, Sample, Step
 from patchkit.patcher.report import PathOutcome, Report
 from patchkit.replacements import FEATURES
 
@@ -14,7 +15,8 @@ PASSED, MISMATCH, INCONCLUSIVE = Outcome
 
 def step(large=1.0, small=0.01, **changes):
     gradients = {name: np.float32([value]) for name, value in {"large": large, "small": small}.items()}
-    return replace(Step("weights", "batches", (2.0,), gradients, False, 1.0, 2**30), **changes)
+    cost = Cost(defaultdict(float, update=1.0, sampling=1.0), peak_bytes=2**30)
+    return replace(Step("weights", "batches", (2.0,), gradients, False, cost), **changes)
 
 
 def run(*steps, **fields):
@@ -90,13 +92,13 @@ def test_runs_that_cannot_be_compared(patched, reference, outcome, reason):
     ],
 )
 def test_sampling_decides_the_verdict_too(state, by_sampler, outcome, reason):
-    sample = Sample(np.int64([[5, 6]]), 1, 0, "state", np.float32([[-1]]), False, False, 1.0)
+    sample = Sample(np.int64([[5, 6]]), 1, 0, "state", np.float32([[-1]]), False, False)
     stock = run(step(), samples=[None, sample])
     patched = run(step(), samples=[None, replace(sample, state=state, by_sampler=by_sampler)], changed_steps=False)
     assert_verdict(stock, patched, None, outcome, reason)
     shown = findings(stock, patched, judge(stock, patched))
     assert ("OTHER" in shown) == (outcome == MISMATCH)
-    assert ("first sampling call" in shown) == by_sampler and "first step" not in shown
+    assert ("whole step" in shown) == ("not patched" in shown) == by_sampler
 
 
 SAMPLER = "sampling", "sampling", "ran", ""
@@ -131,4 +133,4 @@ def test_only_what_was_asked_for_and_ran_passes(paths, active, has_trainer, outc
         as_stock=why_stock_trained(report, active, has_trainer=has_trainer),
     )
     assert_verdict(run(step()), patched, None, outcome, reason)
-    assert ("stock / patched" in findings(run(step()), patched, judge(run(step()), patched))) == is_timed
+    assert ("patched is" in findings(run(step()), patched, judge(run(step()), patched))) == is_timed

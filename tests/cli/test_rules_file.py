@@ -36,6 +36,7 @@ def test_a_broken_file(command, kind, tmp_path):
     assert not result.stdout
 
 
+@pytest.mark.extended
 def test_a_file_as_windows_saves_it(tmp_path):
     (tmp_path / "mine.py").write_text((EXAMPLE / "my_rules.py").read_text(), "utf-8-sig", newline="\r\n")
     ours, plain = (

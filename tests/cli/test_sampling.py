@@ -17,11 +17,12 @@ from patchkit.cli.verification import hooks, models, sampling, tape
 from patchkit.cli.verification.agreement import agreement
 from patchkit.cli.verification.contract import TIMES_STOCKS
 from patchkit.cli.verification.meter import Meter
-from patchkit.cli.verification.records import Sample
+from patchkit.cli.verification.records import Run, Sample
 from patchkit.engine.request import Caller
 from patchkit.engine.sample import entry, ranks
 from patchkit.patcher.report import JOURNAL
 from tests.cli.scripts import wrong_samplers
+from tests.support import extended
 from tests.trainers import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -58,9 +59,12 @@ def sides(tmp_path, monkeypatch):
 
             for module in tape, sampling:
                 patch.setattr(module, "intercept", intercept)
-            tape.Tape(tmp_path / "tape", side == "stock", Meter(), pytest.fail).install(sampling.Sampling(samples))
+            meter = Meter()
+            recorder = sampling.Sampling(Run(samples=samples), meter)
+            tape.Tape(tmp_path / "tape", side == "stock", meter, pytest.fail).install(recorder)
             generate = functools.partial(entry.generate, model, caller) if side == "patched" else model.generate
             results = [generate(input_ids=ids, **arguments) for _ in range(2)]
+        assert not all(samples) or meter.cost.columns == sum(each.tokens.shape[1] - each.start for each in samples)
         return samples, ([getattr(x, "sequences", x).tolist() for x in results], torch.rand(1, device=DEVICE).item())
 
     def sides(dtype=torch.float32, prepare=lambda model: model, options=dict):
@@ -98,7 +102,7 @@ def test_the_log_probs_are_those_of_stocks_tokens(sides):
     torch.testing.assert_close(torch.tensor(sample.logprobs[-8:])[is_real], expected[is_real], atol=1e-4, rtol=0)
 
 
-@BOTH
+@pytest.mark.parametrize("dtype", [torch.float32, extended(torch.bfloat16)], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -175,7 +179,7 @@ def sample(parted=0, error=0.0, rows=64, **changes):
     tokens = np.arange(1, rows * 24 + 1).reshape(rows, 24)
     logprobs = (-tokens[:, 4:] / 1000 + error).astype(np.float32)
     tokens[:parted, 14:] *= 2
-    return replace(Sample(tokens, 4, 0, "state", logprobs, False, True, 1.0), **changes)
+    return replace(Sample(tokens, 4, 0, "state", logprobs, False, True), **changes)
 
 
 @pytest.mark.parametrize(

@@ -22,5 +22,5 @@ def side_of(pairs: Sequence[tuple[float, float]], drift: float = DRIFT) -> int:
         return 0
     limit = (margin := math.log(drift)) + _ENOUGH
     logs = [max(-limit, min(math.log(first / second), limit)) for first, second in pairs]
-    mean, t = statistics.mean(logs), _T[max(count for count in _T if count < len(logs))]
+    mean, t = statistics.fmean(logs), _T[max(count for count in _T if count < len(logs))]
     return int(math.copysign(abs(mean) - t * statistics.stdev(logs) / math.sqrt(len(logs)) > margin, mean))

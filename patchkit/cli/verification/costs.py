@@ -49,7 +49,9 @@ def costs(stock: Run, patched: Run, *, by_sampler: bool) -> str:
         rows += _times("update", update, drift, is_patched=has_update), _times("whole step", whole, drift)
     else:
         rows.append(_times("whole step, all update", update, drift))
-    first = [cost.seconds["sampling"] + cost.seconds["update"] + cost.compiling for cost in steps[0]]
+    first = [
+        x.seconds["sampling"] + x.seconds["update"] + x.compiling + steps[0][0].seconds["replayed"] for x in steps[0]
+    ]
     rows.append(_Row("left out: step 1, the warm-up", *map(_seconds, first)))
     if any(compiling := [sum(cost.compiling for cost in side) for side in zip(*later, strict=True)]):
         rows.append(_Row("left out: later compilation", *map(_seconds, compiling)))
@@ -105,7 +107,7 @@ def _mean(pairs: Sequence[tuple[float, ...]]) -> Pair:
 
 def _times(name: str, pairs: Sequence[Pair], drift: float, *, is_patched: bool = True) -> _Row:
     if not pairs:
-        return _Row(name, "-", "-", _TOO_FEW)
+        return _Row(name, "-", "-", _TOO_FEW if is_patched else _NOT_PATCHED)
     means = _mean(pairs)
     return _Row(name, *map(_seconds, means), _finding(means, pairs, drift, _TIME) if is_patched else _NOT_PATCHED)
 
@@ -129,4 +131,4 @@ def _finding(shown: Pair, pairs: Sequence[Pair], drift: float, words: tuple[str,
 
 
 def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s" if seconds >= 0.01 else f"{seconds:.3f} s"
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{round(seconds, 4):.3g} s"

@@ -86,7 +86,7 @@ class Draws:
     is_scaled: bool = False  # by a loss scaler, under which an overflow is no fault
     has_fast_path: bool = False
     lost: Sequence[str] = ()  # why a feature did less than in the steps
-    untried: str = "training ended early"  # why, if nothing was drawn
+    untried: str = "training ended before the last step that was asked for"  # why, if nothing was drawn
 
     def is_finite(self) -> bool:
         return all(np.isfinite(part).all() for each in (self.plain, *self.drawn, *self.apart) for part in each.values())

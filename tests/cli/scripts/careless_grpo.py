@@ -16,6 +16,7 @@ import torch
 import transformers
 import trl
 
+from patchkit.replacements.overrides import loss_overrides, micro_batch_watcher
 from tests.trainers import tiny
 
 
@@ -28,6 +29,7 @@ class Saver(transformers.TrainerCallback):
         model.save_pretrained("callback")
         torch.save(model.state_dict(), "weights.pt")
         control.should_save = True
+        assert not any(loss_overrides(trainer)) and not micro_batch_watcher(trainer), "no micro-batch would start early"
 
 
 class Tracker(transformers.integrations.TensorBoardCallback):
