@@ -9,12 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from patchkit.cli.verification import models
+from patchkit.cli.verification import models, redraws
 from patchkit.cli.verification.contract import Outcome, judge
 from patchkit.cli.verification.expectation import expectation
 from patchkit.cli.verification.output import findings
 from patchkit.cli.verification.records import Draws, Job
 from patchkit.cli.verification.redraws import MicroBatch, redraw, switch
+from patchkit.patcher.report import Journal
+from patchkit.replacements.reasons import TrainerWhy, Why
 from tests.cli.test_contract import run, step
 from tests.trainers import tiny
 
@@ -113,6 +115,18 @@ def test_what_was_not_tried_is_named(stock, patched, why):
     verdict, shown = verdict_on(stock(), patched())
     assert verdict.outcome == Outcome.PASSED and verdict.reason.endswith("Dropout was not tried.")
     assert all(words in shown for words in ("dropout 0.1", "NOT tried", why))
+
+
+def test_a_saving_that_dropout_costs_is_named(monkeypatch):
+    monkeypatch.setattr(redraws, "JOURNAL", journal := Journal())
+
+    def drop(x, p):
+        journal.record("packing", "Trainer", "training", Why.NEFTUNE())
+        journal.record("shared-prompt", "Trainer", "training", TrainerWhy.SHARED_DROPOUT() if p else "by token ids")
+        return nn.functional.dropout(x, p)
+
+    _, shown = verdict_on(draws("stock"), draws("patched", drop))
+    assert "saves less than the times show. shared-prompt: " in shown and "packing" not in shown
 
 
 def test_a_rate_that_training_never_uses_is_no_dropout():

@@ -77,9 +77,10 @@ def test_a_careless_script_passes_and_leaves_nothing(verify, tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["out"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "script",
-    [extended(("plain_grpo.py", "float32")), extended(("plain_grpo.py", "bfloat16")), ("sampling_loop.py",)],
+    [("plain_grpo.py", "float32"), ("plain_grpo.py", "bfloat16"), ("sampling_loop.py",)],
     ids=["float32", "bfloat16", "own-loop"],
 )
 def test_the_sampler_alone_passes_and_claims_no_faster_update(verify, script):

@@ -109,7 +109,8 @@ def _times(name: str, pairs: Sequence[Pair], drift: float, *, is_patched: bool =
     if not pairs:
         return _Row(name, "-", "-", _TOO_FEW if is_patched else _NOT_PATCHED)
     means = _mean(pairs)
-    return _Row(name, *map(_seconds, means), _finding(means, pairs, drift, _TIME) if is_patched else _NOT_PATCHED)
+    finding = _finding(means, pairs, drift, _TIME) if is_patched else _NOT_PATCHED
+    return _Row(name, _seconds(means[0]), _seconds(means[1]), finding)
 
 
 def _memory(device: str, pairs: Sequence[Pair]) -> _Row:

@@ -85,7 +85,7 @@ class Draws:
     apart: Sequence[Sketches] = ()  # with no prompt shared. The same draws, if none was.
     is_scaled: bool = False  # by a loss scaler, under which an overflow is no fault
     has_fast_path: bool = False
-    lost: Sequence[str] = ()  # why a feature did less than in the steps
+    lost: Sequence[str] = ()  # why a feature did less than without dropout
     untried: str = "training ended before the last step that was asked for"  # why, if nothing was drawn
 
     def is_finite(self) -> bool:

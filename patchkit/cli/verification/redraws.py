@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import patchkit
 from patchkit.cli.verification.digests import BUCKETS, digest, sketch
 from patchkit.cli.verification.models import Rate
 from patchkit.cli.verification.records import Draws, Job, Sketches
 from patchkit.cli.verification.seeds import random_states
+from patchkit.patcher.report import JOURNAL, PathOutcome
 from patchkit.replacements import ACTIVE
 
 _A_LINE = 8  # draws to a line of progress
@@ -72,25 +72,31 @@ def redraw(
 
     torch.manual_seed(1 + ("stock", "patched", "control").index(job.side))
     switch(rates, on=True)
-    before, state = set(patchkit.report().paths), digest(random_states()[2:])
+    before, state = JOURNAL.paths(), digest(random_states()[2:])
     drawn = [next(rest := gradients("dropout"))]
     if job.side == "stock" and digest(random_states()[2:]) == state:
         return None
     drawn += rest
-    paths = [path for path in patchkit.report().paths if path not in before]
+    paths = _paths_since(before)
     ran = {path.feature for path in paths if path.status == "ran"}
-    known = {(path.feature, path.code) for path in before}
-    lost = [
-        f"{path.feature}: {path.reason}" for path in paths if path.reason and (path.feature, path.code) not in known
-    ]
 
     apart = drawn
     if "shared-prompt" in ran:  # rows that share a prompt share its dropout, which may change the spread
         ACTIVE.remove("shared-prompt")
         apart = list(gradients("dropout with no prompt shared"))
         ACTIVE.add("shared-prompt")
+
+    torch.manual_seed(0)  # for any noise that has no rate
     switch(rates, on=False)
-    return Draws(gradient(), drawn, apart, bool(trainer.accelerator.scaler), bool(ran), list(dict.fromkeys(lost)))
+    before, plain = JOURNAL.paths(), gradient()
+    anyway = {(path.feature, path.code) for path in _paths_since(before)}
+    lost = {f"{path.feature}: {path.reason}" for path in paths if path.code and (path.feature, path.code) not in anyway}
+    return Draws(plain, drawn, apart, bool(trainer.accelerator.scaler), bool(ran), sorted(lost))
+
+
+def _paths_since(before: Sequence[PathOutcome]) -> list[PathOutcome]:
+    """A row has its count of calls in it."""
+    return [path for path in JOURNAL.paths() if path not in before]
 
 
 def switch(rates: Iterable[Rate], *, on: bool) -> None:
