@@ -80,9 +80,10 @@ def test_a_step_in_parts_without_its_warm_up():
         (run(1.05, gib=1.05), run(1), "no measurable", "no measurable", "--steps 20"),
         (run([1, 9, 1, 1, 1], gib=[1, 1, 2, 1, 1]), run(1), "no measurable", "no measurable", "--steps 20"),
         (run(2, gib=2), run(1, gib=[2, 1, 1, 1, 1]), "2.0x faster", "no measurable", ""),
-        (run([9, 9, 9]), run([1, 1, 1]), "too few steps", "no measurable", "at least --steps 4"),
+        (run([9, 9, 9]), run([1, 1, 1]), "too few steps", "too few steps", "at least --steps 4"),
         (run([9]), run([1]), "too few steps", "too few steps", "at least --steps 4"),
         (run(2, queued=1), run(1), "no measurable", "no measurable", "waited for a core for 50%"),
+        (run(2, queued=1.4), run(1, queued=0.7), "2.0x faster", "no measurable", "and patched for 70%"),
         (run(9, queued=4.5), run(1), "9.0x faster", "no measurable", "waited for a core for 50%"),
     ],
 )

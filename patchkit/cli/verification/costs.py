@@ -31,8 +31,8 @@ def costs(stock: Run, patched: Run, *, by_sampler: bool) -> str:
         return ""
     steps = [(theirs.cost, ours.cost) for theirs, ours in zip(stock.steps, patched.steps, strict=True)]
     later, rounds = steps[1:], _rounds(steps)
-    busy = max(map(_share_queued, zip(*later, strict=True)), default=0.0)
-    drift = DRIFT / (1 - busy)
+    busy = [_share_queued(side) for side in zip(*later, strict=True)] or [0.0, 0.0]
+    drift = DRIFT * (1 - min(busy)) / (1 - max(busy))  # as far as the load alone would part equal sides
 
     rows = []
     update = [(theirs.seconds["update"], ours.seconds["update"]) for theirs, ours in later]
@@ -63,7 +63,9 @@ def costs(stock: Run, patched: Run, *, by_sampler: bool) -> str:
     return "\n".join([table, "", *_remarks(rows, steps, period, busy)]).rstrip()
 
 
-def _remarks(rows: Sequence[_Row], steps: Sequence[tuple[Cost, Cost]], period: int, busy: float) -> Iterator[str]:
+def _remarks(
+    rows: Sequence[_Row], steps: Sequence[tuple[Cost, Cost]], period: int, busy: Sequence[float]
+) -> Iterator[str]:
     """`period` is the number of steps from one that samples to the next, or the least that it can be."""
     found = {row.finding for row in rows}
     if len(steps) > 1:
@@ -71,10 +73,11 @@ def _remarks(rows: Sequence[_Row], steps: Sequence[tuple[Cost, Cost]], period: i
     if _TOO_FEW in found:
         yield f"A ratio needs at least --steps {FEWEST_PAIRS * period + 1}, and a script that trains for as long."
     elif _NO_DIFFERENCE in found:
-        more = f"More steps, such as --steps {4 * len(steps)}, may show one of over {DRIFT - 1:.0%}."
-        yield f"No measurable difference means that it is within the noise of these steps. {more}"
-    if busy > DRIFT - 1:
-        yield f"The machine was busy: a run waited for a core for {busy:.0%} of its time, which counts as noise."
+        more = f"More steps, such as --steps {4 * len(steps)}, may show a difference of over {DRIFT - 1:.0%}."
+        yield f"Where none is measurable, it is within the noise of these steps. {more}"
+    if max(busy) > DRIFT - 1:
+        shares = f"stock waited for a core for {busy[0]:.0%} of its time, and patched for {busy[1]:.0%}"
+        yield f"The machine was busy: {shares}. The gap counts as noise."
     if any(_sampling(theirs, ours)[1] != ours.seconds["sampling"] for theirs, ours in steps[1:]):
         yield "The sides' completions differ in length. Where that widened the gap, the patched time was scaled."
 
@@ -114,10 +117,11 @@ def _times(name: str, pairs: Sequence[Pair], drift: float, *, is_patched: bool =
 
 
 def _memory(device: str, pairs: Sequence[Pair]) -> _Row:
+    """The first step counts for the peak, but is no pair: the optimizer has no state until its end."""
     theirs, ours = map(max, zip(*pairs, strict=True))
     kind = "resident" if device in ("cpu", "mps", "xpu") else "allocated, without graph pools"
     sizes = f"{theirs / 2**30:.3g} GiB", f"{ours / 2**30:.3g} GiB"
-    return _Row(f"peak memory, {kind}", *sizes, _finding((theirs, ours), pairs, DRIFT, _MEMORY))
+    return _Row(f"peak memory, {kind}", *sizes, _finding((theirs, ours), pairs[1:], DRIFT, _MEMORY))
 
 
 def _finding(shown: Pair, pairs: Sequence[Pair], drift: float, words: tuple[str, str]) -> str:
