@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from patchkit.cli.options import SETTINGS, takes_a_script
-from patchkit.cli.rules_file import check_syntax
+from patchkit.cli.rules_file import BadInput, check_syntax
 from patchkit.cli.script import Script
 from patchkit.cli.startup import Patching
 
@@ -54,7 +54,7 @@ def verify(script: Script, patching: Patching, steps: int, draws: int) -> None:
     from patchkit.cli.verification.procedure import verify_script  # imports numpy
 
     if 0 < draws < _FEWEST_DRAWS:
-        raise click.UsageError(f"--draws must be at least {_FEWEST_DRAWS}, or 0 to leave dropout untried.")
+        raise BadInput(f"--draws must be at least {_FEWEST_DRAWS}, or 0 to leave dropout untried.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise click.UsageError("verify runs one process on one device. Start it without torchrun or accelerate launch.")
     if patching.rules_file is None:
