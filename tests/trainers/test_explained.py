@@ -71,7 +71,7 @@ def compared(result, scenario, machine):
         has_kernel = feature == "packing" or (machine == "CPU" and feature in ("head", "sampling"))
         if status == "ran" and has_kernel and machine != "GPU":
             detail = ""
-        is_tritons = feature == "layers" or stage == "selective_log_softmax"
+        is_tritons = feature == "layers" or stage == "selective_log_softmax" or detail == "padding forward only"
         is_replayed = stage == "sampling" and scenario.precision  # then the real run has a `generate` of its own
         if not (is_replayed or (is_tritons and machine == "CPU") or (detail == "a CUDA graph" and machine != "GPU")):
             found.add((feature, stage, status, detail))

@@ -108,4 +108,6 @@ def _narrow(fields: Fields) -> Fields:
         small |= _each(fields, "mamba_d_ssm", lambda _: _BLOCK)
         inner = small.get("mamba_d_ssm") or int(fields["mamba_expand"] * _first(fields | small, STREAMS))
         small |= {"mamba_n_heads": _HEADS, "mamba_d_head": inner // _HEADS}
+    if fields.get("expand") and heads and fields.get("head_dim"):  # as Mamba 2 names those
+        small["head_dim"] = fields["expand"] * small["hidden_size"] // min(heads, _HEADS)
     return small
