@@ -19,9 +19,10 @@ _KEPT = re.compile(
 )
 # Of a trainer's own, these name a server, a file or another model, or are about the real data.
 _DROPPED = re.compile(
-    r".*(vllm|server|hub|path|url|revision|init_kwargs|log_|wandb|continuous_batching|paged|batch_size|_token$).*"
-    r"|dataset_.*|judge|callbacks|trust_remote_code|assistant_only_loss|reward_weights|num_generations_eval"
+    r".*(vllm|server|hub|path|url|revision|init_kwargs|wandb|continuous_batching|paged|batch_size|_token$).*"
+    r"|(log|dataset)_.*|judge|callbacks|trust_remote_code|assistant_only_loss|reward_weights|num_generations_eval"
     r"|generate_during_eval|mask_truncated_completions|activation_offloading|padding_value|xtoken_.*"
+    r"|use_uld_loss|use_privileged_context"
 )
 _LENGTHS = "max_length", "max_new_tokens", "min_length", "min_new_tokens"
 _ROWS = 2 * GROUP
