@@ -1,16 +1,17 @@
 """What applied to the source, what ran, and what was swapped at run time."""
 
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Literal, Protocol
 
-from patchkit.patcher.errors import STRICT, PatchkitError, PatchkitWarning
-from patchkit.patcher.reasons import Reason
+from patchkit.patcher.errors import STRICT, PatchkitError, warn
+from patchkit.patcher.reasons import NOT_NEEDED, Reason
 from patchkit.patcher.registry import Rule
 from patchkit.patcher.rewrite import Status, Verdict
+from patchkit.patcher.rule_reasons import RuleWhy
 from patchkit.patcher.sources import package_of
+from patchkit.patcher.wording import call_loss, explained, listed, savings
 
 PathStatus = Literal["ran", "not-needed", "declined"]
 
@@ -27,6 +28,7 @@ class RuleOutcome:
     status: Status
     code: str
     reason: str
+    remedy: str = ""
 
     @classmethod
     def of(cls, rule: Rule, verdict: Verdict, version: str) -> "RuleOutcome":
@@ -34,6 +36,20 @@ class RuleOutcome:
 
     def complaint(self) -> str:
         return f"rule {self.rule} does not apply to {self.package} {self.version}: {self.reason}"
+
+
+def rule_loss(declined: Sequence[RuleOutcome]) -> str:
+    """One message for one module's declined rules. Those that only fall with another are left out."""
+    causes: dict[Reason, list[RuleOutcome]] = {}
+    for o in [o for o in declined if o.code != RuleWhy.RULE_LINKED.code] or declined:
+        causes.setdefault(Reason(o.code, o.reason, remedy=o.remedy), []).append(o)
+    parts = []
+    for reason, (first, *others) in causes.items():
+        rules = f"rules {listed(o.rule for o in (first, *others))} do" if others else f"rule {first.rule} does"
+        lost = savings(o.feature for o in (first, *others))
+        loss = f"{rules} not apply to {first.package} {first.version}, so {first.module} runs without {lost}"
+        parts.append(explained(loss, reason))
+    return " Also, ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,7 @@ class PathOutcome:
     code: str
     reason: str
     calls: int
+    remedy: str = ""
 
 
 class SwapKind(Protocol):
@@ -105,6 +122,9 @@ class Report:
         headers = ("feature", "trainer", "stage", "status", "calls", "code", "backend or reason")
         parts = [rule_table(needed) if needed else "No rule was needed."]
         parts.append(_table(headers, rows) if rows else "No fast path has been reached.")
+        outcomes: list[RuleOutcome | PathOutcome] = [*needed, *self.paths]
+        if remedies := {o.code: o.remedy for o in outcomes if o.remedy not in ("", NOT_NEEDED)}:
+            parts.append(_table(("code", "remedy"), list(remedies.items())))
         if self.swaps:
             parts.append(_table(("feature", "swapped at run time", "replaces", "runs"), list(map(astuple, self.swaps))))
         if self.tokens:
@@ -122,22 +142,22 @@ class Journal:
 
     def __init__(self) -> None:
         self.strict = False
+        self.show: Callable[[str], None] = warn
         self.tokens: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.swaps: set[tuple[SwapKind, str]] = set()  # each kind of swap that was made, with its target
-        self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str]] = Counter()
+        self._calls: Counter[tuple[str, str, str, PathStatus, str, str, str, str]] = Counter()
         self._warned: set[str] = set()
 
     def record(self, feature: str, trainer: str, stage: str, outcome: Reason | str) -> None:
         """`outcome` is why the feature did not run, or else how it did."""
         if isinstance(outcome, str):
-            self._calls[feature, trainer, stage, "ran", outcome, "", ""] += 1
+            self._calls[feature, trainer, stage, "ran", outcome, "", "", ""] += 1
             return
         status: PathStatus = "not-needed" if outcome.expected else "declined"
-        self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text] += 1
+        self._calls[feature, trainer, stage, status, "", outcome.code, outcome.text, outcome.remedy] += 1
         if status == "declined":
-            cause = f"{trainer} [{outcome.code}]: {outcome.text}"
-            self.complain(f"feature {feature} does not apply to {cause}", cause)
+            self.complain(call_loss(feature, trainer, stage, outcome), f"{trainer} [{outcome.code}]: {outcome.text}")
 
     def count(self, feature: str, trainer: str) -> int:
         return sum(calls for key, calls in self._calls.items() if key[:2] == (feature, trainer))
@@ -151,10 +171,10 @@ class Journal:
         """Once for each `cause`, though it may cost several features."""
         if (cause or message) not in self._warned:
             self._warned.add(cause or message)
-            warnings.warn(f"patchkit: {message}. The stock code runs instead.", PatchkitWarning, stacklevel=3)
+            self.show(f"patchkit: {message}")
 
     def paths(self) -> tuple[PathOutcome, ...]:
-        return tuple(PathOutcome(*key, calls) for key, calls in self._calls.items())
+        return tuple(PathOutcome(*key[:-1], calls, key[-1]) for key, calls in self._calls.items())
 
     def swapped(self) -> tuple[SwapOutcome, ...]:
         return tuple(sorted(SwapOutcome(s.feature, target, s.replaces, s.runs) for s, target in self.swaps.copy()))

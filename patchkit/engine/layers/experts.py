@@ -102,10 +102,9 @@ class Experts(Part):
         return self.up.weight, self.down.weight
 
     def prepare(self, tokens: PackedTokens, dtype: torch.dtype) -> Footprint:
-        """Only one product's outputs are held at a time, so they count for less than a projection's."""
         shapes = self.up.shape[1:], self.down.shape[1:]
         outputs = sum(shape[self.up.is_transposed] for shape in shapes)
-        return Footprint(weights=self.picks * sum(map(torch.Size.numel, shapes)), outputs=self.picks * outputs * 3 // 5)
+        return Footprint.of_experts(self.picks, sum(map(torch.Size.numel, shapes)), outputs)
 
     def _described(self, frame: Frame | DecodeFrame) -> tuple[Stack, Stack, Activation]:
         return self.up.stack(frame), self.down.stack(frame), self.activation
@@ -158,7 +157,7 @@ class ExpertsOf:
             raise Mismatch("it normalises each expert's output, or has only some of the experts")
         found = attempt(lambda: _rehearsed(base))
         if not isinstance(found, Activation):
-            raise Mismatch("its experts compute something other than the fused form")
+            raise Mismatch("its experts compute something that patchkit's kernels do not")
         return cls(module, found)
 
     def __call__(self, reader: Reader) -> Experts:
