@@ -13,7 +13,7 @@ from patchkit.cli.explanation.memory_rows import Rows
 from patchkit.kernels.backend import imported
 from patchkit.kernels.decode.cache import PAGE
 from patchkit.kernels.head.chunks import VOCABULARY_SLICE
-from patchkit.kernels.head.products import TILE_BYTES, rows_within
+from patchkit.kernels.head.products import LOWEST_SHARE, TILE_BYTES, rows_within
 from patchkit.patcher.report import PathOutcome
 
 # Stock has no formulas to ask, so these are from its measured peaks: what its layer keeps, as a multiple of the fused
@@ -149,13 +149,21 @@ class Passes:
         def tile(width: int) -> int:
             return min(scored, rows_within(TILE_BYTES["triton"], width, dtype)) * width * dtype.itemsize
 
-        forward = models * tile(shape.padded_vocabulary) + cast
-        if (
-            self.job.trainer in ("SFT", "Trainer", *TAUGHT) or not shape.trains_head
-        ):  # the gradients are made in forward
+        is_lent = models == 1 and self.graphs()[1] >= LOWEST_SHARE * tile(shape.padded_vocabulary)
+        forward = (0 if is_lent else models * tile(shape.padded_vocabulary)) + cast
+        if self._knows_gradients or not shape.trains_head:  # the gradients are made in forward
             return states + sums + max(forward, self.head_gradient())
         width = min(shape.padded_vocabulary, VOCABULARY_SLICE)
         return states + max(forward, self.head_gradient() + tile(width) + 4 * width * shape.hidden)
+
+    @property
+    def _knows_gradients(self) -> bool:
+        """Before the loss is taken: a mean's, or GRPO's with no old policy and no KL term."""
+        if self.job.trainer != "GRPO":
+            return self.job.trainer in ("SFT", "Trainer", *TAUGHT)
+        args = self.job.args
+        is_on_policy = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) == 0
+        return is_on_policy and not (args.beta or args.use_vllm)
 
     def head_gradient(self) -> float:
         return self.shape.vocabulary * self._stream * self.shape.trains_head

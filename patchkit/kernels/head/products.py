@@ -18,6 +18,7 @@ from patchkit.kernels.head import layout
 TILE_BYTES = {"triton": 640 * 2**20, "torch": 64 * 2**20}
 # A small vocabulary would otherwise put, and under autocast copy, any number of hidden states in one product.
 _MOST_ROWS = 16384
+LOWEST_SHARE = 0.75  # of a tile, that a scratch must hold. A lower tile would be slower.
 _LOWER_BY = 256  # rows at a time, to fit in a scratch
 # With more elements than this in one operand, torch 2.11's cuBLAS silently gets some products wrong on an H200.
 _MOST_ELEMENTS = 2**31 - 1
@@ -78,7 +79,7 @@ class Workspace:
     ) -> None:
         self.rows = tile_rows(hidden.device, width, dtype)
         room = 0 if scratch is None else len(scratch) // (_padded(width) * dtype.itemsize * tiles)
-        if scratch is not None and room >= min(len(hidden), self.rows * 3 // 4):  # a lower tile would be slower
+        if scratch is not None and room >= min(len(hidden), self.rows * LOWEST_SHARE):
             self.rows = self.rows if room >= min(len(hidden), self.rows) else room // _LOWER_BY * _LOWER_BY or room
             shape = min(len(hidden), tiles * self.rows), _padded(width)
             self._buffer = scratch[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
