@@ -7,6 +7,7 @@ from patchkit.engine.ahead import DEVICES, Ahead
 from patchkit.engine.provenance.origins import is_foreign
 from patchkit.engine.swaps import Swap
 from patchkit.patcher.report import JOURNAL
+from patchkit.replacements.groups.losses import has_advantages
 from patchkit.replacements.overrides import loss_overrides, micro_batch_watcher
 from patchkit.replacements.rules import DPO, GRPO, KTO, RLOO, SFT
 
@@ -57,7 +58,7 @@ def _start(trainer: Any) -> Ahead | None:
 
 
 def _generates(trainer: Any) -> bool:
-    if not hasattr(trainer, "_buffered_inputs"):
+    if not has_advantages(trainer):
         return False
     every = trainer.args.steps_per_generation * trainer.num_iterations
     return trainer._buffered_inputs is None or trainer._step % every == 0
