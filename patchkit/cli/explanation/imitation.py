@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import accelerate
 import torch
 import transformers
 from torch import Tensor
@@ -45,6 +46,18 @@ def _with_noise(allocate: Callable[..., Tensor], generator: torch.Generator) -> 
         return tensor
 
     return allocated
+
+
+def _with_float16(start: Callable[..., None]) -> Callable[..., None]:
+    """On a CPU, accelerate would leave `fp16` without autocast."""
+
+    @functools.wraps(start)
+    def started(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        start(accelerator, *args, **kwargs)
+        if accelerator.mixed_precision == "fp16":
+            accelerator.native_amp, accelerator.scaler = True, torch.GradScaler("cpu", enabled=False)
+
+    return started
 
 
 def _unweighted_norm(x: Tensor, eps: float) -> Tensor:
@@ -105,6 +118,7 @@ def on_gpu(card: Card, has_triton: bool) -> contextlib.AbstractContextManager[No
             "patchkit.replacements.operations.unweighted_rms_norm": _unweighted_norm,
             "patchkit.replacements.operations.rope_of_one": formulas.rotated,
             "patchkit.engine.model.decoder._may_apply_sinks": lambda name, _: applies_sinks(name, torch.device("cuda")),
+            "accelerate.Accelerator.__init__": _with_float16(accelerate.Accelerator.__init__),
             "torch.backends.cuda.can_use_flash_attention": _can_use_flash,
             "torch.empty": _with_noise(torch.empty, generator),
             "torch.empty_like": _with_noise(torch.empty_like, generator),
