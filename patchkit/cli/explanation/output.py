@@ -61,7 +61,8 @@ def _memory(answer: Answer, estimate: Estimate) -> str:
     names = dict.fromkeys(name for parts in estimate.phases.values() for name in parts)
     rows = [(name, *(parts.get(name) for parts in estimate.phases.values())) for name in names]
     rows.append(("total", *(sum(parts.values()) for parts in estimate.phases.values())))
-    verdict = f"Peak memory: about {estimate.peak_gib:.1f} GiB. The smallest GPU that would do has {estimate.needed_gib:.1f}."
+    verdict = f"Peak memory: about {estimate.peak_gib:.1f} GiB."
+    verdict += f" The smallest GPU that would do has {estimate.needed_gib:.1f} GiB."
     if answer.gpu and estimate.fits:
         verdict += f"\n{_FITS[estimate.fits]} in {answer.gpu.gib:.0f} GiB."
     return f"{verdict}\n\n{tabulate(rows, ('GiB', *estimate.phases), floatfmt='.2f')}"
