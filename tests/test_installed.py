@@ -26,7 +26,7 @@ def block(language):
 def shell(tmp_path):
     """It borrows the packages of this environment, apart from patchkit."""
     venv.create(tmp_path / "env", with_pip=True, symlinks=True)
-    (borrowed := tmp_path / "borrowed").mkdir()
+    (borrowed := tmp_path / "site-packages").mkdir()  # under another name, dill would pickle its modules whole
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if "patchkit" not in path.name:
             (borrowed / path.name).symlink_to(path)
