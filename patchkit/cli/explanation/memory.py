@@ -70,7 +70,7 @@ def estimate(job: Job, paths: Sequence[PathOutcome], card: Card | None) -> Estim
         return {name: round(size / GIB, 2) for name, size in parts.items()}
 
     peak, limit, needed = (round(x / GIB, 2) for x in (_total(usual.peak), _total(longest.peak), usual.needed))
-    lines = _about_rows(*passes, limit) + _about_the_job(passes[0], usual, card) + state.notes
+    lines = _about_rows(passes[0], passes[1], limit) + _about_the_job(passes[0], usual, card) + state.notes
     phases = {name: in_gib(parts) for name, parts in usual.phases.items()}
     return Estimate(in_gib(usual.peak), peak, lines, phases, limit, needed, fits)
 
@@ -175,6 +175,7 @@ def _about_the_job(passes: Passes, step: _Step, card: Card | None) -> list[str]:
         "No teacher is named, so it has the student's shape.": job.trainer in TAUGHT and job.teacher is None,
         "vLLM's share of the GPU is left out, as no GPU is named.": _has_vllm(job) and not card,
         "Continuous batching sizes its own cache, which is counted as `generate`'s.": is_batched,
+        "This trainer's sampling and teacher are left out.": job.trainer in ("GOLD", "IWOPD", "SDFT", "SDPO"),
         "Reward models are left out.": job.trainer in ("GRPO", "RLOO", "OnlineDPO"),
         f"The figures are for each of {job.processes} GPUs, and were checked with one rank only.": job.processes > 1,
     }
