@@ -33,11 +33,11 @@ from compile_experts import launch_expert_forms, launch_experts
 from compile_recurrent import launch_recurrent
 
 from patchkit import kernels
+from patchkit.cli.explanation.gpus import ARCHITECTURES as CARDS
 from patchkit.kernels.attention import Layout, tiled
 from patchkit.kernels.attention.configurations import HEAD_SIZES
 from patchkit.kernels.attention.sums import sum_repeats
 from patchkit.kernels.backend import FLOAT_DTYPES
-from patchkit.kernels.card import Card
 from patchkit.kernels.copies import copy_all
 from patchkit.kernels.decode import overlap
 from patchkit.kernels.decode.attention import MOST_BYTES, attend, supports
@@ -49,19 +49,6 @@ from patchkit.kernels.decode.stream import Stream, settle
 from patchkit.kernels.four_bit import FourBit, dequantise
 from patchkit.kernels.layers import dora
 from patchkit.kernels.layers.norm import Norm
-
-KIB = 2**10
-CARDS = {  # a common one of each architecture
-    "sm_70": Card("cuda", (7, 0), 96 * KIB, 80),  # V100
-    "sm_75": Card("cuda", (7, 5), 64 * KIB, 40),  # T4
-    "sm_80": Card("cuda", (8, 0), 163 * KIB, 108),  # A100
-    "sm_86": Card("cuda", (8, 6), 99 * KIB, 82),  # RTX 3090
-    "sm_89": Card("cuda", (8, 9), 99 * KIB, 128),  # RTX 4090
-    "sm_90": Card("cuda", (9, 0), 227 * KIB, 132),  # H100
-    "sm_100": Card("cuda", (10, 0), 227 * KIB, 148),  # B200
-    "sm_120": Card("cuda", (12, 0), 99 * KIB, 170),  # RTX 5090
-    "gfx942": Card("rocm", (9, 4), 64 * KIB, 304),  # MI300X
-}
 
 
 @dataclass

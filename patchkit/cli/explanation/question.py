@@ -40,6 +40,11 @@ def question_of(
         sharding = settings.sharding_of(launcher, args, processes)
     except (TypeError, AttributeError) as error:
         raise InputError(f"{file} has a value of the wrong type: {first_line(error)}") from None
+    if sharding.wrapper.startswith("zero"):  # accelerate's file may say what the estimate looks for in the trainer's
+        offload = {"offload_optimizer": {"device": launcher.get("offload_optimizer_device")}}
+        args.deepspeed = {"zero_optimization": offload | sharding.zero}
+    if launcher.get("fsdp_activation_checkpointing"):
+        args.fsdp_config = {"activation_checkpointing": True}
     found = checkpoint.read(model, model_args.model_revision)
     named = getattr(args, "teacher_model_name_or_path", None)
     named = next(iter(named.values())) if named and isinstance(named, dict) else named
