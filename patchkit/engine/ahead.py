@@ -47,16 +47,19 @@ class Ahead:
         return self._torch.stream(self._streams[0])
 
     @contextlib.contextmanager
-    def micro_batch(self, is_last: bool) -> Iterator[None]:
-        """It starts on another stream if the last one was scored by the engine, which is where this one comes back."""
+    def micro_batch(self, is_last: Callable[[], bool]) -> Iterator[None]:
+        """It starts on another stream if the engine scored the last one's loss, which is where this one comes back."""
         self._is_aside, self.is_ready = self.is_ready, False
         if self._is_aside:
             self._elsewhere.enter_context(self._aside())
         try:
             with context.using(ahead=self):
                 yield
-            if is_last:
+            if is_last():
                 self.settle()
+        except BaseException:
+            self._known.clear()
+            raise
         finally:
             self.rejoin()
             self._streams[0].wait_stream(self._main)
@@ -71,9 +74,10 @@ class Ahead:
     def rejoin_to_score(self) -> contextlib.AbstractContextManager[object]:
         was_aside = self._is_aside
         self.rejoin()
-        if not self._has_begun:
-            self._streams[1].wait_stream(self._main)
-        self._has_begun = self.is_ready = True
+        if torch.is_grad_enabled():  # a trainer may score its reference here, and yet call its policy itself
+            if not self._has_begun:
+                self._streams[1].wait_stream(self._main)
+            self._has_begun = self.is_ready = True
         return self._aside() if was_aside else contextlib.nullcontext()
 
     def later(self, scalar: Tensor, use: Use) -> None:
@@ -81,7 +85,7 @@ class Ahead:
         self._unread.append((scalar.detach(), use))
 
     def settle(self) -> None:
-        unread, self._unread = self._unread, []
+        unread, self._unread, self._known = self._unread, [], {}
         with self._aside():
             self._made.wait(self._streams[0])
             for scalar, use in unread:

@@ -125,6 +125,7 @@ def _expected(request: Request, caller: Caller, states: Projection, step: Step) 
     rows, width = request.targets.shape
     if len(weights) != rows or weights.shape[1] >= width:
         return None
+    weights = weights.to(step.destinations.device)
     return nn.functional.pad(weights, (width - 1 - weights.shape[1], 1)).flatten()[step.destinations]
 
 

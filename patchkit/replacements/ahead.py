@@ -42,8 +42,12 @@ def looking_ahead(trainer: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     if step.ahead.is_ready and trainer.accelerator.device.type == "cuda":
         JOURNAL.swaps.add((Swap.STREAM, f"{type(trainer).__name__}.training_step"))
-    stops = trainer.control.should_epoch_stop or trainer.control.should_training_stop
-    return step.ahead.micro_batch(is_last=step.left <= 1 or stops)
+    return step.ahead.micro_batch(lambda: step.left <= 1 or _stops(trainer.control))
+
+
+def _stops(control: Any) -> bool:
+    """A signal or a reward function may ask for that in the middle of a step."""
+    return control.should_epoch_stop or control.should_training_stop
 
 
 def _start(trainer: Any) -> Ahead | None:

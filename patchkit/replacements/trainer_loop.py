@@ -24,8 +24,9 @@ def finite_or(loss: Tensor, other: Tensor) -> Tensor:
     return torch.where(loss.isfinite(), loss, other)
 
 
-def log_later(log: list[Any], scalar: Tensor) -> None:
-    read(present(), scalar, log.append)
+def log_later(logs: dict[str, list[Any]], name: str, scalar: Tensor) -> None:
+    """A name gets its list with its first number, since TRL cannot log an empty one."""
+    read(present(), scalar, lambda number: logs[name].append(number))
 
 
 def without_nan(values: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """What a trainer repeats for each micro-batch is skipped only where that changes nothing."""
 
+import collections
 import cProfile
 
 import pytest
 import torch
+import trl
 
+import patchkit
 from patchkit.engine.ahead import Ahead
 from patchkit.engine.provenance.description import description_of
 from patchkit.replacements.trainer_loop import count_parameters, log_later, set_training, without_nan
@@ -20,6 +23,16 @@ def calls(function, model, name):
     with cProfile.Profile() as profile:
         function(model)
     return sum(entry.callcount for entry in profile.getstats() if getattr(entry.code, "co_name", "") == name)
+
+
+@pytest.fixture
+def patched(monkeypatch):
+    if DEVICE == "cpu":  # the interpreter has nothing to add here
+        for module in "kernels.head.products", "engine.run.steps", "replacements.operations":
+            monkeypatch.setattr(f"patchkit.{module}.backend_for", lambda _: "torch")
+    patchkit.patch_all(skip="sampling")
+    yield
+    patchkit.patch_all(only=())
 
 
 @pytest.fixture
@@ -75,11 +88,37 @@ def test_the_extremes_leave_out_nan(values, least, most):
 
 
 def test_logs_are_whole_and_in_order_after_the_last_micro_batch():
-    log, ahead = [], Ahead(torch.empty(0, device=DEVICE).device)
+    logs, ahead = collections.defaultdict(list), Ahead(torch.empty(0, device=DEVICE).device)
     for number in range(3):
-        assert not log
-        with ahead.micro_batch(is_last=number == 2):
+        assert not logs
+        with ahead.micro_batch(lambda number=number: number == 2):
             ahead.rejoin()
-            log_later(log, torch.tensor(number, device=DEVICE))
-    log_later(log, torch.tensor(0.5))
-    assert log == [0, 1, 2, 0.5] and type(log[0]) is int
+            log_later(logs, "kl", torch.tensor(number, device=DEVICE))
+    log_later(logs, "kl", torch.tensor(0.5))
+    assert logs["kl"] == [0, 1, 2, 0.5] and type(logs["kl"][0]) is int
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_only_the_policys_call_lets_the_next_micro_batch_start_early(has_gradient):
+    ahead = Ahead(torch.empty(0, device=DEVICE).device)
+    with ahead.micro_batch(lambda: False), torch.set_grad_enabled(has_gradient):
+        ahead.rejoin_to_score()
+    assert ahead.is_ready == has_gradient
+
+
+@pytest.mark.usefixtures("patched")
+def test_a_stop_in_the_middle_of_a_step_keeps_its_logs(tmp_path, monkeypatch):
+    """And the trained head is told its tokens' weights, so it never builds its logits again."""
+
+    def reward(completions, **_):
+        trainer.control.should_training_stop = True
+        return [float(number % 2) for number in range(len(completions))]
+
+    monkeypatch.delattr("patchkit.kernels.head.chunks._recompute")
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_generations": 2}
+    fixed = {"bf16": False, "use_cpu": DEVICE == "cpu", "report_to": "none", "max_completion_length": 4}
+    args, data = trl.GRPOConfig(str(tmp_path), **sizes, **fixed), tiny.dataset("GRPO", 8)
+    trainer = trl.GRPOTrainer(tiny.model("llama"), reward, args, data, processing_class=tiny.tokenizer())
+    trainer.train()
+    assert trainer.state.global_step == 0 and trainer.state.log_history[-1]["entropy"] > 0
+    assert trainer.model.lm_head.weight.grad.any() and not trainer._patchkit_step.ahead._known

@@ -1,6 +1,7 @@
 """Fused layers that replay one CUDA graph, against the same layers launched one by one."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -212,7 +213,7 @@ def test_in_a_run_of_micro_batches_a_layer_adds_its_own_gradients(obstacle, is_a
         node.register_prehook(seen.extend)
     ahead, totals = Ahead(trained[0].device), []
     for is_last in False, True:
-        with ahead.micro_batch(is_last):
+        with ahead.micro_batch(partial(bool, is_last)):
             ahead.rejoin()
             planned(model, inputs, targets).sum().backward(inputs=trained if obstacle == "inputs" else None)
         totals.append(torch.cat([each.grad.flatten() for each in trained]))

@@ -54,17 +54,17 @@ def _logs(name: str, module: str, trainer: str) -> Rule:
         patch="""
             @ *
             - self._metrics[$part][$key].append($value.item())
-            + log_later(self._metrics[$part][$key], $value)
+            + log_later(self._metrics[$part], $key, $value)
 
             (
             - return ($both[0] / $both[1].clamp(min=1.0)).item()
             + return $both[0] / $both[1].clamp(min=1.0)
 
             - self._metrics[$mode]["entropy"].append($mean($entropy))
-            + log_later(self._metrics[$mode]["entropy"], $mean($entropy))
+            + log_later(self._metrics[$mode], "entropy", $mean($entropy))
 
             ? self._metrics[$when][$name].append($mean($values))
-            + log_later(self._metrics[$when][$name], $mean($values))
+            + log_later(self._metrics[$when], $name, $mean($values))
             ! $mean($$_)
             |
             )
