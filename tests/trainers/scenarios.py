@@ -115,6 +115,8 @@ vary("grpo-plain-on-policy", "lora", moves=False, lora={})
 for base in "grpo-plain", "grpo-plain-on-policy-lora":
     for precision in "fp32", *PRECISIONS:
         vary(base, precision, moves=False, precision=precision)
+for precision in "fp32", *PRECISIONS:  # the trained head is told its tokens' weights
+    vary("grpo-plain-on-policy", precision, moves=False, precision=precision, releases=(NEW,), extended=(NEW,))
 vary("grpo-plain", "wide-groups", {"num_generations": 8, "per_device_eval_batch_size": 8})
 vary("grpo-plain-wide-groups", "sequence-level", {"importance_sampling_level": "sequence"})
 
