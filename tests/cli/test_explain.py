@@ -196,6 +196,8 @@ def invoke(monkeypatch):
         ((QWEN, "deepspeed: missing.json"), "missing.json"),
         ((QWEN, None, "--config", "missing.yaml"), "missing.yaml"),
         ((QWEN, None, "--trainer", "sfft"), "Choose from SFT"),
+        ((QWEN | {"vocab_size": -1},), "vocab_size must be at least 1"),
+        ((QWEN | {"num_hidden_layers": 0},), "num_hidden_layers must be at least 1"),
         ((QWEN, None, "--gpu", "Z9"), "--gpu-memory"),
     ],
 )

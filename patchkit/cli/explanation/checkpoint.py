@@ -58,7 +58,15 @@ def read(model: str, revision: str | None = None) -> Checkpoint:
         raise InputError(f"transformers refuses the config of {model}: {first_line(error)}") from None
     if not _is_causal(config):
         raise InputError(f"{model} is not a causal language model: its type is {kind}.")
+    _check_sizes(config.get_text_config(), model)
     return Checkpoint(config, _json(model, "generation_config.json", revision), {})
+
+
+def _check_sizes(config: Any, model: str) -> None:
+    """transformers takes these from a config, and the stand-in has sizes of its own."""
+    for name in "vocab_size", "hidden_size", "num_hidden_layers":
+        if isinstance(size := getattr(config, name, None), int) and size < 1:
+            raise InputError(f"In the config of {model}, {name} must be at least 1, not {size}.")
 
 
 def _is_causal(config: Any) -> bool:
