@@ -198,6 +198,9 @@ def invoke(monkeypatch):
         ((QWEN, None, "--trainer", "sfft"), "Choose from SFT"),
         ((QWEN | {"vocab_size": -1},), "vocab_size must be at least 1"),
         ((QWEN | {"num_hidden_layers": 0},), "num_hidden_layers must be at least 1"),
+        ((QWEN, "per_device_train_batch_size: 0"), "per_device_train_batch_size must be a whole number"),
+        ((QWEN, "gradient_accumulation_steps:"), "at least 1, not empty"),
+        ((QWEN, "num_processes: two"), "num_processes must be a whole number"),
         ((QWEN, None, "--gpu", "Z9"), "--gpu-memory"),
     ],
 )

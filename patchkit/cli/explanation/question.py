@@ -33,6 +33,7 @@ def question_of(
     given = settings.read(file) if file else {}
     if file:
         settings.refuse_unknown(trainer, given, file)
+        settings.refuse_bad_counts(given, file)
     try:
         launcher = settings.launcher_of(given)
         processes = processes or settings.processes_of(launcher)

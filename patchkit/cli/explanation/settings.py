@@ -26,6 +26,7 @@ from patchkit.cli.explanation.job import InputError, Wrapper, first_line
 from patchkit.cli.explanation.trainers import Trainer
 
 Settings = dict[str, Any]
+_COUNTS = "per_device_train_batch_size", "gradient_accumulation_steps"
 
 
 class Sharding(NamedTuple):
@@ -93,6 +94,16 @@ def refuse_unknown(trainer: Trainer, settings: Settings, file: Path) -> None:
         close = difflib.get_close_matches(unknown[0], known, 1, 0.8)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise InputError(f"{file}: {trainer.class_name} has no field {', '.join(unknown)}.{hint}")
+
+
+def refuse_bad_counts(settings: Settings, file: Path) -> None:
+    """TRL's parser lets these through, and the trainer or launcher then fails without the field's name."""
+    for name in filter(settings.__contains__, _COUNTS):
+        if not re.fullmatch(r"\+?0*[1-9]\d*", str(value := settings[name]).strip()):
+            shown = "empty" if value is None else repr(value)
+            raise InputError(f"In {file}, {name} must be a whole number of at least 1, not {shown}.")
+    if isinstance(count := settings.get("num_processes"), str | float) and not str(count).strip().isdigit():
+        raise InputError(f"In {file}, num_processes must be a whole number, not {count!r}.")
 
 
 def parse(trainer: Trainer, settings: Settings) -> tuple[Any, Any]:
