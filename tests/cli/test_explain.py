@@ -201,6 +201,7 @@ def invoke(monkeypatch):
         ((QWEN, "per_device_train_batch_size: 0"), "per_device_train_batch_size must be a whole number"),
         ((QWEN, "gradient_accumulation_steps:"), "at least 1, not empty"),
         ((QWEN, "num_processes: two"), "num_processes must be a whole number"),
+        ((QWEN, "model_dtype: bfloat16"), "Did you mean dtype?"),
         ((QWEN, None, "--gpu", "Z9"), "--gpu-memory"),
     ],
 )

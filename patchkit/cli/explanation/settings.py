@@ -92,6 +92,7 @@ def refuse_unknown(trainer: Trainer, settings: Settings, file: Path) -> None:
     known = _fields(trainer)
     if unknown := [name for name in settings if name not in known]:
         close = difflib.get_close_matches(unknown[0], known, 1, 0.8)
+        close = close or sorted(known & {unknown[0].partition("_")[2]})  # as torch_dtype became dtype
         hint = f" Did you mean {close[0]}?" if close else ""
         raise InputError(f"{file}: {trainer.class_name} has no field {', '.join(unknown)}.{hint}")
 
