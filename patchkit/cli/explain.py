@@ -20,6 +20,15 @@ class _Refusal(click.ClickException):
     exit_code = 2
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A bad option gets one line too, without the usage."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            raise _Refusal(error.format_message()) from None
+
+
 def answer_to(
     model: str,
     environment: dict[str, str],
@@ -41,7 +50,7 @@ def answer_to(
     return answer.answer(question.question_of(model, chosen, config, **sizes), card)
 
 
-@click.command()
+@click.command(cls=_Command)
 @click.argument("model")
 @click.option("--trainer", metavar="NAME", help="Such as sft, dpo or grpo. By default the config's, or else grpo.")
 @click.option("--config", type=Path, metavar="FILE", help="A YAML file, as for trl sft --config.")

@@ -202,6 +202,9 @@ def invoke(monkeypatch):
         ((QWEN, "gradient_accumulation_steps:"), "at least 1, not empty"),
         ((QWEN, "num_processes: two"), "num_processes must be a whole number"),
         ((QWEN, "model_dtype: bfloat16"), "Did you mean dtype?"),
+        ((QWEN, None, "--processes", "0"), "--processes"),
+        ((QWEN, None, "--gpu-memory", "24GB"), "--gpu-memory"),
+        ((QWEN, None, "--gpu-memory", "nan"), "number of GiB"),
         ((QWEN, None, "--gpu", "Z9"), "--gpu-memory"),
     ],
 )

@@ -1,6 +1,7 @@
 """The GPU that a job is explained for. As a program, this prints this machine's first, as JSON."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -69,6 +70,8 @@ def local(environment: dict[str, str]) -> Gpu | None:
 
 
 def chosen(name: str | None, gib: float | None, environment: dict[str, str]) -> Gpu | None:
+    if gib is not None and not math.isfinite(gib):
+        raise InputError(f"--gpu-memory must be a number of GiB, not {gib}.")
     if name is not None:
         return named(name, gib)
     own = local(environment)
