@@ -9,7 +9,7 @@ import yaml
 from click.testing import CliRunner
 
 from patchkit.cli import main
-from patchkit.cli.explanation import gpus, question, shrinking, trainers
+from patchkit.cli.explanation import gpus, imitation, question, shrinking, trainers
 from patchkit.kernels.layers.api import WIDEST_NORM
 from tests.support import ROOT, installed, python, run
 
@@ -255,6 +255,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
 def test_a_gpu_is_named_as_its_driver_names_it():
     assert gpus.named("NVIDIA A100-SXM4-40GB", None)[1:] == (40, gpus.ARCHITECTURES["sm_80"])
     assert gpus.named("rtx4090", None).kind == gpus.ARCHITECTURES["sm_89"]
+
+
+def test_a_misspelt_flash_attention_is_refused_as_in_a_real_run():
+    config = transformers.AutoConfig.for_model("llama", hidden_size=32, vocab_size=8, num_hidden_layers=0)
+    with imitation.with_flash_attention(), pytest.raises(ValueError, match="flash_attn_2"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="flash_attn_2")
 
 
 def test_a_stand_in_keeps_its_layers_and_heads():

@@ -7,6 +7,7 @@ place. No decision reads those: the probes, which do read numbers, run single ke
 import contextlib
 import functools
 import importlib
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -132,7 +133,7 @@ def with_flash_attention() -> contextlib.AbstractContextManager[None]:
     stock = transformers.PreTrainedModel._check_and_adjust_attn_implementation
 
     def checked(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if "flash" in (attn_implementation or "") and model._supports_flash_attn:
+        if re.search(r"flash_attention_\d|/.*flash", attn_implementation or "") and model._supports_flash_attn:
             return "flash_attention_2"
         return stock(model, attn_implementation, *args, **kwargs)
 
