@@ -221,7 +221,8 @@ def test_a_missing_model_gets_one_line(invoke, tmp_path):
 
 
 def test_a_trainer_with_no_rule_is_said_to_have_none(invoke, tmp_path):
-    assert "no rule for AsyncGRPOTrainer" in invoke(*written(tmp_path), "--trainer", "async-grpo").stdout
+    text = " ".join(invoke(*written(tmp_path), "--trainer", "async-grpo").stdout.split())
+    assert "[no-rule]" in text and "no rule for AsyncGRPOTrainer" in text and "patchkit check" in text
 
 
 def test_a_trainer_is_named_in_any_way():

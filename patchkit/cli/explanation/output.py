@@ -9,6 +9,7 @@ from patchkit.cli.explanation.answer import Answer
 from patchkit.cli.explanation.memory import Estimate
 from patchkit.patcher.report import PathOutcome, rule_table
 from patchkit.replacements import FEATURES
+from patchkit.replacements.reasons import TrainerWhy
 
 _WIDTH = 100
 _OF_ONE_BATCH = "no-idle-rows", "no-shared-prefix"
@@ -70,7 +71,9 @@ def _memory(answer: Answer, estimate: Estimate) -> str:
 
 def text_of(answer: Answer) -> str:
     if answer.estimate is None:
-        return f"patchkit has no rule for {answer.trainer}, which trains as stock does."
+        at_most = "the fast sampler where it calls generate, and the kernels for norms, RoPE and MLPs"
+        reason = TrainerWhy.NO_RULE(trainer=answer.trainer, gets=f"at most {at_most}")
+        return textwrap.fill(f"[{reason.code}] {reason.text}. {reason.remedy}", _WIDTH)
     gpu = answer.gpu.name if answer.gpu else "a GPU such as an H100 (name yours with --gpu)"
     parts = (
         f"{answer.trainer} with {answer.model}, on {gpu}",
