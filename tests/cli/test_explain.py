@@ -9,7 +9,7 @@ import yaml
 from click.testing import CliRunner
 
 from patchkit.cli import main
-from patchkit.cli.explanation import gpus, question, shrinking, trainers
+from patchkit.cli.explanation import gpus, imitation, question, shrinking, trainers
 from patchkit.kernels.layers.api import WIDEST_NORM
 from tests.support import ROOT, installed, python, run
 
@@ -196,6 +196,15 @@ def invoke(monkeypatch):
         ((QWEN, "deepspeed: missing.json"), "missing.json"),
         ((QWEN, None, "--config", "missing.yaml"), "missing.yaml"),
         ((QWEN, None, "--trainer", "sfft"), "Choose from SFT"),
+        ((QWEN | {"vocab_size": -1},), "vocab_size must be at least 1"),
+        ((QWEN | {"num_hidden_layers": 0},), "num_hidden_layers must be at least 1"),
+        ((QWEN, "per_device_train_batch_size: 0"), "per_device_train_batch_size must be a whole number"),
+        ((QWEN, "gradient_accumulation_steps:"), "at least 1, not empty"),
+        ((QWEN, "num_processes: two"), "num_processes must be a whole number"),
+        ((QWEN, "model_dtype: bfloat16"), "Did you mean dtype?"),
+        ((QWEN, None, "--processes", "0"), "--processes"),
+        ((QWEN, None, "--gpu-memory", "24GB"), "--gpu-memory"),
+        ((QWEN, None, "--gpu-memory", "nan"), "number of GiB"),
         ((QWEN, None, "--gpu", "Z9"), "--gpu-memory"),
     ],
 )
@@ -212,7 +221,8 @@ def test_a_missing_model_gets_one_line(invoke, tmp_path):
 
 
 def test_a_trainer_with_no_rule_is_said_to_have_none(invoke, tmp_path):
-    assert "no rule for AsyncGRPOTrainer" in invoke(*written(tmp_path), "--trainer", "async-grpo").stdout
+    text = " ".join(invoke(*written(tmp_path), "--trainer", "async-grpo").stdout.split())
+    assert "[no-rule]" in text and "no rule for AsyncGRPOTrainer" in text and "patchkit check" in text
 
 
 def test_a_trainer_is_named_in_any_way():
@@ -246,6 +256,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
 def test_a_gpu_is_named_as_its_driver_names_it():
     assert gpus.named("NVIDIA A100-SXM4-40GB", None)[1:] == (40, gpus.ARCHITECTURES["sm_80"])
     assert gpus.named("rtx4090", None).kind == gpus.ARCHITECTURES["sm_89"]
+
+
+def test_a_misspelt_flash_attention_is_refused_as_in_a_real_run():
+    config = transformers.AutoConfig.for_model("llama", hidden_size=32, vocab_size=8, num_hidden_layers=0)
+    with imitation.with_flash_attention(), pytest.raises(ValueError, match="flash_attn_2"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="flash_attn_2")
 
 
 def test_a_stand_in_keeps_its_layers_and_heads():
