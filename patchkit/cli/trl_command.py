@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import click
 
+from patchkit.cli.explanation.job import InputError
 from patchkit.cli.rules_file import BadInput
 from patchkit.cli.script import Script
 
@@ -62,7 +63,7 @@ def read(script: Script) -> TrlCommand | None:
     if arguments[-1:] == ("--config",) or any(each.startswith("--config=") for each in arguments):
         raise BadInput("TRL takes its YAML file as --config FILE")
     with as_bad_input():
-        rest = parser.parse_args_and_config(arguments, return_remaining_strings=True)[-1]
+        *_, given, rest = parser.parse_args_and_config(arguments, return_remaining_strings=True)
 
     flags = list(filter(None, map(_flag, rest)))
     launchers = _launchers_options() if flags else {}
@@ -72,7 +73,18 @@ def read(script: Script) -> TrlCommand | None:
         if flag in map(_flag, arguments):
             raise BadInput(f"trl {name} has no option {flag}" + (near and f". Did you mean {near}?"))
         unknown.append(f"unknown field {flag[2:]} in {config}" + (near and f". Did you mean {near[2:]}?"))
+    _require_model(given)
     return TrlCommand(name, arguments, {flag: launchers[flag] for flag in flags if flag in launchers}, unknown)
+
+
+def _require_model(given: argparse.Namespace) -> None:
+    from patchkit.cli.explanation import checkpoint
+
+    try:
+        if model := getattr(given, "model_name_or_path", None):
+            checkpoint.require(model, getattr(given, "model_revision", None))
+    except InputError as error:
+        raise BadInput(str(error)) from None
 
 
 def _launchers_options() -> dict[str, argparse.Action | None]:

@@ -237,7 +237,7 @@ class Why(Reasons):
         "Leave generate as it is, and pass your changes as logits processors.",
     )
     DECODING_STRATEGY = (
-        Expected("generate neither samples nor is greedy: it uses beams, an assistant or the like"),
+        Expected("generate is set to use beams, an assistant or the like"),
         "Use plain sampling or greedy decoding, with num_beams=1.",
     )
     GENERATE_OPTIONS = (

@@ -186,6 +186,7 @@ BAD = {
     "trl sft --config job.yaml --max_steps many": "invalid int value: 'many'",
     "trl sft --config job.yaml --accelerate_config zero9": "zero9 is neither a file nor",
     "trl sft --config job.yaml --run-path": "would run TRL's script unpatched",
+    "trl sft --config job.yaml --model_name_or_path ./no/such/folder": "No model ./no/such/folder",
     "trl sftt": "invalid choice: 'sftt'",
 }
 

@@ -49,11 +49,17 @@ def _other_sampler(args: Any) -> str | None:
     return "continuous batching" if any(getattr(args, name, False) for name in _BATCHING) else None
 
 
+def _lacks_flash(model_args: Any, gpu: gpus.Gpu | None) -> bool:
+    is_old = gpu and gpu.kind and gpu.kind.platform == "cuda" and not gpu.kind.is_cuda_from(8)
+    return bool(is_old) and "flash" in (model_args.attn_implementation or "")
+
+
 def _left_out(question: Question, gpu: gpus.Gpu | None) -> list[str]:
     job = question.job
     trusts = any(getattr(each, "trust_remote_code", False) for each in (job.args, job.model_args))
     lines = {
         f"the kernels of a {gpu and gpu.name}: the paths are an H100's": gpu and not gpu.kind,
+        "flash attention, which does not run on this GPU: use sdpa": _lacks_flash(job.model_args, gpu),
         f"FSDP itself: {_SHARDED}": job.wrapper.startswith("fsdp"),
         f"DeepSpeed itself, and its features beyond ZeRO: {_SHARDED}": job.wrapper.startswith("zero"),
         "Liger's kernels: they are taken to run all the layers": job.args.use_liger_kernel,

@@ -36,15 +36,20 @@ def _json(model: str, name: str, revision: str | None) -> dict[str, Any]:
     return found
 
 
+def require(model: str, revision: str | None) -> None:
+    """Only that it is there, whatever its kind."""
+    if not (os.path.isdir(model) or any(_json(model, f"{x}config.json", revision) for x in ("", "adapter_"))):
+        raise InputError(f"No model {model}: it is neither a folder, nor on the Hub as far as this machine can see.")
+
+
 def read(model: str, revision: str | None = None) -> Checkpoint:
     model = os.path.dirname(model) or "." if os.path.isfile(model) and model.endswith("config.json") else model
     if not (fields := _json(model, "config.json", revision)):
         adapter = _json(model, "adapter_config.json", revision)
         if (base := adapter.get("base_model_name_or_path")) and base != model:
             return read(base, adapter.get("revision"))._replace(adapter=adapter)
-        if os.path.isdir(model):
-            raise InputError(f"{model} has no config.json, or an empty one.")
-        raise InputError(f"No model {model}: it is neither a folder, nor on the Hub as far as this machine can see.")
+        require(model, revision)
+        raise InputError(f"{model} has no config.json, or an empty one.")
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in fields:
