@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -40,6 +41,7 @@ def test_check():
     assert {"module-absent", "rule-other-variant", "rule-when-unmet"} <= {o["code"] for o in outcomes}
 
 
+@pytest.mark.extended
 def test_check_downloads_releases_and_prints_features_by_release():
     result = patchkit("check", "trl.trainer.rloo_trainer", "--versions", "1.9.2,>=0.21,<0.22.1", "--feature", "packing")
     assert "downloading trl 0.22.0 (2 of 3)" in result.stderr and "checking trl 1.9.2 (3 of 3)" in result.stderr
@@ -128,6 +130,7 @@ def test_swaps_alone_stay_out_of_the_pipe():
     assert not result.stdout and Swap.ATTENTION.runs in result.stderr
 
 
+@pytest.mark.extended
 def test_a_package_of_ones_own_has_no_swaps():
     folder = ROOT / "examples" / "custom_rule"
     assert run(["-m", "patchkit", "diff", "my_loop", "--rules", folder / "my_rules.py"]).stdout.startswith("--- a/")
@@ -136,10 +139,13 @@ def test_a_package_of_ones_own_has_no_swaps():
 def test_diff_is_coloured_on_a_terminal():
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "patchkit", "diff", "trl.trainer.grpo_trainer"]
-    subprocess.run(command, stdout=terminal, env=environment(trl_release(NEW)), check=True)
-    assert b"\x1b[32m+from patchkit import RL_REPLACEMENTS" in os.read(reader, 4096)
-    os.close(reader)
-    os.close(terminal)
+    with subprocess.Popen(command, stdout=terminal, env=environment(trl_release(NEW))) as process:
+        os.close(terminal)
+        shown = b""
+        with open(reader, "rb", buffering=0) as screen, contextlib.suppress(OSError):  # which is how a terminal ends
+            while piece := screen.read(4096):  # as it comes, for a terminal holds little
+                shown += piece
+    assert process.returncode == 0 and b"\x1b[32m+from patchkit import RL_REPLACEMENTS" in shown
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def test_grpo_from_an_installed_wheel(model_folder, tmp_path):
     assert_trained(output)
 
 
+@pytest.mark.extended
 def test_grpo_on_pictures_learns_and_encodes_each_once(tmp_path):
     output = run([ROOT / "examples" / "grpo_colours.py"], cwd=tmp_path, forked=True, CUDA_VISIBLE_DEVICES="").stdout
     assert int(re.findall(r"correct +(\d+)%", output)[-1]) >= 75  # the text alone would give 25

@@ -19,8 +19,9 @@ from patchkit.replacements.scoring.own_loss import is_language_model, loss_on_lo
 from patchkit.replacements.start_line import start_line
 
 _OWN_TRAINING = {"train", "training_step", "compute_loss"}
-# For each trainer that has yet to end its first step: the report's rows from before it began.
-_STARTING = weakref.WeakKeyDictionary[Any, set[PathOutcome]]()
+# For each trainer that has yet to end its first step: it, and the report's rows from before it began. The key is its
+# callback handler, since a trainer that is a dataclass has no hash.
+_STARTING = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], set[PathOutcome]]]()
 
 
 class _StandardError(logging.Handler):
@@ -42,7 +43,7 @@ def training_begins(handler: Any) -> Any:
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     trainer = next((each for each in callers if getattr(each, "callback_handler", None) is handler), None)
     if trainer is not None:
-        _STARTING[trainer] = set(JOURNAL.paths())
+        _STARTING[handler] = weakref.ref(trainer), set(JOURNAL.paths())
         ranks.share_early_warnings()
         classes = _trls_classes(trainer)
         if all(cls.__module__ not in SCORED for cls in classes) and any(_OWN_TRAINING & {*vars(c)} for c in classes):
@@ -52,8 +53,8 @@ def training_begins(handler: Any) -> Any:
 
 def step_ends(handler: Any) -> Any:
     """Returns `handler`."""
-    for trainer in [each for each in _STARTING if each.callback_handler is handler]:
-        before = _STARTING.pop(trainer)
+    if (found := _STARTING.pop(handler, None)) and (trainer := found[0]()) is not None:
+        before = found[1]
         ranks.show_held_warnings()
         classes, rows = _trls_classes(trainer), _rows_since(before)
         is_scored = any(row.feature in ("head", "packing") and row.stage == "training" for row in rows)

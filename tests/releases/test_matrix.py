@@ -41,6 +41,7 @@ def test_the_main_trainers_get_their_features(release):
     assert all(cell.reason for cell in table.values() if cell.status != "applied")
 
 
+@pytest.mark.extended
 def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
     def quiet(outcomes, rule):
         return [replace(o, status="not-needed") if (o.rule, o.version) == (rule, TRAINED[-1]) else o for o in outcomes]
@@ -51,6 +52,7 @@ def test_a_rule_that_quietly_stops_matching_is_a_departure(newest_transformers):
     assert compatibility.losses(quiet(newest, "reward-packing"))[0].startswith("Reward has lost packing")
 
 
+@pytest.mark.extended
 def test_the_layer_rules_reach_most_of_transformers(newest_transformers):
     applied = defaultdict(set)
     for outcome in newest_transformers:

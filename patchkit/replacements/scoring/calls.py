@@ -73,9 +73,9 @@ def refuse(trainer: Any, model: nn.Module, reason: Reason, reads_head: bool = Fa
 def _ballot_of(trainer: Any) -> Ballot:
     """Each optimizer step has its own, and so does an evaluation."""
     period = trainer.state.global_step, trainer.model.training
-    if trainer not in _BALLOTS or _BALLOTS[trainer][0] != period:
-        _BALLOTS[trainer] = period, Ballot()
-    return _BALLOTS[trainer][1]
+    if (key := trainer.accelerator) not in _BALLOTS or _BALLOTS[key][0] != period:  # a trainer may have no hash
+        _BALLOTS[key] = period, Ballot()
+    return _BALLOTS[key][1]
 
 
 def record_other_kernels(trainer: Any, model: nn.Module) -> None:
