@@ -14,7 +14,7 @@ import os
 import sys
 from pathlib import Path
 
-from compile_kernels import CARDS
+from patchkit.cli.explanation.gpus import ARCHITECTURES as CARDS
 
 MEMORY_GIB = {"sm_80": 40, "sm_86": 24, "sm_89": 24}
 OVERHEAD_GIB = 1  # for the driver and the CUDA context, which torch's cap does not count

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from patchkit.cli.explanation.gpus import ARCHITECTURES as CARDS
 from patchkit.kernels import card
 from patchkit.kernels.attention import Layout, configurations, flash, packed_attention, tiled, tiles
 from patchkit.kernels.attention.by_hand import AttentionKernels
 from tests.support import extended
-from tools.compile_kernels import CARDS
 
 from .reference import error, far_apart
 

@@ -25,7 +25,7 @@ _READERS = {
     "scoring": "_prepare_input",
 }
 _OTHER_SAMPLERS = "tools use_vllm use_transformers_paged use_transformers_continuous_batching"
-_DECODERS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by trainer
+_DECODERS = weakref.WeakKeyDictionary[Any, Any]()  # by callback handler, as a trainer may have no hash
 
 
 def _device(trainer: Any, stage: str) -> torch.device | None:
@@ -89,7 +89,7 @@ def _decoding(trainer: Any) -> Iterator[contextlib.AbstractContextManager[None]]
             record("dataset", trainer, "decoding", DatasetWhy.IMAGES_FOREIGN(code=origins.label(code)))
             return
     record("dataset", trainer, "decoding", "images, each decoded once")
-    decoder = _DECODERS.setdefault(trainer, Decoder())
+    decoder = _DECODERS.setdefault(trainer.callback_handler, Decoder())
     # GRPO and RLOO, which do not collate, fetch a generation's rows again for each micro-batch, and do not read them.
     decoder.defers = _homes(trainer.data_collator) == {UTILS} and rows.format["type"] is None
     yield wrapped(datasets.Features, "decode_batch", decoder.decode_batch, Swap.DECODER)
