@@ -52,6 +52,7 @@ def test_grpo_names_a_model_that_it_cannot_load(tmp_path):
     assert f"cannot load {tmp_path}" in error and "Traceback" not in error
 
 
+@pytest.mark.extended
 def test_grpo_from_an_installed_wheel(model_folder, tmp_path):
     run(["-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT])
     run(["-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")])
