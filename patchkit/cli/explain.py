@@ -9,15 +9,12 @@ import click
 
 from patchkit.cli.explanation import process, trainers
 from patchkit.cli.explanation.job import InputError
+from patchkit.cli.rules_file import BadInput
 
 if TYPE_CHECKING:
     from patchkit.cli.explanation.answer import Answer
 
 _COUNT = click.IntRange(min=1)
-
-
-class _Refusal(click.ClickException):
-    exit_code = 2
 
 
 class _Command(click.Command):
@@ -26,7 +23,7 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            raise _Refusal(error.format_message()) from None
+            raise BadInput(error.format_message()) from None
 
 
 def answer_to(
@@ -77,7 +74,7 @@ def explain(model: str, as_json: bool, **options: Any) -> None:
         with process.quiet():
             found = answer_to(model, environment, **options)
     except InputError as error:
-        raise _Refusal(" ".join(str(error).split())) from None
+        raise BadInput(" ".join(str(error).split())) from None
     from patchkit.cli.explanation.output import text_of
 
     click.echo(json.dumps(found.as_dict(), indent=2) if as_json else text_of(found))

@@ -7,8 +7,8 @@ from patchkit.patcher.wording import SAVINGS, listed
 from patchkit.replacements.reasons import Why
 
 _OF_THE_UPDATE = ("training", "regrouping", "head")
-_BY_CHANCE = (Why.NO_SHARED_PREFIX.code, Why.NO_IDLE_ROWS.code)  # the next batch may differ
-_NO_CAUSE = (*_BY_CHANCE, Why.PADDED.code)
+BY_CHANCE = (Why.NO_SHARED_PREFIX.code, Why.NO_IDLE_ROWS.code)  # the next batch may differ
+_NO_CAUSE = (*BY_CHANCE, Why.PADDED.code)
 
 
 def start_line(trainer: str, model: str, rows: Sequence[PathOutcome], absences: Mapping[str, str]) -> str:
@@ -19,7 +19,7 @@ def start_line(trainer: str, model: str, rows: Sequence[PathOutcome], absences: 
         own = [row for row in rows if _feature_of(row) == feature]
         ran = [row.backend for row in own if row.status == "ran"]
         why = "; ".join(dict.fromkeys(_why(row) for row in own if row.code and row.code not in _NO_CAUSE))
-        if ran or (not why and any(row.code in _BY_CHANCE for row in own)):
+        if ran or (not why and any(row.code in BY_CHANCE for row in own)):
             graphs = " with CUDA graphs" * any("CUDA graph" in backend for backend in ran)
             on.append(name + graphs + (f" (in part: {why})" if why else "" if ran else " (nothing to save yet)"))
         elif why := why or absences.get(feature) or unpacked * bool(own or feature in ("packing", "layers")):

@@ -10,9 +10,9 @@ from patchkit.cli.explanation.memory import Estimate
 from patchkit.patcher.report import PathOutcome, rule_table
 from patchkit.replacements import FEATURES
 from patchkit.replacements.reasons import TrainerWhy
+from patchkit.replacements.start_line import BY_CHANCE
 
 _WIDTH = 100
-_OF_ONE_BATCH = "no-idle-rows", "no-shared-prefix"
 _SAMPLERS = {"patchkit": "patchkit's", "generate": "transformers' generate"}
 _FITS = {"yes": "It fits", "no": "It does not fit", "unless rows are long": "Unless rows are long, it fits"}
 
@@ -29,7 +29,7 @@ def _joined(names: Iterable[str], separator: str = ", ") -> str:
 def _losses(paths: Sequence[PathOutcome]) -> list[PathOutcome]:
     """Without those of a made-up batch that offered nothing, where another did."""
     ran = {each.feature for each in paths if each.status == "ran"}
-    return [each for each in paths if each.status != "ran" and not (each.code in _OF_ONE_BATCH and each.feature in ran)]
+    return [each for each in paths if each.status != "ran" and not (each.code in BY_CHANCE and each.feature in ran)]
 
 
 def _savings(paths: Sequence[PathOutcome]) -> str:
